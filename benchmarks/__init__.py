@@ -1,0 +1,1 @@
+"""Times jprim beside plain JAX and PyTorch. Run `python -m benchmarks`."""

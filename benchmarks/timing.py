@@ -1,0 +1,64 @@
+"""Interleaved timing, and Markdown tables of the results."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+# Long enough for the last library's idle threads to stop spinning.
+PAUSE = 0.01
+# A turn repeats its call for about this long, so that a short call is timed with warm threads.
+TURN = 0.015
+
+Contestants = Mapping[str, Callable[[], Any]]
+
+
+def race(contestants: Contestants, rounds: int) -> dict[str, float]:
+    """The median seconds per call of each contestant. In every round each takes one turn."""
+
+    def timed(call: Callable[[], Any]) -> float:
+        start = time.perf_counter()
+        call()
+        return time.perf_counter() - start
+
+    calls_per_turn = {
+        name: math.ceil(TURN / min(timed(c), timed(c))) for name, c in contestants.items()
+    }
+    turns: dict[str, list[float]] = {name: [] for name in contestants}
+    for _ in range(rounds):
+        for name, call in contestants.items():
+            time.sleep(PAUSE)
+            turns[name].append(statistics.median(timed(call) for _ in range(calls_per_turn[name])))
+    return {name: statistics.median(seconds) for name, seconds in turns.items()}
+
+
+def compiled_call(fn: Callable[..., Any], *args: Any) -> Callable[[], Any]:
+    jitted, arrays = jax.jit(fn), jax.device_put(args)
+    return lambda: jax.block_until_ready(jitted(*arrays))
+
+
+def check_agreement(what: str, ours: Any, theirs: Any, tolerance: float = 1e-4) -> None:
+    """Stops the run if two contestants do not compute the same thing."""
+    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
+        scale = max(float(np.abs(np.asarray(b)).max()), 1e-30)
+        np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * scale, err_msg=what)
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{1000 * seconds:.3g}" if seconds < 1 else f"{1000 * seconds:.0f}"
+
+
+def ratio(theirs: float, ours: float) -> str:
+    return f"{theirs / ours:.2f}x"
+
+
+def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Prints each row as soon as it has been measured."""
+    print(f"\n### {title}\n\n| {' | '.join(columns)} |")
+    print(f"| --- |{' ---: |' * (len(columns) - 1)}", flush=True)
+    for row in rows:
+        print(f"| {' | '.join(row)} |", flush=True)

@@ -1,0 +1,9 @@
+"""Settings for the tests and the doctests."""
+
+import hypothesis
+import jax
+
+jax.config.update("jax_num_cpu_devices", 4)
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")

@@ -1,0 +1,230 @@
+"""JAX's version differences and undocumented names. No other module knows either."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+from jax.extend import core as jex
+from jax.interpreters import ad, batching, mlir, partial_eval
+
+Aval: TypeAlias = Any
+Equation: TypeAlias = Any
+# Open or closed: the two are one class from JAX 0.11.
+Jaxpr: TypeAlias = Any
+LoweringContext: TypeAlias = Any
+
+Inconclusive = jex.InconclusiveDimensionOperation
+
+# From JAX 0.12, `inline=True` leaves a nested jit in the jaxpr.
+INLINE: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
+
+# Primitives that only wrap a jaxpr, with the parameter that holds it.
+WRAPPERS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "checkpoint": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+
+
+def config(name: str) -> Any:
+    """The current value of one of JAX's flags."""
+    return getattr(jax.config, name)
+
+
+def register_rules(
+    primitive: jex.Primitive,
+    *,
+    jvp: Callable[..., Any],
+    transpose: Callable[..., Any],
+    batch: Callable[..., Any],
+    lower: Callable[..., Any],
+) -> None:
+    ad.primitive_jvps[primitive] = jvp
+    ad.primitive_transposes[primitive] = transpose
+    batching.primitive_batchers[primitive] = batch
+    # One rule for all platforms: a second one would emit the op twice in a multi-platform export.
+    mlir.register_lowering(primitive, lower)
+
+
+# Types
+
+
+def varying_axes(x: Any) -> frozenset[str]:
+    """The manual mesh axes along which `x` differs from device to device."""
+    return frozenset(jax.typeof(x).manual_axis_type.varying)
+
+
+def is_zero(tangent: Any) -> bool:
+    return type(tangent) is ad.Zero
+
+
+def zero_tangent(aval: Aval) -> Any:
+    return ad.Zero(tangent_aval(aval))
+
+
+def zeros_for(aval: Aval) -> jax.Array:
+    """A cotangent of zeros for `aval`, with its sharding and varying axes."""
+    return ad.instantiate_zeros(ad.Zero(cotangent_aval(aval)))
+
+
+def tangent_aval(aval: Aval) -> Aval:
+    return aval.to_tangent_aval()
+
+
+def cotangent_aval(aval: Aval) -> Aval:
+    return aval.to_ct_aval()
+
+
+def is_linear_input(x: Any) -> bool:
+    """Whether a transposition is to produce the cotangent of `x`, whose value is not known."""
+    return ad.is_undefined_primal(x)
+
+
+# Random numbers
+
+
+def uniform_float32_bits() -> int:
+    """How many random bits `jax.random.uniform` puts in a float32."""
+    return 23 if getattr(jax.config, "jax_legacy_random_uniform", True) else 24
+
+
+def is_threefry(key_dtype: Any) -> bool:
+    if key_dtype == np.uint32:
+        return bool(config("jax_default_prng_impl") == "threefry2x32")
+    return bool(key_dtype == jax.random.key_dtype("threefry2x32"))
+
+
+# Lowering
+
+
+def lowering_platforms(ctx: LoweringContext) -> tuple[str, ...]:
+    return tuple(ctx.platforms or ctx.module_context.platforms)
+
+
+def is_export(ctx: LoweringContext) -> bool:
+    return bool(ctx.module_context.lowering_parameters.for_export)
+
+
+def is_partitioned(ctx: LoweringContext) -> bool:
+    """Whether XLA may split the op being lowered across devices."""
+    axes = ctx.module_context.axis_context
+    if isinstance(axes, mlir.SPMDAxisContext):
+        return any(
+            size > 1 for name, size in axes.mesh.shape.items() if name not in axes.manual_axes
+        )
+    return getattr(axes, "num_devices", 2) > 1
+
+
+def lower_function(ctx: LoweringContext, fn: Callable[..., Any], *operands: Any) -> Any:
+    return mlir.lower_fun(fn, multiple_results=True)(ctx, *operands)
+
+
+def devices_of(sharding: Any) -> set[Any]:
+    """The devices of a sharding, which has none if its mesh is abstract."""
+    is_abstract = isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
+    return set() if is_abstract else sharding.device_set
+
+
+def default_device() -> Any:
+    chosen = config("jax_default_device")
+    return (
+        jax.local_devices(backend=chosen)[0]
+        if chosen is None or isinstance(chosen, str)
+        else chosen
+    )
+
+
+def lowering_platform(device: Any) -> str:
+    """The name under which `device` is lowered for: "cuda" or "rocm" where JAX says "gpu"."""
+    if device.platform != "gpu":
+        return str(device.platform)
+    return "rocm" if "rocm" in device.client.platform_version else "cuda"
+
+
+# Jaxprs
+
+
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(value, (jex.Jaxpr, jex.ClosedJaxpr))
+
+
+def opened(jaxpr: Jaxpr) -> Jaxpr:
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def constants(jaxpr: Jaxpr) -> Sequence[Any]:
+    return getattr(jaxpr, "consts", ())
+
+
+def in_same_form(original: Jaxpr, closed: Jaxpr) -> Jaxpr:
+    """`closed`, as an open jaxpr if `original` is one."""
+    return closed if isinstance(original, jex.ClosedJaxpr) else closed.jaxpr
+
+
+def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
+    return without_unused_inputs(jaxpr, keep_inputs=True)[0]
+
+
+def without_unused_inputs(jaxpr: Jaxpr, keep_inputs: bool = False) -> tuple[Jaxpr, list[bool]]:
+    """A closed jaxpr without its dead code, and which of its inputs it still takes."""
+    body = opened(jaxpr)
+    all_outputs = [True] * len(body.outvars)
+    live, used_constants, used = partial_eval.dce_jaxpr_consts(body, all_outputs, keep_inputs)
+    kept = [c for c, flag in zip(constants(jaxpr), used_constants, strict=True) if flag]
+    return jex.ClosedJaxpr(live, kept), list(used)
+
+
+def is_hijax(equation: Equation) -> bool:
+    return "_prim" in equation.params
+
+
+def inner_jaxprs(equation: Equation) -> Iterator[Jaxpr]:
+    """The jaxprs that an equation runs, including those that a hijax primitive keeps to itself."""
+    hidden = getattr(equation.params.get("_prim"), "params", {})
+    for value in (*equation.params.values(), *hidden.values()):
+        for item in value if isinstance(value, tuple) else (value,):
+            if is_jaxpr(item):
+                yield item
+            elif isinstance(item, jax.stages.Traced):
+                yield item.jaxpr
+
+
+def equation_context(equation: Equation) -> AbstractContextManager[Any]:
+    return equation.ctx.manager
+
+
+def rebind(equation: Equation, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
+    """Applies an equation's primitive to new operands and parameters."""
+    primitive = equation.primitive
+    outputs = primitive.bind(*operands, **primitive.get_bind_params(params))
+    return list(outputs) if primitive.multiple_results else [outputs]
+
+
+def shard_map_like(equation: Equation, body: Callable[..., Any]) -> Callable[..., Any]:
+    """`body` under the mesh and specs of a shard_map equation."""
+    params = equation.params
+    return jax.shard_map(
+        lambda *shards: tuple(body(*shards)),
+        mesh=params["mesh"],
+        in_specs=tuple(params["in_specs"]),
+        out_specs=tuple(params["out_specs"]),
+        axis_names=_newly_manual_axes(equation),
+        check_vma=params["check_vma"],
+    )
+
+
+def is_partly_automatic(equation: Equation) -> bool:
+    """Whether XLA may still split the body of a shard_map equation across devices."""
+    mesh = equation.params["mesh"]
+    manual = {*mesh.manual_axes, *_newly_manual_axes(equation)}
+    return any(size > 1 for name, size in mesh.shape.items() if name not in manual)
+
+
+def _newly_manual_axes(equation: Equation) -> set[str]:
+    return set(equation.params.get("newly_manual_axes", equation.params.get("manual_axes")))

@@ -1,0 +1,1 @@
+"""The demo: one small model, trained with jprim and with plain JAX."""

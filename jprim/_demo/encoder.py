@@ -1,0 +1,69 @@
+"""A small transformer encoder that learns to fill the gaps in runs of consecutive numbers."""
+
+import math
+from types import ModuleType
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+VOCABULARY, LENGTH, BATCH = 64, 64, 32
+WIDTH, HEADS, LAYERS = 128, 4, 2
+DROPOUT = 0.1
+GAP = VOCABULARY
+
+Weights: TypeAlias = dict[str, Any]
+
+
+def random_batch(rng: np.random.Generator) -> tuple[Any, Any]:
+    """Sequences with one token in seven hidden, and the whole sequences."""
+    whole = (rng.integers(VOCABULARY, size=(BATCH, 1)) + np.arange(LENGTH)) % VOCABULARY
+    return np.where(rng.random(whole.shape) < 1 / 7, GAP, whole), whole
+
+
+def initial_weights(rng: np.random.Generator) -> Weights:
+    def dense(inputs: int, outputs: int) -> tuple[Any, Any]:
+        return rng.normal(0, inputs**-0.5, (inputs, outputs)), np.zeros(outputs)
+
+    def layer() -> Weights:
+        return {
+            "attention_norm": (np.ones(WIDTH), np.zeros(WIDTH)),
+            "query_key_value": dense(WIDTH, 3 * WIDTH),
+            "attention_out": dense(WIDTH, WIDTH),
+            "feed_forward_norm": (np.ones(WIDTH), np.zeros(WIDTH)),
+            "up": dense(WIDTH, 4 * WIDTH),
+            "down": dense(4 * WIDTH, WIDTH),
+        }
+
+    weights = {
+        "tokens": rng.normal(0, 1, (VOCABULARY + 1, WIDTH)),
+        "positions": rng.normal(0, 0.1, (LENGTH, WIDTH)),
+        "layers": [layer() for _ in range(LAYERS)],
+        "head": dense(WIDTH, VOCABULARY),
+    }
+    return jax.tree.map(lambda w: jnp.asarray(w, jnp.float32), weights)
+
+
+def loss(ops: ModuleType, weights: Weights, tokens: Array, targets: Array, key: Array) -> Array:
+    """The model, computed with `ops`: either jprim or its plain JAX twin."""
+    keys = iter(jax.random.split(key, 3 * len(weights["layers"])))
+
+    def dropped(x: Array) -> Array:
+        return ops.dropout(x, next(keys), DROPOUT)
+
+    def attention(x: Array, layer: Weights) -> Array:
+        heads = ops.linear(x, *layer["query_key_value"]).reshape(*x.shape[:2], 3, HEADS, -1)
+        query, key, value = heads.transpose(2, 0, 3, 1, 4)
+        shares = dropped(ops.softmax(query / math.sqrt(WIDTH / HEADS) @ key.mT))
+        return ops.linear((shares @ value).swapaxes(1, 2).reshape(x.shape), *layer["attention_out"])
+
+    def feed_forward(x: Array, layer: Weights) -> Array:
+        return ops.linear(ops.gelu(ops.linear(x, *layer["up"])), *layer["down"])
+
+    x = ops.add(ops.embedding(tokens, weights["tokens"]), weights["positions"])
+    for layer in weights["layers"]:
+        x += dropped(attention(ops.layer_norm(x, *layer["attention_norm"]), layer))
+        x += dropped(feed_forward(ops.layer_norm(x, *layer["feed_forward_norm"]), layer))
+    return ops.cross_entropy(ops.linear(x, *weights["head"]), targets)

@@ -1,0 +1,1 @@
+"""Kernels for the built-in ops, one package per platform."""

@@ -1,0 +1,30 @@
+"""Activation kernels."""
+
+from typing import Any
+
+from jax import Array
+
+from jprim.checks import Spec
+from jprim.kernels.cpu import library, limits
+from jprim.ops._common import Gradients, Names
+from jprim.ops.activation import gelu
+
+_MIN_ELEMENTS = 4096
+
+
+def _fits(x: Spec, *_: Any, **__: Any) -> str | None:
+    return limits.float32(x=x)
+
+
+def _wins(x: Spec, *_: Any, **__: Any) -> str | None:
+    return limits.at_least(_MIN_ELEMENTS, x)
+
+
+@gelu.def_kernel(fits=_fits, wins=_wins)
+def _gelu(x: Array, approximate: bool) -> Array:
+    return library.call("gelu" if approximate else "gelu_exact", x, x)
+
+
+@gelu.grad.def_kernel(fits=_fits, wins=_wins)
+def _gelu_grad(grad: Array, x: Array, approximate: bool, *, needs: Names) -> Gradients:
+    return {"x": library.call("gelu_grad" if approximate else "gelu_exact_grad", x, grad, x)}

@@ -1,0 +1,90 @@
+"""Dropout kernels. The forward one runs threefry itself, and never stores the random bits."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jprim import _compat, dtypes
+from jprim.checks import Axes, Spec
+from jprim.kernels.cpu import library, limits
+from jprim.ops._common import Gradients, Names
+from jprim.ops.dropout import Dropped, Mode, Rate, apply_mask, dropout, mask_shape
+
+_MIN_GRAD_ELEMENTS = 4096
+
+
+def _dropout_fits(x: Spec, key: Spec | None, p: Rate, *, training: bool, **_: Any) -> str | None:
+    if training:
+        assert key is not None
+        if not (_compat.is_threefry(key.dtype) and _compat.config("jax_threefry_partitionable")):
+            return "the kernel draws from partitionable threefry keys only"
+        if jax.eval_shape(Rate.keep_probability, p).dtype != np.float32:
+            return "p is float64, and the kernel draws in float32 only"
+    return limits.float32(x=x)
+
+
+def _dropout_wins(x: Spec, *_: Any, training: bool, **__: Any) -> str | None:
+    return None if training else "inference draws no mask"
+
+
+@dropout.def_kernel(fits=_dropout_fits, wins=_dropout_wins)
+def _dropout(
+    x: Array, key: Array | None, p: Rate, *, training: bool, mode: Mode, axis: Axes
+) -> Dropped:
+    factor = p.factor(x.dtype, training, mode)
+    if key is None:
+        mask = jnp.ones(x.shape, np.uint8)
+        return Dropped(_apply_mask(x, mask, factor), mask)
+    shape = mask_shape(x, axis)
+    if shape == x.shape:
+        return _draw(x, key, p, factor)
+    mask = jnp.broadcast_to(_draw(jnp.zeros(shape, x.dtype), key, p, factor).mask, x.shape)
+    return Dropped(apply_mask(x, mask, p, training, mode), mask)
+
+
+def _dropout_grad_fits(grad: Dropped, *_: Any, **__: Any) -> str | None:
+    return limits.float32(x=grad.y)
+
+
+def _dropout_grad_wins(
+    grad: Dropped, x: Spec, *_: Any, training: bool, axis: Axes, **__: Any
+) -> str | None:
+    if not training or mask_shape(x, axis) != x.shape:
+        return "XLA need not store a mask that is shared"
+    return limits.at_least(_MIN_GRAD_ELEMENTS, x)
+
+
+@dropout.grad.def_kernel(fits=_dropout_grad_fits, wins=_dropout_grad_wins)
+def _dropout_grad(
+    grad: Dropped,
+    x: Spec,
+    key: Spec | None,
+    p: Rate,
+    *,
+    mask: Array,
+    needs: Names,
+    training: bool,
+    mode: Mode,
+    axis: Axes,
+) -> Gradients:
+    return {"x": _apply_mask(grad.y, mask, p.factor(x.dtype, training, mode))}
+
+
+def _draw(x: Array, key: Array, p: Rate, factor: Array) -> Dropped:
+    y, mask = library.call(
+        "dropout",
+        (x.ravel(), Spec((x.size,), np.uint8)),
+        x.ravel(),
+        jax.random.key_data(key) if dtypes.is_key(key.dtype) else key,
+        p.keep_probability(),
+        factor,
+        uniform_bits=np.int32(_compat.uniform_float32_bits()),
+    )
+    return Dropped(y.reshape(x.shape), mask.reshape(x.shape))
+
+
+def _apply_mask(x: Array, mask: Array, factor: Array) -> Array:
+    return library.call("dropout_grad", x.ravel(), x.ravel(), mask.ravel(), factor).reshape(x.shape)

@@ -1,0 +1,78 @@
+// What every kernel's entry point needs: buffers, their shapes, errors and registration.
+//
+// Under vmap every buffer has the same extra leading axes. So a kernel finds its rows from the last
+// axis, and takes a parameter with several rows to mean that many groups of consecutive rows.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "xla/ffi/api/ffi.h"
+
+namespace jprim {
+
+namespace ffi = xla::ffi;
+
+using Floats = ffi::Buffer<ffi::F32>;
+using FloatsOut = ffi::ResultBuffer<ffi::F32>;
+
+template <typename Buffer>
+int64_t Size(const Buffer& buffer) {
+  return buffer.element_count();
+}
+
+// The size of the axis that is `back` places before the last, or 1 if there is none.
+template <typename Buffer>
+int64_t AxisFromEnd(const Buffer& buffer, size_t back) {
+  const auto dims = buffer.dimensions();
+  return back < dims.size() ? dims[dims.size() - 1 - back] : 1;
+}
+
+// The product of all but the last `inner` axes.
+template <typename Buffer>
+int64_t OuterSize(const Buffer& buffer, size_t inner) {
+  const auto dims = buffer.dimensions();
+  int64_t size = 1;
+  for (size_t axis = 0; axis + inner < dims.size(); ++axis) size *= dims[axis];
+  return size;
+}
+
+template <typename... Buffers>
+bool HaveSize(int64_t size, const Buffers&... buffers) {
+  return ((Size(buffers) == size) && ...);
+}
+
+inline ffi::Future Failure(ffi::Error error) {
+  ffi::Promise promise;
+  ffi::Future future(promise);
+  promise.SetError(std::move(error));
+  return future;
+}
+
+// Returns an error from the kernel, where going on would touch memory outside a buffer.
+#define JPRIM_REQUIRE(condition) \
+  if (!(condition))              \
+  return Failure(ffi::Error::InvalidArgument("jprim: buffer shapes do not satisfy " #condition))
+
+// library.py reads this list.
+struct Registration {
+  Registration(const char* name, XLA_FFI_Handler* handler)
+      : name(name), handler(handler), next(first) {
+    first = this;
+  }
+
+  const char* name;
+  XLA_FFI_Handler* handler;
+  const Registration* next;
+  static inline const Registration* first = nullptr;
+};
+
+// The start of every kernel's signature.
+inline auto WithPool() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
+
+// Makes `function` the FFI target "jprim_<name>".
+#define JPRIM_KERNEL(name, function, signature)                \
+  XLA_FFI_DEFINE_HANDLER(name##_handler, function, signature); \
+  const Registration name##_registration("jprim_" #name, name##_handler)
+
+}  // namespace jprim

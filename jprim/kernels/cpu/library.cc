@@ -1,0 +1,22 @@
+// The functions that library.py calls.
+
+#include <string_view>
+
+#include "handler.h"
+
+#define JPRIM_EXPORT extern "C" __attribute__((visibility("default")))
+
+JPRIM_EXPORT const jprim::Registration* jprim_first_kernel() { return jprim::Registration::first; }
+
+// Whether the processor has all that CMakeLists.txt turns on for this instruction set.
+JPRIM_EXPORT bool jprim_can_run(const char* name) {
+  const std::string_view isa = name;
+#if defined(__x86_64__)
+  if (isa == "avx2") return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (isa == "avx512") {
+    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  }
+#endif
+  return isa == "baseline" || isa == "neon";
+}

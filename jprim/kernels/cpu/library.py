@@ -1,0 +1,107 @@
+"""Finds the compiled kernels, picks an instruction set, and registers them with XLA."""
+
+import ctypes
+import functools
+import os
+import sys
+import threading
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+from jprim import checks
+
+# From the widest down. The last that is installed runs on any processor of its architecture.
+_INSTRUCTION_SETS = ("avx512", "avx2", "neon", "baseline")
+
+_lock = threading.Lock()
+
+
+class _Registration(ctypes.Structure):
+    """The struct of that name in handler.h."""
+
+    _fields_ = (("name", ctypes.c_char_p), ("handler", ctypes.c_void_p), ("next", ctypes.c_void_p))
+
+
+class _State(NamedTuple):
+    instruction_set: str | None = None
+    failure: str | None = None
+
+
+def load_kernels() -> str | None:
+    """Registers the CPU kernels with XLA. Returns their instruction set, or None if there are none.
+
+    Compiling an op does this by itself. Call it before loading a serialized executable in a
+    process that has compiled none.
+
+    >>> load_kernels() in ("avx512", "avx2", "neon", "baseline", None)
+    True
+    """
+    with _lock:
+        return _load().instruction_set
+
+
+def unavailable() -> str | None:
+    """Why no kernel can run, if that is so."""
+    with _lock:
+        return _load().failure
+
+
+def runnable() -> dict[str, Path]:
+    """The installed libraries that this processor can run, the fastest first."""
+    # An editable install keeps the libraries apart from the sources, in a second folder.
+    folders = sys.modules["jprim.kernels.cpu"].__path__
+    installed = {
+        name: path
+        for name in _INSTRUCTION_SETS
+        for folder in folders
+        if (path := Path(folder, f"libjprim_{name}.so")).exists()
+    }
+    if not installed:
+        return {}
+    can_run = ctypes.CDLL(str([*installed.values()][-1])).jprim_can_run
+    can_run.restype = ctypes.c_bool
+    return {name: path for name, path in installed.items() if can_run(name.encode())}
+
+
+def call(name: str, outputs: Any, *operands: Any, **attributes: Any) -> Any:
+    """Runs the kernel `jprim_<name>`. `outputs` gives the shapes and dtypes of its results."""
+    specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), outputs)
+    kernel = jax.ffi.ffi_call(f"jprim_{name}", specs, vmap_method="broadcast_all")
+    return kernel(*operands, **attributes)
+
+
+@functools.cache
+def _load() -> _State:
+    try:
+        libraries = runnable()
+        if not libraries:
+            return _State(failure=_NOT_BUILT)
+        name = os.environ.get("JPRIM_CPU_ISA") or next(iter(libraries))
+        checks.one_of(libraries, JPRIM_CPU_ISA=name)
+        _register(ctypes.CDLL(str(libraries[name])))
+    except (OSError, RuntimeError) as error:
+        failure = f"the CPU kernels failed to load ({error})"
+        warnings.warn(f"jprim: {failure}. Ops run as their decompositions.", stacklevel=1)
+        return _State(failure=failure)
+    return _State(instruction_set=name)
+
+
+_NOT_BUILT = (
+    "the CPU kernels are not built: install jprim with a C++ compiler present, "
+    "and with `pip install -e .` to run it from a checkout"
+)
+
+
+def _register(library: ctypes.CDLL) -> None:
+    # If XLA refuses a handler that was registered before the backend started, the backend fails.
+    jax.devices("cpu")
+    library.jprim_first_kernel.restype = ctypes.c_void_p
+    address = library.jprim_first_kernel()
+    while address:
+        kernel = _Registration.from_address(address)
+        handler = jax.ffi.pycapsule(kernel.handler)
+        jax.ffi.register_ffi_target(kernel.name.decode(), handler, platform="cpu")
+        address = kernel.next

@@ -1,0 +1,139 @@
+// Layer norm over the last axis. x is [rows, n]; scale and bias are [n].
+
+#include <cmath>
+
+#include "column_sums.h"
+
+namespace jprim {
+namespace {
+
+// A row, measured from its mean. The mean is kept as the first element plus a small offset: the
+// distances from an element are exact where the values are close together, however large they are.
+class CenteredRow {
+ public:
+  JPRIM_INLINE CenteredRow(const float* x, int64_t n) : x_(x), origin_(n > 0 ? x[0] : 0) {
+    offset_ = Sum(n, [&](auto at) JPRIM_BODY { return at.Load(x) - origin_; }) / n;
+  }
+
+  float Mean() const { return origin_ + offset_; }
+
+  template <typename Position>
+  JPRIM_INLINE Vec Load(Position at) const {
+    return at.Load(x_) - origin_ - offset_;
+  }
+
+ private:
+  const float* x_;
+  float origin_, offset_;
+};
+
+ffi::Future LayerNorm(ffi::ThreadPool pool, Floats x_buffer, Floats scale_buffer,
+                      Floats bias_buffer, float epsilon, FloatsOut y_buffer, FloatsOut mean_buffer,
+                      FloatsOut variance_buffer) {
+  const int64_t groups = OuterSize(x_buffer, 2);
+  const int64_t rows = AxisFromEnd(x_buffer, 1), n = AxisFromEnd(x_buffer, 0);
+  JPRIM_REQUIRE(HaveSize(groups * n, scale_buffer, bias_buffer));
+  JPRIM_REQUIRE(HaveSize(groups * rows, *mean_buffer, *variance_buffer));
+  JPRIM_REQUIRE(HaveSize(Size(x_buffer), *y_buffer));
+  const float* xs = x_buffer.typed_data();
+  const float *scales = scale_buffer.typed_data(), *biases = bias_buffer.typed_data();
+  float* ys = y_buffer->typed_data();
+  float *means = mean_buffer->typed_data(), *variances = variance_buffer->typed_data();
+
+  return ParallelRows(pool, groups * rows, n, [=](int64_t row) {
+    const float *x = xs + row * n, *scale = scales + row / rows * n,
+                *bias = biases + row / rows * n;
+    float* y = ys + row * n;
+    const CenteredRow centered(x, n);
+    const auto square = [=](auto at) JPRIM_BODY {
+      at.Prefetch(y);
+      return centered.Load(at) * centered.Load(at);
+    };
+    const float variance = Sum(n, square) / n;
+    const float inverse_std = 1 / std::sqrt(variance + epsilon);
+    ForEachVector(0, n, [=](auto at) JPRIM_BODY {
+      at.Prefetch(x + n);
+      at.Store(y, centered.Load(at) * inverse_std * at.Load(scale) + at.Load(bias));
+    });
+    means[row] = centered.Mean();
+    variances[row] = variance;
+  });
+}
+
+// The gradients of the statistics are [rows], or empty if the statistics were not returned.
+ffi::Future LayerNormGrad(ffi::ThreadPool pool, Floats dy_buffer, Floats dmean_buffer,
+                          Floats dvariance_buffer, Floats x_buffer, Floats scale_buffer,
+                          float epsilon, FloatsOut dx_buffer, FloatsOut dscale_buffer,
+                          FloatsOut dbias_buffer) {
+  const int64_t groups = OuterSize(x_buffer, 2);
+  const int64_t rows = AxisFromEnd(x_buffer, 1), n = AxisFromEnd(x_buffer, 0);
+  const bool has_stats = Size(dmean_buffer) > 0;
+  JPRIM_REQUIRE(HaveSize(groups * n, scale_buffer, *dscale_buffer, *dbias_buffer));
+  JPRIM_REQUIRE(HaveSize(has_stats ? groups * rows : 0, dmean_buffer, dvariance_buffer));
+  JPRIM_REQUIRE(HaveSize(Size(x_buffer), dy_buffer, *dx_buffer));
+  const float *dys = dy_buffer.typed_data(), *xs = x_buffer.typed_data();
+  const float *dmeans = dmean_buffer.typed_data(), *dvariances = dvariance_buffer.typed_data();
+  const float* scales = scale_buffer.typed_data();
+  float* dxs = dx_buffer->typed_data();
+
+  const auto add_rows = [=](int64_t group, int64_t begin, int64_t end, std::array<float*, 2> sums) {
+    const float* scale = scales + group * n;
+    float *dscale = sums[0], *dbias = sums[1];
+    for (int64_t row = begin; row < end; ++row) {
+      const float *x = xs + row * n, *dy = dys + row * n;
+      float* dx = dxs + row * n;
+      const CenteredRow centered(x, n);
+      // What all of a row's gradients have in common cancels, so it is taken out first.
+      const float common = n > 0 ? dy[0] * scale[0] : 0;
+      const auto upstream = [=](auto at)
+                                JPRIM_BODY { return at.Load(dy) * at.Load(scale) - common; };
+      const auto [squares, total, correlation] = Sums<3>(n, [=](auto at) JPRIM_BODY {
+        at.Prefetch(dx);
+        const Vec c = centered.Load(at), g = upstream(at);
+        return std::array<Vec, 3>{c * c, g, g * c};
+      });
+      const float inverse_std = 1 / std::sqrt(static_cast<float>(squares / n) + epsilon);
+
+      // dx = inverse_std * (upstream - shift - slope * normalized)
+      float shift = total / n, slope = inverse_std * correlation / n;
+      if (has_stats) {
+        shift -= dmeans[row] / (inverse_std * n);
+        slope -= 2 * dvariances[row] / (inverse_std * inverse_std * n);
+      }
+      ForEachVector(0, n, [=](auto at) JPRIM_BODY {
+        at.Prefetch(x + n);
+        at.Prefetch(dy + n);
+        const Vec normalized = centered.Load(at) * inverse_std, g = at.Load(dy);
+        at.Store(dx, inverse_std * (upstream(at) - shift - slope * normalized));
+        at.Store(dscale, at.Load(dscale) + g * normalized);
+        at.Store(dbias, at.Load(dbias) + g);
+      });
+    }
+  };
+  return SumOverRows<2>(pool, {groups, rows, n, n},
+                        {dscale_buffer->typed_data(), dbias_buffer->typed_data()}, add_rows);
+}
+
+JPRIM_KERNEL(layer_norm, LayerNorm,
+             WithPool()
+                 .Arg<Floats>()
+                 .Arg<Floats>()
+                 .Arg<Floats>()
+                 .Attr<float>("epsilon")
+                 .Ret<Floats>()
+                 .Ret<Floats>()
+                 .Ret<Floats>());
+JPRIM_KERNEL(layer_norm_grad, LayerNormGrad,
+             WithPool()
+                 .Arg<Floats>()
+                 .Arg<Floats>()
+                 .Arg<Floats>()
+                 .Arg<Floats>()
+                 .Arg<Floats>()
+                 .Attr<float>("epsilon")
+                 .Ret<Floats>()
+                 .Ret<Floats>()
+                 .Ret<Floats>());
+
+}  // namespace
+}  // namespace jprim

@@ -1,0 +1,84 @@
+// The one parallel loop, on XLA's thread pool.
+//
+// Work is cut into tasks by its shape alone, so results do not depend on the number of threads.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <memory>
+#include <utility>
+
+#include "handler.h"
+
+namespace jprim {
+
+// Streaming this many floats takes about as long as waking a thread.
+constexpr int64_t kElementsPerTask = 1 << 15;
+
+constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// Runs `task(i)` for each i below `count`, and then `finish()`. Both must capture by value.
+//
+// The calling thread works too. It never waits, because it may itself belong to the pool: whoever
+// completes the last task completes the future.
+template <typename Task, typename Finish>
+ffi::Future RunTasks(ffi::ThreadPool& pool, int64_t count, Task task, Finish finish) {
+  ffi::Promise promise;
+  ffi::Future future(promise);
+  const int64_t threads = count > 1 ? std::min(count, pool.num_threads()) : 1;
+  if (threads <= 1) {
+    for (int64_t i = 0; i < count; ++i) task(i);
+    finish();
+    promise.SetAvailable();
+    return future;
+  }
+
+  struct Shared {
+    Task task;
+    Finish finish;
+    ffi::Promise promise;
+    std::atomic<int64_t> started{0}, completed{0};
+  };
+  const std::shared_ptr<Shared> shared(new Shared{task, finish, promise});
+  const auto work = [shared, count] {
+    for (int64_t i; (i = shared->started++) < count;) {
+      shared->task(i);
+      if (++shared->completed == count) {
+        shared->finish();
+        shared->promise.SetAvailable();
+      }
+    }
+  };
+  for (int64_t helper = 1; helper < threads; ++helper) pool.Schedule([work] { work(); });
+  work();
+  return future;
+}
+
+// Runs `body(begin, end)` over ranges that cover `count` items of `item_size` elements each.
+template <typename Body>
+ffi::Future ParallelRanges(ffi::ThreadPool& pool, int64_t count, int64_t item_size, Body body) {
+  const int64_t step = CeilDiv(kElementsPerTask, std::max<int64_t>(item_size, 1));
+  const auto task = [=](int64_t i) { body(i * step, std::min(count, (i + 1) * step)); };
+  return RunTasks(pool, CeilDiv(count, step), task, [] {});
+}
+
+template <typename Body>
+ffi::Future ParallelRows(ffi::ThreadPool& pool, int64_t rows, int64_t length, Body body) {
+  return ParallelRanges(pool, rows, length, [=](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) body(row);
+  });
+}
+
+// Runs `body(row, begin, end)` over pieces of rows, for work that may cut a row anywhere.
+template <typename Body>
+ffi::Future ParallelPieces(ffi::ThreadPool& pool, int64_t rows, int64_t length, int64_t cost,
+                           Body body) {
+  return ParallelRanges(pool, rows * length, cost, [=](int64_t begin, int64_t end) {
+    for (int64_t row = begin / length; row * length < end; ++row) {
+      const int64_t start = row * length;
+      body(row, std::max<int64_t>(begin - start, 0), std::min(end - start, length));
+    }
+  });
+}
+
+}  // namespace jprim

@@ -1,0 +1,161 @@
+"""Losses."""
+
+from typing import Any, Literal, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jprim import checks, dtypes
+from jprim.checks import Spec
+from jprim.define import op
+from jprim.ops._common import Gradients, Names, Operand, other_axes, reduced_shape, wide_indices
+from jprim.ops.softmax import log_probabilities
+
+Reduction: TypeAlias = Literal["mean", "sum", "none"]
+
+
+@op(name="cross_entropy")
+def _cross_entropy(
+    logits: Operand,
+    labels: Operand,
+    *,
+    axis: int,
+    ignore_index: int,
+    label_smoothing: float,
+    reduction: Reduction,
+) -> Array:
+    axis = checks.one_axis(logits, axis)
+    targets, counted, weights = _targets(
+        logits, labels, axis, ignore_index, label_smoothing, reduction
+    )
+    log_p = log_probabilities(jnp.where(counted, logits, 0), (axis,))
+    # A class that is impossible and not wanted adds nothing, where 0 * -inf would add NaN.
+    log_p = jnp.where((targets == 0) & (log_p == -jnp.inf), 0, log_p)
+    losses = jnp.sum(targets * -log_p, axis) * weights.squeeze(axis)
+    return losses if reduction == "none" else losses.sum()
+
+
+@_cross_entropy.def_shape
+def _cross_entropy_shape(
+    logits: Spec,
+    labels: Spec,
+    *,
+    axis: int,
+    ignore_index: int,
+    label_smoothing: float,
+    reduction: Reduction,
+) -> Spec:
+    checks.floating(logits=logits)
+    checks.min_rank(1, "one axis holds the classes", logits=logits)
+    checks.real(labels=labels)
+    rows = reduced_shape(logits, [checks.one_axis(logits, axis)])
+    if dtypes.is_inexact(labels.dtype):
+        because = f"soft labels need the shape of logits, {logits.shape}: use integers for classes"
+        checks.shape(logits.shape, because, labels=labels)
+    else:
+        checks.integer(labels=labels)
+        because = (
+            f"logits of shape {logits.shape} need integer labels of shape {rows}, or float labels"
+        )
+        checks.shape(rows, because, labels=labels)
+    widest = np.iinfo(jax.dtypes.canonicalize_dtype(np.int64))
+    checks.whole_number(widest.min, widest.max, ignore_index=ignore_index)
+    checks.number(0, 1, label_smoothing=label_smoothing)
+    checks.one_of(("mean", "sum", "none"), reduction=reduction)
+    return Spec(rows if reduction == "none" else (), dtypes.compute_dtype(logits.dtype))
+
+
+@_cross_entropy.def_backward
+def _cross_entropy_backward(
+    grad: Array,
+    logits: Array,
+    labels: Array,
+    *,
+    needs: Names,
+    axis: int,
+    ignore_index: int,
+    label_smoothing: float,
+    reduction: Reduction,
+) -> Gradients:
+    axis = checks.one_axis(logits, axis)
+    targets, counted, weights = _targets(
+        logits, labels, axis, ignore_index, label_smoothing, reduction
+    )
+    p = jnp.exp(log_probabilities(jnp.where(counted, logits, 0), (axis,)))
+    if dtypes.is_inexact(labels.dtype):
+        p *= targets.sum(axis, keepdims=True)
+    weights *= lax.expand_dims(grad, [axis]) if reduction == "none" else grad
+    return {"logits": jnp.where(counted, (p - targets) * weights, 0)}
+
+
+def _targets(
+    logits: Array,
+    labels: Array,
+    axis: int,
+    ignore_index: int,
+    smoothing: float,
+    reduction: Reduction,
+) -> tuple[Array, Array, Array]:
+    """The wanted distribution; and for each row, whether it counts and its weight in the result."""
+    classes, dtype = logits.shape[axis], logits.dtype
+    if dtypes.is_inexact(labels.dtype):
+        targets = dtypes.cast(labels, dtype)
+        counted = is_valid = jnp.ones(reduced_shape(logits, [axis], keepdims=True), bool)
+    else:
+        labels = lax.expand_dims(wide_indices(labels), [axis])
+        class_numbers = jnp.arange(classes, dtype=labels.dtype)
+        targets = (labels == lax.expand_dims(class_numbers, other_axes(logits, [axis]))).astype(
+            dtype
+        )
+        is_valid = (labels >= 0) & (labels < classes)
+        limits = jnp.iinfo(labels.dtype)
+        can_match = limits.min <= ignore_index <= limits.max
+        counted = labels != int(ignore_index) if can_match else jnp.ones_like(is_valid)
+    if smoothing:
+        targets = targets * (1 - float(smoothing)) + float(smoothing) / jnp.asarray(classes, dtype)
+    # Dividing before the sum keeps a mean finite whenever its terms are.
+    share = (
+        1 / jnp.maximum(counted.sum(), 1).astype(dtype)
+        if reduction == "mean"
+        else jnp.ones((), dtype)
+    )
+    return targets, counted, jnp.where(counted, jnp.where(is_valid, share, jnp.nan), 0)
+
+
+@_cross_entropy.def_front
+def cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    axis: int = -1,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    reduction: Reduction = "mean",
+) -> Array:
+    """The cross-entropy between `labels` and `softmax(logits)`, in at least float32.
+
+    A bad label on the host raises IndexError. Traced, or on an accelerator, it makes its row's loss
+    and gradient NaN.
+
+    Args:
+        logits: A floating-point array with the classes along `axis`.
+        labels: Class numbers, in the shape of `logits` without `axis`; or floating-point
+            probabilities, in the shape of `logits`.
+        axis: The axis of the classes.
+        ignore_index: Rows with this class number add nothing to the loss or the gradient.
+        label_smoothing: The share of each label that is spread evenly over all classes.
+        reduction: "none" gives a loss per row, and "sum" their sum. "mean" averages over the rows
+            that are not ignored, and is 0 if there are none.
+
+    >>> print(cross_entropy(jnp.zeros((2, 2)), jnp.array([0, -100])))
+    0.6931472
+    """
+    if checks.rank_of(logits):
+        checks.whole_number(ignore_index=ignore_index)
+        classes = jnp.shape(logits)[checks.one_axis(logits, axis)]
+        checks.host_indices(classes, "classes", ignored=ignore_index, labels=labels)
+    options: dict[str, Any] = {"label_smoothing": label_smoothing, "reduction": reduction}
+    return _cross_entropy(logits, labels, axis=axis, ignore_index=ignore_index, **options)

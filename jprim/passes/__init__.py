@@ -1,0 +1,1 @@
+"""Functions that read or rewrite whole programs."""

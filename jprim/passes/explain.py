@@ -1,0 +1,159 @@
+"""`explain`: which ops a function holds, and how each will run."""
+
+import collections
+import dataclasses
+import html
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
+
+import jax
+
+from jprim import _compat
+from jprim._compat import Equation, Jaxpr
+from jprim.core import Call, call_of
+from jprim.lowering.choice import Target, choose
+from jprim.passes import cost, walk
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """The uses of one op that have the same operand shapes and run the same way.
+
+    Attributes:
+        op: The bare name.
+        shapes: The shape of each array that the op takes.
+        count: How often it runs, with the lengths of enclosing scans multiplied in.
+        implementation: "native" or "decomposition".
+        reason: Why it runs that way.
+        flops: An estimate of the arithmetic in all `count` runs.
+        bytes: The size of the operands and outputs of all `count` runs.
+    """
+
+    op: str
+    shapes: tuple[tuple[int, ...], ...]
+    count: int
+    implementation: Literal["native", "decomposition"]
+    reason: str
+    flops: int
+    bytes: int
+
+
+_COLUMNS = ("op", "shapes", "count", "flops", "bytes", "implementation", "reason")
+_RIGHT_ALIGNED = ("count", "flops", "bytes")
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Explanation:
+    """What `explain` found. It prints as a table, and shows as HTML in a notebook."""
+
+    rows: list[Row]
+
+    @property
+    def flops(self) -> int:
+        return sum(row.flops for row in self.rows)
+
+    def __repr__(self) -> str:
+        if not self.rows:
+            return "no jprim ops"
+        table = [_COLUMNS, *map(_cells, self.rows)]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        pads = [str.rjust if name in _RIGHT_ALIGNED else str.ljust for name in _COLUMNS]
+        return "\n".join(
+            "  ".join(
+                pad(cell, width) for pad, cell, width in zip(pads, line, widths, strict=True)
+            ).rstrip()
+            for line in table
+        )
+
+    def _repr_html_(self) -> str:
+        def line(tag: str, cells: tuple[str, ...]) -> str:
+            return (
+                "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+            )
+
+        body = "".join(line("td", _cells(row)) for row in self.rows)
+        return f"<table><thead>{line('th', _COLUMNS)}</thead><tbody>{body}</tbody></table>"
+
+
+def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """Lists the ops in `fn(*args, **kwargs)`, and says which get a kernel under jit, and why.
+
+    Nothing is run. Arrays among the arguments may be ShapeDtypeStructs.
+
+    >>> import jprim
+    >>> report = explain(jprim.sqrt, jax.numpy.ones((4, 8)))
+    >>> [(row.op, row.shapes, row.implementation) for row in report.rows]
+    [('sqrt', ((4, 8),), 'decomposition')]
+    """
+    if not callable(fn):
+        raise TypeError(f"explain: fn is {fn!r}, but must be a function.")
+    program = walk.trace(fn, args, kwargs)
+    target = Target.of_arrays([*program.inputs, *_compat.constants(program.jaxpr)])
+    if any(map(_spans_devices, walk.equations(program.jaxpr))):
+        target = target._replace(partitioned=True)
+
+    groups = collections.defaultdict(list)
+    for row in _rows(program.jaxpr, target, count=1):
+        groups[row.op, row.shapes, row.implementation, row.reason].append(row)
+    return Explanation([_total(rows) for rows in groups.values()])
+
+
+def _rows(jaxpr: Jaxpr, target: Target, count: int) -> Iterator[Row]:
+    for equation in _compat.opened(jaxpr).eqns:
+        if call := call_of(equation):
+            yield from _rows_of_call(call, target, count)
+        inner_target = target
+        if equation.primitive.name == "shard_map":
+            inner_target = target._replace(partitioned=_compat.is_partly_automatic(equation))
+        for inner in _compat.inner_jaxprs(equation):
+            yield from _rows(inner, inner_target, count * cost.repetitions(equation))
+
+
+def _rows_of_call(call: Call, target: Target, count: int) -> Iterator[Row]:
+    """The call's own row, and those of the ops in its body, whose arithmetic is not counted twice."""
+    kernel, reason = choose(call, target)
+    nested = [] if kernel else list(_rows(call.jaxpr, target, count))
+    yield Row(
+        op=call.op.name,
+        shapes=tuple(aval.shape for aval in call.in_avals),
+        count=count,
+        implementation="native" if kernel else "decomposition",
+        reason=reason,
+        flops=count * cost.flops(call) - sum(row.flops for row in nested),
+        bytes=count * cost.bytes_moved(call),
+    )
+    yield from nested
+
+
+def _spans_devices(equation: Equation) -> bool:
+    """Whether an equation names a mesh or a sharding over several devices, as jit's may."""
+    values = jax.tree.leaves(
+        [list(v) if isinstance(v, tuple) else v for v in equation.params.values()]
+    )
+    meshes = (jax.sharding.Mesh, jax.sharding.AbstractMesh)
+    return any(
+        (isinstance(value, jax.sharding.Sharding) and value.num_devices > 1)
+        or (isinstance(value, meshes) and value.size > 1)
+        for value in values
+    )
+
+
+def _total(rows: list[Row]) -> Row:
+    sums: dict[str, Any] = {
+        name: sum(getattr(row, name) for row in rows) for name in ("count", "flops", "bytes")
+    }
+    return dataclasses.replace(rows[0], **sums)
+
+
+def _cells(row: Row) -> tuple[str, ...]:
+    shapes = " ".join("x".join(map(str, shape)) or "()" for shape in row.shapes)
+    amounts = _abbreviated(row.flops), _abbreviated(row.bytes)
+    return (row.op, shapes, str(row.count), *amounts, row.implementation, row.reason)
+
+
+def _abbreviated(amount: Any) -> str:
+    if not jax.export.is_symbolic_dim(amount):
+        for unit, letter in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
+            if amount >= unit:
+                return f"{amount / unit:.1f}{letter}"
+    return str(amount)

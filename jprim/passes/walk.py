@@ -1,0 +1,98 @@
+"""Tracing a function, reading its jaxpr and rewriting it: what all passes share."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+from jax.extend.core import Literal
+
+from jprim import _compat
+from jprim._compat import Equation, Jaxpr
+from jprim.core import pick, spread
+
+# Given an equation, a function of its operands to put in its place, or None to keep it.
+Replacement: TypeAlias = Callable[[Equation], Callable[..., Sequence[Any]] | None]
+
+_TRACED_TYPES = (jax.Array, jax.core.Tracer, np.ndarray, np.generic, jax.ShapeDtypeStruct)
+
+
+class Program(NamedTuple):
+    """A function's jaxpr on given arguments. Only arrays are traced; all else stays as it is."""
+
+    jaxpr: Jaxpr
+    inputs: list[Any]
+    rebuild_result: Callable[[Sequence[Any]], Any]
+    # The function ran on a copy of its arguments, so the caller has not seen such a change.
+    changes_arguments: bool
+
+
+def trace(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Program:
+    inputs, rebuild_arguments = _split_arrays((args, kwargs))
+    found: dict[str, Any] = {}
+
+    def flat_fn(*tracers: Any) -> list[Any]:
+        copy = rebuild_arguments(tracers)
+        before = jax.tree.leaves(copy)
+        outputs, found["rebuild_result"] = _split_arrays(fn(*copy[0], **copy[1]))
+        found["changes_arguments"] = list(map(id, before)) != list(map(id, jax.tree.leaves(copy)))
+        return outputs
+
+    return Program(jax.make_jaxpr(flat_fn)(*inputs), inputs, **found)
+
+
+def _split_arrays(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
+    """The arrays in a pytree, and a function that rebuilds it around others."""
+    leaves, structure = jax.tree.flatten(tree)
+    flags = [isinstance(leaf, _TRACED_TYPES) for leaf in leaves]
+    others = [None if flag else leaf for leaf, flag in zip(leaves, flags, strict=True)]
+    return pick(leaves, flags), lambda arrays: jax.tree.unflatten(
+        structure, spread(arrays, flags, others)
+    )
+
+
+def equations(jaxpr: Jaxpr) -> Iterator[Equation]:
+    """Every equation, at any depth. An op counts as one, and is not entered."""
+    for equation in _compat.opened(jaxpr).eqns:
+        yield equation
+        for inner in _compat.inner_jaxprs(equation):
+            yield from equations(inner)
+
+
+def rewrite(jaxpr: Jaxpr, replacement: Replacement, *inputs: Any) -> list[Any]:
+    """Evaluates `jaxpr` with some equations replaced, at any depth."""
+    body = _compat.opened(jaxpr)
+    variables = [*body.constvars, *body.invars]
+    values = dict(zip(variables, [*_compat.constants(jaxpr), *inputs], strict=True))
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else values[atom]
+
+    for equation in body.eqns:
+        evaluate = replacement(equation) or functools.partial(
+            _rewrite_inside, equation, replacement
+        )
+        with _compat.equation_context(equation):
+            outputs = evaluate(*map(read, equation.invars))
+        values.update(zip(equation.outvars, outputs, strict=True))
+    return [read(atom) for atom in body.outvars]
+
+
+def _rewrite_inside(equation: Equation, replacement: Replacement, *operands: Any) -> Sequence[Any]:
+    def rewritten(param: Any) -> Any:
+        if type(param) is tuple:
+            return tuple(map(rewritten, param))
+        if not _compat.is_jaxpr(param) or not any(map(replacement, equations(param))):
+            return param
+        avals = [variable.aval for variable in _compat.opened(param).invars]
+        closed = jax.make_jaxpr(functools.partial(rewrite, param, replacement))(*avals)
+        return _compat.in_same_form(param, closed)
+
+    if equation.primitive.name == "shard_map":
+        # Its body can be traced only inside its own mesh.
+        (body,) = _compat.inner_jaxprs(equation)
+        return _compat.shard_map_like(equation, functools.partial(rewrite, body, replacement))(
+            *operands
+        )
+    return _compat.rebind(equation, operands, {k: rewritten(v) for k, v in equation.params.items()})

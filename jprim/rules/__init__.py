@@ -1,0 +1,1 @@
+"""One module per JAX transformation. None of them names an op."""

@@ -1,0 +1,16 @@
+"""The types of an equation's outputs."""
+
+from collections.abc import Sequence
+
+import jax
+
+from jprim._compat import Aval
+from jprim.core import Call
+
+
+def abstract_eval(*avals: Aval, call: Call) -> Sequence[Aval]:
+    """The decomposition's output types, which carry weak types, shardings and memory spaces."""
+    if avals == call.in_avals:
+        return call.out_avals
+    # JAX may replay an equation on operands that differ in weakness or sharding.
+    return call.memoized(avals, lambda: jax.make_jaxpr(call.expand)(*avals).out_avals)

@@ -1,0 +1,97 @@
+"""Forward mode and transposition.
+
+The jvp of `op` is `op` and a linear equation `op_jvp`, whose transpose is `op_grad`. Those are ops
+with decompositions too, so the same two rules give every higher derivative.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jprim import _compat, dtypes, tracing
+from jprim._compat import Aval
+from jprim.core import Call, Flags, Linearized, avals_of, pick, spread
+from jprim.rules import gradients
+
+
+def jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], *, call: Call
+) -> tuple[list[Any], list[Any]]:
+    outputs = call.bind(*primals)
+    zeros = [_compat.zero_tangent(aval) for aval in avals_of(outputs)]
+    perturbed = tuple(
+        dtypes.is_inexact(aval.dtype) and not _compat.is_zero(tangent)
+        for aval, tangent in zip(call.in_avals, tangents, strict=True)
+    )
+    differentiable = gradients.differentiable_outputs(call)
+    if not (any(perturbed) and any(differentiable)):
+        return outputs, zeros
+
+    # Drawing the same numbers again is intended here, and must not count as reusing the key.
+    operands = [jax.random.clone(x) if dtypes.is_key(jax.typeof(x).dtype) else x for x in primals]
+    leaves = [*operands, *pick(outputs, gradients.saved_outputs(call)), *pick(tangents, perturbed)]
+    avals = avals_of(leaves)
+    linear = call.memoized(("jvp", perturbed, avals), lambda: _linearized(call, perturbed, avals))
+    return outputs, spread(linear.bind(*leaves), differentiable, zeros)
+
+
+def _linearized(call: Call, perturbed: Flags, avals: tuple[Aval, ...]) -> Call:
+    """`op_jvp(operands, saved outputs, tangents)`. Traced late: reverse mode never runs it."""
+    differentiable = gradients.differentiable_outputs(call)
+
+    def decomposition(*leaves: Any) -> list[Any]:
+        operands, tangents = leaves[: len(perturbed)], leaves[-sum(perturbed) :]
+        fn = gradients.restricted(call, operands, perturbed, differentiable)
+        return jax.jvp(fn, pick(operands, perturbed), list(tangents))[1]
+
+    op, link = call.op.derived("jvp"), Linearized(call, perturbed)
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        # The body of a shard_map cannot be traced once its mesh is left.
+        return tracing.trace(op, decomposition, avals, call.settings, linearized=link)
+    out_avals = [_compat.tangent_aval(aval) for aval in pick(call.out_avals, differentiable)]
+    out_tree = jax.tree.structure([0] * len(out_avals))
+    return Call(
+        op, decomposition, avals, tuple(out_avals), out_tree, call.settings, linearized=link
+    )
+
+
+def transpose(cotangents: Sequence[Any], *leaves: Any, call: Call) -> list[Any]:
+    cotangents = [None if _compat.is_zero(ct) else ct for ct in cotangents]
+    linear = tuple(map(_compat.is_linear_input, leaves))
+    if all(ct is None for ct in cotangents):
+        return [None] * len(leaves)
+    if call.linearized is None:
+        return _transpose_decomposition(call, leaves, linear, cotangents)
+
+    primal, perturbed = call.linearized
+    first_tangent = len(leaves) - sum(perturbed)
+    needed = tuple(map(bool, spread(linear[first_tangent:], perturbed)))
+    results = gradients.of(
+        primal,
+        needed,
+        operands=leaves[: len(perturbed)],
+        outputs=leaves[len(perturbed) : first_tangent],
+        cotangents=spread(cotangents, gradients.differentiable_outputs(primal)),
+    )
+    return [None] * first_tangent + pick(results, perturbed)
+
+
+def _transpose_decomposition(
+    call: Call, leaves: Sequence[Any], linear: Flags, cotangents: Sequence[Any]
+) -> list[Any]:
+    """Binds `op_transpose(other operands, cotangents)`, for an op that is applied to tangents."""
+    known = tuple(not flag for flag in linear)
+    reached = tuple(ct is not None for ct in cotangents)
+
+    def decomposition(*inputs: Any) -> Any:
+        fn = gradients.restricted(call, spread(inputs[: sum(known)], known), linear, reached)
+        return jax.linear_transpose(fn, *pick(call.in_avals, linear))(list(inputs[sum(known) :]))
+
+    inputs = [*pick(leaves, known), *pick(cotangents, reached)]
+    avals = avals_of(inputs)
+    transposed = call.memoized(
+        ("transpose", linear, reached, avals),
+        lambda: tracing.trace(call.op.derived("transpose"), decomposition, avals, call.settings),
+    )
+    return spread(transposed.bind(*inputs), linear)

@@ -1,0 +1,207 @@
+"""Reverse mode: binds `op_grad`, from the op's backward rule or else from its body."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from jprim import _compat, checks, dtypes, tracing
+from jprim.arguments import Arguments
+from jprim.core import Call, Flags, Hook, avals_of, pick, spread
+from jprim.rules import sharding
+
+
+def of(
+    call: Call,
+    needed: Flags,
+    operands: Sequence[Any],
+    outputs: Sequence[Any],
+    cotangents: Sequence[Any],
+) -> list[Any]:
+    """The gradient of each `needed` operand, and None for the others.
+
+    Args:
+        call: What to differentiate.
+        needed: Which operands get a gradient.
+        operands: All of the call's operands.
+        outputs: Its `saved_outputs`.
+        cotangents: One per output, None where nothing depends on it.
+    """
+    results: list[Any] = [None] * len(needed)
+    if call.op.backward:
+        results = _by_rule(call, needed, operands, outputs, cotangents)
+    remaining = tuple(flag and result is None for flag, result in zip(needed, results, strict=True))
+    if any(remaining):
+        results = spread(_from_body(call, remaining, operands, cotangents), remaining, results)
+    return results
+
+
+def differentiable_outputs(call: Call) -> Flags:
+    return tuple(dtypes.is_inexact(aval.dtype) for aval in call.out_avals)
+
+
+def saved_outputs(call: Call) -> Flags:
+    """Which outputs the backward rule is handed."""
+    if call.op.backward is None or _recomputes_outputs(call):
+        return (False,) * len(call.out_avals)
+    return _named_output_flags(call)
+
+
+def restricted(
+    call: Call, operands: Sequence[Any], free: Flags, kept: Flags
+) -> Callable[..., list[Any]]:
+    """The decomposition as a function from its `free` operands to its `kept` outputs."""
+    return lambda *values: pick(call.expand(*spread(values, free, operands)), kept)
+
+
+def _from_body(
+    call: Call, needed: Flags, operands: Sequence[Any], cotangents: Sequence[Any]
+) -> list[Any]:
+    reached = tuple(ct is not None for ct in cotangents)
+
+    def vjp(*leaves: Any) -> Any:
+        cts, primals = leaves[: sum(reached)], leaves[sum(reached) :]
+        _, pullback = jax.vjp(restricted(call, primals, needed, reached), *pick(primals, needed))
+        return pullback(list(cts))
+
+    def trace_without_unused_operands() -> tuple[Call, list[bool]]:
+        # What the equation takes is what a scan stores for every step.
+        with call.settings.restored():
+            jaxpr, used = _compat.without_unused_inputs(jax.make_jaxpr(vjp)(*avals))
+        return tracing.call_of_jaxpr(call.op.derived("grad"), jaxpr, call.settings), used
+
+    leaves = [*pick(cotangents, reached), *operands]
+    avals = avals_of(leaves)
+    grad, used = call.memoized(("vjp", needed, reached, avals), trace_without_unused_operands)
+    return grad.bind(*pick(leaves, used))
+
+
+def _by_rule(
+    call: Call,
+    needed: Flags,
+    operands: Sequence[Any],
+    outputs: Sequence[Any],
+    cotangents: Sequence[Any],
+) -> list[Any]:
+    """Like `of`, but None also for the operands that the rule leaves out."""
+    if call.mapped:
+        example, flags = call.mapped
+        per_example = functools.partial(_by_rule, example, needed)
+        batches = jax.vmap(per_example, (list(call.mapped.in_axes), 0, 0))(
+            list(operands), outputs, cotangents
+        )
+        return [
+            batch if flag or batch is None else sharding.sharded_like(batch.sum(0), aval)
+            for batch, flag, aval in zip(batches, flags, call.in_avals, strict=True)
+        ]
+
+    convention = _RuleArguments(call, needed)
+    pairs = pick(zip(cotangents, call.out_avals, strict=True), differentiable_outputs(call))
+    grads = [_compat.zeros_for(aval) if ct is None else ct for ct, aval in pairs]
+    leaves = [*grads, *pick(operands, convention.saved), *outputs]
+    avals = avals_of(leaves)
+
+    def trace_rule() -> Call:
+        op = call.op.derived("grad")
+        # A kernel cannot be handed outputs that exist only inside the decomposition.
+        kernel_convention = None if _recomputes_outputs(call) else convention
+        with checks.naming(op.name):
+            return tracing.trace(
+                op, convention.evaluate_rule, avals, call.settings, convention=kernel_convention
+            )
+
+    grad = call.memoized(("backward", needed, avals), trace_rule)
+    return grad.out_tree.unflatten(grad.bind(*leaves))
+
+
+class _RuleArguments:
+    """Calls a backward rule, or its kernel, on (cotangents, saved operands, saved outputs)."""
+
+    def __init__(self, call: Call, needed: Flags) -> None:
+        assert call.op.backward and isinstance(call.convention, Arguments)
+        self.call, self.needed = call, needed
+        self.rule, saves = call.op.backward
+        self.arguments = call.convention
+        names = self.arguments.leaf_names
+        self.needs = frozenset(pick(names, needed))
+        self.saved = tuple(name in saves or _recomputes_outputs(call) for name in names)
+
+    def __str__(self) -> str:
+        return f"{self.arguments}, needs={sorted(self.needs)}"
+
+    def evaluate_rule(self, *leaves: Any) -> list[Any]:
+        op = self.call.op
+        if op.widen:
+            leaves = tuple(map(dtypes.widened, leaves))
+        if _recomputes_outputs(self.call):
+            assert op.body
+            outputs = jax.tree.leaves(self.arguments.apply(op.body, leaves[-len(self.saved) :]))
+            leaves = (*leaves, *pick(outputs, _named_output_flags(self.call)))
+        return self.collect(self.apply(self.rule, leaves))
+
+    def apply(self, hook: Hook, leaves: Sequence[Any]) -> Any:
+        call, rest = self.call, iter(leaves)
+        grad = call.out_tree.unflatten(spread(rest, differentiable_outputs(call)))
+        operands = spread(rest, self.saved, call.specs)
+        outputs = spread(rest, _named_output_flags(call))
+        named = jax.tree.map(outputs.__getitem__, _named_outputs(call))
+        return self.arguments.apply(
+            functools.partial(hook, grad, needs=self.needs, **named), operands
+        )
+
+    def collect(self, result: Any) -> list[Any]:
+        names = self.arguments.operand_names
+        if not isinstance(result, Mapping) or not set(result) <= set(names):
+            given = (
+                f"the keys {list(result)}" if isinstance(result, Mapping) else type(result).__name__
+            )
+            raise TypeError(
+                f"the backward rule must return a dict from operand names {names} to gradients, "
+                f"but returned {given}."
+            )
+        leaves: list[Any] = []
+        for name, tree in zip(names, self.arguments.tree.children(), strict=True):
+            is_given = name in self.needs and result.get(name) is not None
+            leaves += tree.flatten_up_to(result[name]) if is_given else [None] * tree.num_leaves
+        operands = zip(self.arguments.leaf_names, self.call.in_avals, self.needed, strict=True)
+        return [
+            _as_gradient_of(name, aval, leaf) if flag and leaf is not None else None
+            for leaf, (name, aval, flag) in zip(leaves, operands, strict=True)
+        ]
+
+
+def _as_gradient_of(name: str, operand: _compat.Aval, gradient: Any) -> Any:
+    shape = jax.typeof(gradient).shape
+    if shape != operand.shape:
+        raise ValueError(
+            f"the gradient of {name} has shape {shape}, but {name} has shape {operand.shape}."
+        )
+    return sharding.sharded_like(dtypes.cast(gradient, operand.dtype), operand)
+
+
+def _named_outputs(call: Call) -> dict[str, Any]:
+    """The outputs that `saves` names, as pytrees of their positions."""
+    example = call.example
+    assert call.op.backward and isinstance(example.convention, Arguments)
+    output = example.out_tree.unflatten(range(len(call.out_avals)))
+    fields = output._asdict() if hasattr(output, "_asdict") else output
+    known = {**(fields if isinstance(fields, Mapping) else {}), "output": output}
+    wanted = [
+        name for name in call.op.backward.saves if name not in example.convention.operand_names
+    ]
+    with checks.naming(call.op.name):
+        for name in wanted:
+            checks.one_of([*example.convention.operand_names, *known], **{"a name in saves": name})
+    return {name: known[name] for name in wanted}
+
+
+def _named_output_flags(call: Call) -> Flags:
+    named = jax.tree.leaves(_named_outputs(call))
+    return tuple(position in named for position in range(len(call.out_avals)))
+
+
+def _recomputes_outputs(call: Call) -> bool:
+    """Whether a saved output was rounded to a half type, which would round the gradient twice."""
+    named = pick(call.out_avals, _named_output_flags(call))
+    return call.op.widen and any(dtypes.is_half(aval.dtype) for aval in named)

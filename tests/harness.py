@@ -1,0 +1,169 @@
+"""Float64 expectations, comparisons and program inspection, shared by the tests."""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.extend.core import jaxprs_in_params
+
+from tests import cases
+
+# Relative and absolute. A half type is computed in float32 and rounded once, so it may be off by
+# half a unit in the last place and float32's error.
+TOLERANCES = {
+    "float64": (1e-11, 1e-12),
+    "float32": (1e-5, 1e-5),
+    "float16": (2**-11 + 1e-5, 1e-5),
+    "bfloat16": (2**-8 + 1e-5, 1e-5),
+}
+
+
+def for_each_case(where=lambda case: True):
+    chosen = {name: case for name, case in cases.ALL.items() if where(case)}
+    return pytest.mark.parametrize("case", chosen.values(), ids=chosen)
+
+
+def is_float(x):
+    return jnp.issubdtype(jnp.result_type(x), jnp.floating)
+
+
+def as_float64(arrays):
+    return [np.asarray(x, np.float64) if is_float(x) else np.asarray(x) for x in arrays]
+
+
+def expected(case, sample, arrays):
+    """The reference's outputs, flat."""
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        return jax.tree.leaves(sample.bind(case.reference)(*as_float64(arrays)))
+
+
+def flat(case, sample):
+    """The op as a function from the sample's arrays to a list of outputs."""
+    return lambda *arrays: jax.tree.leaves(sample.bind(case.op)(*arrays))
+
+
+def weights_like(output):
+    """Fixed, uneven cotangents that every float type holds exactly."""
+    return ((np.arange(np.prod(output.shape, dtype=int)) * 5 % 7 - 2.5) / 2).reshape(output.shape)
+
+
+def score(outputs, xp=jnp):
+    """A scalar that depends on every finite float output."""
+    total = 0.0
+    for output in filter(is_float, outputs):
+        wide = output.astype(np.float64 if output.dtype == np.float64 else np.float32)
+        total += xp.sum(
+            xp.where(xp.isfinite(wide), wide, 0) * weights_like(wide).astype(wide.dtype)
+        )
+    return total
+
+
+def scored(case, sample):
+    return lambda *arrays: score(flat(case, sample)(*arrays))
+
+
+def expected_score(case, sample):
+    return lambda *arrays: score(map(np.asarray, expected(case, sample, arrays)), np)
+
+
+def moved(arrays, directions, step):
+    """`arrays` in float64, with `directions`, a dict by position, added `step` times."""
+    return [
+        x + step * directions[i] if i in directions else x for i, x in enumerate(as_float64(arrays))
+    ]
+
+
+def slope(fn, arrays, directions, step=1e-6):
+    """The derivative of a NumPy function along `directions`, by central differences."""
+    ahead, behind = fn(*moved(arrays, directions, step)), fn(*moved(arrays, directions, -step))
+    with np.errstate(invalid="ignore"):
+        return jax.tree.map(lambda a, b: np.where(a == b, 0, (a - b) / (2 * step)), ahead, behind)
+
+
+def numerical_gradients(fn, arrays, positions):
+    def gradient(position):
+        shape = np.shape(arrays[position])
+        size = int(np.prod(shape))
+        units = np.eye(size).reshape(size, *shape)
+        return np.reshape([slope(fn, arrays, {position: unit}) for unit in units], shape)
+
+    return [gradient(position) for position in positions]
+
+
+def assert_close(actual, desired, dtype=None, *, floor=0.0):
+    """Compares pytrees, at the tolerance of `dtype` or else of each actual array's own type.
+
+    `floor` is the error of `desired`, where that comes from differences.
+    """
+    for a, d in zip(jax.tree.leaves(actual), jax.tree.leaves(desired), strict=True):
+        assert np.shape(a) == np.shape(d)
+        if is_float(a):
+            rtol, atol = TOLERANCES[np.dtype(dtype or a.dtype).name]
+            np.testing.assert_allclose(*as_float64([a, d]), max(rtol, floor), max(atol, floor))
+        else:
+            np.testing.assert_array_equal(a, d)
+
+
+def assert_close_to_scale(actual, desired):
+    """Compares float32 sums, whose error follows the size of their terms and not of each result."""
+    for a, d in zip(jax.tree.leaves(actual), jax.tree.leaves(desired), strict=True):
+        scale = np.max(np.abs(d), initial=1, where=np.isfinite(d))
+        assert_close(np.asarray(a) / np.float32(scale), np.asarray(d) / scale, np.float32)
+
+
+def primitives_in(jaxpr):
+    """The names of the primitives in a jaxpr, at any depth."""
+    names = []
+    for equation in getattr(jaxpr, "jaxpr", jaxpr).eqns:
+        names.append(equation.primitive.name)
+        for inner in jaxprs_in_params(equation.params):
+            names += primitives_in(inner)
+    return names
+
+
+def ops_in(fn, *args):
+    """The bare names of the jprim equations that `fn` traces to."""
+    names = primitives_in(jax.make_jaxpr(fn)(*args))
+    return [name.removeprefix("jprim.") for name in names if name.startswith("jprim.")]
+
+
+def run(fn, *args):
+    """Compiles and calls `fn`. Returns its result, and the kernels in the compiled program."""
+    compiled = jax.jit(lambda *a: fn(*a)).lower(*args).compile()
+    return compiled(*args), set(re.findall(r'custom_call_target="jprim_(\w+)"', compiled.as_text()))
+
+
+def has_kernel(kernels, name):
+    """Whether a kernel of this op ran. An op may have one for each of its forms."""
+    op, is_grad = name.removesuffix("_grad"), name.endswith("_grad")
+    return any(k.startswith(op) and k.endswith("_grad") == is_grad for k in kernels)
+
+
+def python(script, *args, cwd=None, **environment):
+    """Runs a script in a fresh interpreter, which must succeed."""
+    command = [sys.executable, "-c", script, *map(str, args)]
+    result = subprocess.run(
+        command, env=os.environ | environment, cwd=cwd, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+@contextlib.contextmanager
+def jax_flags(**values):
+    """Sets those of the flags that this version of JAX has."""
+    before = {name: getattr(jax.config, name) for name in values if hasattr(jax.config, name)}
+    try:
+        for name in before:
+            jax.config.update(name, values[name])
+        yield
+    finally:
+        for name, value in before.items():
+            jax.config.update(name, value)
