@@ -7,12 +7,18 @@ import jax
 import torch
 
 import jprim
-from benchmarks import finetuning, ops, tracing
+from benchmarks import crossover, finetuning, ops, tracing
 
-SUITES = {"ops": ops.run, "finetuning": finetuning.run, "tracing": tracing.run}
+# The model goes first, because the single ops change the allocator's settings.
+SUITES = {
+    "finetuning": finetuning.run,
+    "ops": ops.run,
+    "tracing": tracing.run,
+    "crossover": crossover.run,
+}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-parser.add_argument("--only", nargs="+", choices=SUITES, default=list(SUITES))
+parser.add_argument("--only", nargs="+", choices=SUITES, default=["finetuning", "ops", "tracing"])
 parser.add_argument("--rounds", type=int, default=15, help="turns per contestant (default: 15)")
 args = parser.parse_args()
 
@@ -20,5 +26,6 @@ print(
     f"JAX {jax.__version__} on {jax.default_backend()}, PyTorch {torch.__version__}, "
     f"{os.cpu_count()} cores, CPU kernels: {jprim.load_kernels()}"
 )
-for suite in args.only:
-    SUITES[suite](args.rounds)
+for name, run in SUITES.items():
+    if name in args.only:
+        run(args.rounds)

@@ -30,6 +30,9 @@ class Workload(NamedTuple):
     arrays_moved: float
     vectors: int = 0
     is_random: bool = False
+    # An add's gradient for x is the cotangent itself. PyTorch returns that array, and inside a
+    # model so does JAX; but a result of jit is a new array, so returning it costs JAX a copy.
+    returns_grad_x: bool = True
 
 
 WORKLOADS = {
@@ -53,16 +56,21 @@ WORKLOADS = {
         lambda ops, key, x: ops.gelu(x), lambda x: F.gelu(x, approximate="tanh"), 5
     ),
     "gelu, exact": Workload(lambda ops, key, x: ops.gelu(x, approximate=False), F.gelu, 5),
-    "add, bias": Workload(lambda ops, key, *args: ops.add(*args), torch.add, 3, vectors=1),
+    "add, bias": Workload(
+        lambda ops, key, *args: ops.add(*args), torch.add, 3, vectors=1, returns_grad_x=False
+    ),
+    "add, bias, JAX copies dx": Workload(
+        lambda ops, key, *args: ops.add(*args), torch.add, 5, vectors=1
+    ),
 }
 
 
-def _jax_call(
+def jax_call(
     workload: Workload, ops: ModuleType, grad: Any, inputs: Sequence[Any]
 ) -> Callable[[], Any]:
     def both_ways(key: Any, grad: Any, *inputs: Any) -> Any:
         y, pullback = jax.vjp(functools.partial(workload.in_jax, ops, key), *inputs)
-        return y, *pullback(grad)
+        return y, *pullback(grad)[not workload.returns_grad_x :]
 
     return timing.compiled_call(both_ways, jax.random.key(0), grad, *inputs)
 
@@ -72,18 +80,23 @@ def _torch_call(workload: Workload, grad: Any, inputs: Sequence[Any]) -> Callabl
 
     def both_ways() -> Any:
         y = workload.in_torch(*inputs)
-        return y.detach(), *torch.autograd.grad(y, inputs, grad)
+        return y.detach(), *torch.autograd.grad(y, inputs, grad)[not workload.returns_grad_x :]
 
     return both_ways
 
 
+def random_arrays(workload: Workload, shape: tuple[int, int]) -> list[Any]:
+    """A cotangent, and then the workload's inputs."""
+    rng, sizes = np.random.default_rng(0), [shape, shape, *[shape[1:]] * workload.vectors]
+    return [rng.standard_normal(size, np.float32) for size in sizes]
+
+
 def measure(name: str, shape: tuple[int, int], rounds: int) -> dict[str, float]:
-    workload, rng = WORKLOADS[name], np.random.default_rng(0)
-    sizes = [shape, shape, *[shape[1:]] * workload.vectors]
-    grad, *inputs = (rng.standard_normal(size, np.float32) for size in sizes)
+    workload = WORKLOADS[name]
+    grad, *inputs = random_arrays(workload, shape)
     calls = {
-        "jprim": _jax_call(workload, jprim, grad, inputs),
-        "jax": _jax_call(workload, plain, grad, inputs),
+        "jprim": jax_call(workload, jprim, grad, inputs),
+        "jax": jax_call(workload, plain, grad, inputs),
         "torch": _torch_call(workload, grad, inputs),
         "stream": timing.compiled_call(lambda x: x + 1, grad),
     }
@@ -109,6 +122,7 @@ def _rows(shapes: Sequence[tuple[int, int]], rounds: int) -> Iterator[list[str]]
 
 
 def run(rounds: int) -> None:
+    timing.keep_freed_memory()
     columns = [
         "op",
         "shape",

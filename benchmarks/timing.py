@@ -1,6 +1,8 @@
 """Interleaved timing, and Markdown tables of the results."""
 
+import ctypes
 import math
+import platform
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,6 +17,20 @@ PAUSE = 0.01
 TURN = 0.015
 
 Contestants = Mapping[str, Callable[[], Any]]
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from handing large blocks back to the system, for every contestant alike.
+
+    Otherwise a call may spend three quarters of its time on page faults, or none of it, depending
+    on what was allocated before.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(mmap_threshold, 2**25)
+        mallopt(top_pad, 2**26)
 
 
 def race(contestants: Contestants, rounds: int) -> dict[str, float]:
@@ -37,8 +53,9 @@ def race(contestants: Contestants, rounds: int) -> dict[str, float]:
 
 
 def compiled_call(fn: Callable[..., Any], *args: Any) -> Callable[[], Any]:
-    jitted, arrays = jax.jit(fn), jax.device_put(args)
-    return lambda: jax.block_until_ready(jitted(*arrays))
+    arrays = jax.device_put(args)
+    compiled = jax.jit(fn).lower(*arrays).compile()
+    return lambda: jax.block_until_ready(compiled(*arrays))
 
 
 def check_agreement(what: str, ours: Any, theirs: Any, tolerance: float = 1e-4) -> None:

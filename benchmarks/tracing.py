@@ -1,6 +1,7 @@
 """Tracing and lowering a deep model, with JAX's caches empty."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
@@ -26,7 +27,7 @@ def _lowering(
     ops: ModuleType, transform: Callable[..., Any], widths: Sequence[int]
 ) -> Callable[[], Any]:
     spec = functools.partial(jax.ShapeDtypeStruct, dtype=np.float32)
-    layers = [(spec((a, b)), spec((b,))) for a, b in zip(widths, widths[1:], strict=False)]
+    layers = [(spec((a, b)), spec((b,))) for a, b in itertools.pairwise(widths)]
     key = jax.random.key(0)
 
     def lower() -> Any:

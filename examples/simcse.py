@@ -76,9 +76,7 @@ def read_sentences(path: Path) -> list[str]:
     except OSError as error:
         sys.exit(f"cannot read {path}: {error.strerror}.")
     except UnicodeDecodeError as error:
-        sys.exit(
-            f"{path} is not UTF-8 text ({error.reason} at byte {error.start}): save it as UTF-8."
-        )
+        sys.exit(f"{path} is not UTF-8 text, from byte {error.start} on: save it as UTF-8.")
     if "\0" in text:
         sys.exit(f"{path} holds NUL bytes, so it is not UTF-8 text: save it as UTF-8.")
     return split_sentences(text)
@@ -108,7 +106,7 @@ def main() -> None:
     sentences = read_sentences(args.text) if args.text else python_reference()
     if len(sentences) < args.batch_size:
         sys.exit(
-            f"the text has {len(sentences)} distinct sentences, but a batch takes {args.batch_size}: "
+            f"the text has {len(sentences)} distinct sentences, and a batch is {args.batch_size}: "
             "give more text, or lower --batch-size."
         )
     print(f"{len(sentences)} sentences; loading {minilm.REPOSITORY}", flush=True)

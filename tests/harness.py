@@ -30,6 +30,10 @@ def for_each_case(where=lambda case: True):
     return pytest.mark.parametrize("case", chosen.values(), ids=chosen)
 
 
+def differentiable(case):
+    return case.differentiable
+
+
 def is_float(x):
     return jnp.issubdtype(jnp.result_type(x), jnp.floating)
 
@@ -65,12 +69,34 @@ def score(outputs, xp=jnp):
     return total
 
 
+def attached(case, outputs):
+    return [output for i, output in enumerate(outputs) if i not in case.detached]
+
+
+def gradient(case, sample, fn=None):
+    """The gradients of `fn`, by default the op's score. An op that has none gives ()."""
+    if not (case.differentiable and sample.float_positions):
+        return lambda *arrays: ()
+    return jax.grad(fn or scored(case, sample), sample.float_positions)
+
+
+def outputs_and_gradients(case, sample, fn):
+    """Like `fn`, with gradients that need no fixed weights, and so suit any size or sharding."""
+
+    def energy(*arrays):
+        return sum(jnp.sin(y).sum() for y in attached(case, fn(*arrays)) if is_float(y))
+
+    return lambda *arrays: (fn(*arrays), gradient(case, sample, energy)(*arrays))
+
+
 def scored(case, sample):
-    return lambda *arrays: score(flat(case, sample)(*arrays))
+    return lambda *arrays: score(attached(case, flat(case, sample)(*arrays)))
 
 
 def expected_score(case, sample):
-    return lambda *arrays: score(map(np.asarray, expected(case, sample, arrays)), np)
+    return lambda *arrays: score(
+        map(np.asarray, attached(case, expected(case, sample, arrays))), np
+    )
 
 
 def moved(arrays, directions, step):

@@ -16,8 +16,12 @@ from tests.cases.normalization import layer_norm
 from tests.cases.softmax import log_softmax, softmax
 
 KEY = np.array([0xDEADBEEF, 7], np.uint32)
-# Each remainder of 16 lanes, then lengths that cross a draw, a block of a sum, and a task.
-SHAPES = [(3, n) for n in (*range(1, 18), 33, 63, 65, 127)] + [(1031, 131), (5, 33001), (4500, 9)]
+# Short rows, each remainder of 16 lanes, and sizes that cross a block of a sum and a task.
+SHAPES = [(3, n) for n in (1, 2, 7, 16, 39, *range(40, 57), 127)] + [
+    (1031, 131),
+    (3, 70001),
+    (20001, 9),
+]
 
 
 def ours(x, g, row, column, where):

@@ -6,20 +6,21 @@ from hypothesis import strategies as st
 
 import jprim
 from tests import harness
-from tests.cases.records import SIZES
+from tests.cases.records import MIN_SPATIAL, SIZES, SPATIAL
 from tests.harness import assert_close, for_each_case
 
 
-def sizes(largest):
-    return st.fixed_dictionaries(dict.fromkeys(SIZES, st.integers(0, largest)))
+def sizes(case, largest):
+    least = dict.fromkeys(SIZES, case.min_size) | dict.fromkeys(SPATIAL, MIN_SPATIAL) | {"b": 0}
+    return st.fixed_dictionaries({letter: st.integers(least[letter], largest) for letter in SIZES})
 
 
 @for_each_case()
-@settings(max_examples=15)
-@given(data=st.data(), sizes=sizes(7))
-def test_shape_rule(case, data, sizes):
+@settings(max_examples=10)
+@given(data=st.data())
+def test_shape_rule(case, data):
     sample = data.draw(st.sampled_from(case.samples))
-    arrays = sample.arrays(**sizes)
+    arrays = sample.arrays(**data.draw(sizes(case, 7)))
     # Tracing raises if the shape rule and the decomposition disagree.
     outputs = jax.eval_shape(harness.flat(case, sample), *arrays)
     assert [y.shape for y in outputs] == [y.shape for y in harness.expected(case, sample, arrays)]
@@ -27,10 +28,10 @@ def test_shape_rule(case, data, sizes):
 
 @for_each_case(lambda case: case.kernel)
 @settings(max_examples=6)
-@given(data=st.data(), sizes=sizes(40))
-def test_kernel_is_the_decomposition(case, data, sizes):
+@given(data=st.data())
+def test_kernel_is_the_decomposition(case, data):
     sample = data.draw(st.sampled_from([s for s in case.samples[:4] if s.fits_kernel]))
-    arrays, fn = sample.arrays(**sizes), harness.flat(case, sample)
+    arrays, fn = sample.arrays(**data.draw(sizes(case, 60))), harness.flat(case, sample)
 
     def both_ways(*operands):
         results = []

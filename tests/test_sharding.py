@@ -30,12 +30,13 @@ def outputs_and_gradients(fn, positions):
     return evaluate
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 @for_each_case()
 def test_sharded_batch(case, axis_type):
     sample = case.samples[0]
     arrays = sample.arrays()
-    evaluate = outputs_and_gradients(harness.flat(case, sample), sample.float_positions)
+    evaluate = harness.outputs_and_gradients(case, sample, harness.flat(case, sample))
     _, single = jax.jit(evaluate)(*arrays)
     with jax.set_mesh(make_mesh(axis_type)):
         sharded = jax.device_put(arrays, specs_of(sample))
@@ -46,6 +47,7 @@ def test_sharded_batch(case, axis_type):
     assert "all-gather" not in compiled.as_text()
 
 
+@pytest.mark.thorough
 @for_each_case()
 def test_shard_map(case):
     sample = case.samples[0]
@@ -61,10 +63,8 @@ def test_shard_map(case):
         return jax.vmap(fn)(*map(jnp.stack, pieces))
 
     with jprim.implementation("native"):
-        results, kernels = harness.run(
-            outputs_and_gradients(mapped, sample.float_positions), *arrays
-        )
-    assert_close(results, jax.jit(outputs_and_gradients(looped, sample.float_positions))(*arrays))
+        results, kernels = harness.run(harness.outputs_and_gradients(case, sample, mapped), *arrays)
+    assert_close(results, jax.jit(harness.outputs_and_gradients(case, sample, looped))(*arrays))
     if case.kernel:
         assert harness.has_kernel(kernels, case.op.name)
 

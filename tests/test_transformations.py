@@ -11,7 +11,7 @@ from jax import lax
 
 import jprim
 from tests import cases, harness
-from tests.cases.records import SIZES
+from tests.cases.records import MIN_SPATIAL, SIZES, SPATIAL
 from tests.harness import assert_close, for_each_case
 
 
@@ -48,11 +48,12 @@ def test_is_one_equation_and_its_gradient_another(case):
     sample, fn, arrays = first(case)
     name = case.op.name
     assert harness.primitives_in(jax.make_jaxpr(fn)(*arrays)) == [f"jprim.{name}"]
-    gradient = jax.grad(harness.scored(case, sample), sample.float_positions)
-    assert harness.ops_in(gradient, *arrays) == [name, f"{name}_grad"]
-    batch = [np.stack([x, x]) for x in arrays]
-    assert harness.ops_in(jax.vmap(gradient), *batch) == [name, f"{name}_grad"]
-    assert harness.ops_in(jprim.decompose(gradient), *arrays) == []
+    whole = [name]
+    if case.differentiable:
+        fn, whole = harness.gradient(case, sample), [name, f"{name}_grad"]
+    assert harness.ops_in(fn, *arrays) == whole
+    assert harness.ops_in(jax.vmap(fn), *(np.stack([x, x]) for x in arrays)) == whole
+    assert harness.ops_in(jprim.decompose(fn), *arrays) == []
 
 
 @for_each_case()
@@ -67,13 +68,14 @@ def test_new_values_do_not_retrace(case):
     assert calls[0] == calls[1]
 
 
+@pytest.mark.thorough
 @for_each_case()
 def test_vmap_over_any_operand(case):
     sample, fn, arrays = first(case)
     examples = [arrays, sample.arrays(seed=1), sample.arrays(seed=2)]
     everything = tuple(range(len(arrays)))
     subsets = list(dict.fromkeys([everything, *((i,) for i in everything)]))
-    positions = sample.float_positions
+    positions = sample.float_positions if case.differentiable else ()
 
     def example(index, subset):
         return [examples[index if i in subset else 0][i] for i in everything]
@@ -83,14 +85,16 @@ def test_vmap_over_any_operand(case):
         for subset, operands in zip(subsets, inputs, strict=True):
             axes = [-1 if i in subset else None for i in everything]
             total = lambda *a, axes=axes: jax.vmap(harness.scored(case, sample), axes)(*a).sum()
-            results.append((jax.vmap(fn, axes)(*operands), jax.grad(total, positions)(*operands)))
+            results.append(
+                (jax.vmap(fn, axes)(*operands), harness.gradient(case, sample, total)(*operands))
+            )
         return results
 
     inputs = [
         [np.stack([e[i] for e in examples], -1) if i in subset else arrays[i] for i in everything]
         for subset in subsets
     ]
-    gradient = jax.jit(jax.grad(harness.scored(case, sample), positions))
+    gradient = jax.jit(harness.gradient(case, sample))
     for subset, (outputs, gradients) in zip(subsets, jax.jit(evaluate)(inputs), strict=True):
         looped = [harness.expected(case, sample, example(index, subset)) for index in range(3)]
         assert_close(outputs, [np.stack(parts) for parts in zip(*looped, strict=True)])
@@ -122,14 +126,17 @@ def test_kernels_keep_running_under_vmap(case):
         assert harness.has_kernel(kernels, f"{case.op.name}_grad")
 
 
-@for_each_case()
+@pytest.mark.thorough
+@for_each_case(harness.differentiable)
 def test_forward_mode_and_second_derivatives(case):
     sample = case.samples[0]
     directions = directions_for(sample)
     positions, tangents = tuple(directions), tuple(harness.as_float64(directions.values()))
     with jax.enable_x64():
         arrays = sample.arrays(np.float64)
-        outputs = of_floats(harness.flat(case, sample), arrays, positions)
+        fn = harness.flat(case, sample)
+        floats = lambda ys: list(filter(harness.is_float, harness.attached(case, ys)))
+        outputs = of_floats(lambda *a: floats(fn(*a)), arrays, positions)
         # Squaring makes the second derivative of a linear op depend on the op.
         loss = of_floats(lambda *a: harness.scored(case, sample)(*a) ** 2, arrays, positions)
         numbers = tuple(range(len(positions)))
@@ -149,7 +156,7 @@ def test_forward_mode_and_second_derivatives(case):
 
         first_order, second_orders = jax.jit(evaluate)(*(arrays[i] for i in positions))
 
-        reference = lambda *a: harness.expected(case, sample, a)
+        reference = lambda *a: floats(harness.expected(case, sample, a))
         assert_close(first_order, harness.slope(reference, arrays, directions), floor=1e-6)
         squared = lambda *a: harness.expected_score(case, sample)(*a) ** 2
         once = lambda *a: harness.slope(squared, a, directions, 1e-4)
@@ -169,7 +176,8 @@ def test_linear_transpose(case):
     assert_close(transposed, numerical)
 
 
-@for_each_case()
+@pytest.mark.thorough
+@for_each_case(harness.differentiable)
 def test_gradient_through_checkpoint_scan_and_cond(case):
     sample, _, arrays = first(case)
     loss = jax.checkpoint(harness.scored(case, sample))
@@ -188,23 +196,20 @@ def test_gradient_through_checkpoint_scan_and_cond(case):
 @for_each_case()
 def test_exports_with_symbolic_sizes(case):
     sample, fn, arrays = first(case)
-    symbols = dict(zip(SIZES, jax.export.symbolic_shape(", ".join(SIZES)), strict=True))
+    bounds = [f"{letter} >= {MIN_SPATIAL}" for letter in SPATIAL]
+    symbols = dict(
+        zip(SIZES, jax.export.symbolic_shape(", ".join(SIZES), constraints=bounds), strict=True)
+    )
     specs = [
         jax.ShapeDtypeStruct(operand.concrete_shape(symbols), x.dtype)
         for operand, x in zip(sample.operands, arrays, strict=True)
     ]
 
-    def outputs_and_gradients(*operands):
-        outputs, pullback = jax.vjp(
-            of_floats(fn, operands, sample.float_positions),
-            *(operands[i] for i in sample.float_positions),
-        )
-        return outputs, pullback(outputs)
-
+    outputs_and_gradients = harness.outputs_and_gradients(case, sample, fn)
     export = functools.partial(jax.export.export, platforms=("cpu", "cuda", "tpu"))
     exported = export(jax.jit(outputs_and_gradients))(*specs)
     assert "@jprim_" not in exported.mlir_module()
-    for sizes in ({}, {"b": 2, "m": 6, "n": 9, "k": 3}):
+    for sizes in ({}, {"b": 2, "m": 6, "n": 9, "k": 3, "h": 8, "w": 7}):
         operands = sample.arrays(**sizes)
         outputs, gradients = exported.call(*operands)
         assert_close(outputs, harness.expected(case, sample, operands))

@@ -11,7 +11,12 @@ import jprim
 from tests import cases, harness
 from tests.harness import assert_close, for_each_case
 
-DTYPES = ["float32", "bfloat16", "float16", "float64"]
+DTYPES = [
+    "float32",
+    "bfloat16",
+    pytest.param("float16", marks=pytest.mark.thorough),
+    pytest.param("float64", marks=pytest.mark.thorough),
+]
 
 
 def test_every_built_in_op_has_a_case():
@@ -23,6 +28,12 @@ def test_every_built_in_op_has_a_case():
     assert all(getattr(jprim, name) is registry[name] for name in built_in)
 
 
+def inner_error(case, dtype, results):
+    """What an op's roundings of intermediate values can add, at the scale of its results."""
+    scale = max((np.abs(x).max(initial=1) for x in results if case.inner_roundings), default=0)
+    return case.inner_roundings * float(jnp.finfo(dtype).eps) / 2 * scale * (dtype.itemsize < 4)
+
+
 def check_samples(case, samples, dtype):
     """Checks values and gradients, all in one program. Returns the kernels that ran."""
 
@@ -30,7 +41,7 @@ def check_samples(case, samples, dtype):
         return [
             (
                 harness.flat(case, sample)(*arrays),
-                jax.grad(harness.scored(case, sample), sample.float_positions)(*arrays),
+                harness.gradient(case, sample)(*arrays),
             )
             for sample, arrays in zip(samples, inputs, strict=True)
         ]
@@ -38,15 +49,16 @@ def check_samples(case, samples, dtype):
     inputs = [sample.arrays(dtype) for sample in samples]
     results, kernels = harness.run(evaluate, inputs)
     for sample, arrays, (outputs, gradients) in zip(samples, inputs, results, strict=True):
-        assert_close(outputs, harness.expected(case, sample, arrays))
+        wanted = harness.expected(case, sample, arrays)
+        assert_close(outputs, wanted, floor=inner_error(case, dtype, wanted))
         types = case.result_dtypes(dtype) if case.result_dtypes else [dtype] * len(outputs)
         assert [output.dtype for output in outputs] == list(types[: len(outputs)])
 
-        positions = sample.float_positions
+        positions = sample.float_positions if case.differentiable else ()
         numerical = harness.numerical_gradients(
             harness.expected_score(case, sample), arrays, positions
         )
-        assert_close(gradients, numerical, floor=1e-6)
+        assert_close(gradients, numerical, floor=max(1e-6, inner_error(case, dtype, numerical)))
         chex.assert_trees_all_equal_shapes_and_dtypes(
             list(gradients), [arrays[i] for i in positions]
         )
@@ -99,7 +111,7 @@ def test_bad_arguments_raise(case):
 def test_sparse_operands_raise(case):
     sample = case.samples[0]
     arrays = sample.arrays()
-    position = sample.float_positions[0]
+    position = (*sample.float_positions, 0)[0]
     arrays[position] = sparse.BCOO((jnp.zeros(0), jnp.zeros((0, 2), int)), shape=(2, 2))
     with pytest.raises(TypeError, match=f"^{case.op.name}: .* is a sparse BCOO"):
         sample.bind(case.op)(*arrays)

@@ -55,9 +55,8 @@ def main() -> None:
     weights = encoder.initial_weights(rng)
     first_batch = (*encoder.random_batch(rng), jax.random.key(0))
     kernels = jprim.load_kernels() or "none"
-    print(
-        f"jprim {jprim.__version__}, JAX {jax.__version__} on {jax.default_backend()}, CPU kernels: {kernels}"
-    )
+    versions = f"jprim {jprim.__version__}, JAX {jax.__version__}"
+    print(f"{versions} on {jax.default_backend()}, CPU kernels: {kernels}")
     print("\nThe ops in one training step of a small encoder:\n")
     print(jprim.explain(functools.partial(_train_step, jprim), weights, *first_batch))
 

@@ -110,7 +110,7 @@ def _rows(jaxpr: Jaxpr, target: Target, count: int) -> Iterator[Row]:
 
 
 def _rows_of_call(call: Call, target: Target, count: int) -> Iterator[Row]:
-    """The call's own row, and those of the ops in its body, whose arithmetic is not counted twice."""
+    """The call's own row, and those of the ops in its body. No arithmetic is counted twice."""
     kernel, reason = choose(call, target)
     nested = [] if kernel else list(_rows(call.jaxpr, target, count))
     yield Row(

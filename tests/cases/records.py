@@ -10,7 +10,9 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-SIZES = {"b": 4, "m": 3, "n": 5, "k": 2}
+SIZES = {"b": 4, "m": 3, "n": 5, "k": 2, "h": 5, "w": 6}
+# These letters are never smaller than this, so that a window fits in them.
+SPATIAL, MIN_SPATIAL = ("h", "w"), 4
 
 
 class Operand:
@@ -117,6 +119,11 @@ class Case:
         linear_in: The positions, among the first sample's arrays, that the op is linear in.
         kernel: Whether the op and its gradient have CPU kernels.
         result_dtypes: From the operands' float type to each output's type, if that differs.
+        differentiable: False for an op without float operands, or without float outputs.
+        detached: The positions of outputs that no gradient flows through.
+        min_size: The least size that a letter other than "b" may have.
+        inner_roundings: How many intermediate values are rounded to a half type, to be the
+            operands of a product.
     """
 
     op: Callable
@@ -126,6 +133,10 @@ class Case:
     linear_in: tuple[int, ...] = ()
     kernel: bool = False
     result_dtypes: Callable | None = None
+    differentiable: bool = True
+    detached: tuple[int, ...] = ()
+    min_size: int = 0
+    inner_roundings: int = 0
 
 
 def at_least_float32(dtype):

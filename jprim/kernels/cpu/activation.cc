@@ -59,7 +59,7 @@ struct ExactGelu {
 };
 
 // An exponential and a division take about as long as streaming this many elements.
-constexpr int64_t kActivationCost = 4;
+constexpr int64_t kActivationCost = 2;
 
 template <typename Activation>
 ffi::Future Activate(ffi::ThreadPool pool, Floats x_buffer, FloatsOut y_buffer) {

@@ -9,7 +9,7 @@ from jprim.kernels.cpu import library, limits
 from jprim.ops._common import Gradients, Names
 from jprim.ops.activation import gelu
 
-_MIN_ELEMENTS = 4096
+_MIN_ELEMENTS = 512
 
 
 def _fits(x: Spec, *_: Any, **__: Any) -> str | None:
@@ -25,6 +25,6 @@ def _gelu(x: Array, approximate: bool) -> Array:
     return library.call("gelu" if approximate else "gelu_exact", x, x)
 
 
-@gelu.grad.def_kernel(fits=_fits, wins=_wins)
+@gelu.grad.def_kernel(fits=limits.of_forward(_fits), wins=limits.of_forward(_wins))
 def _gelu_grad(grad: Array, x: Array, approximate: bool, *, needs: Names) -> Gradients:
     return {"x": library.call("gelu_grad" if approximate else "gelu_exact_grad", x, grad, x)}

@@ -14,8 +14,8 @@ from jprim.kernels.cpu import library, limits
 from jprim.ops._common import Gradients, Names
 from jprim.ops.arithmetic import add
 
-_MIN_ELEMENTS = 16384
-_MIN_RUN = 16
+_MIN_ELEMENTS = 32768
+_MIN_RUN = 32
 
 
 def _split(aligned: shapes.Shape, out: shapes.Shape) -> tuple[int, int, int] | None:

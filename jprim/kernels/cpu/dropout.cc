@@ -15,7 +15,7 @@ using MaskOut = ffi::ResultBuffer<ffi::U8>;
 // Each round of threefry waits for the one before, so several vectors are drawn side by side.
 constexpr int kVectorsPerDraw = 4;
 // Drawing a number takes about as long as streaming this many elements.
-constexpr int64_t kDrawCost = 8;
+constexpr int64_t kDrawCost = 4;
 
 template <int kBits>
 JPRIM_INLINE Bits RotateLeft(Bits x) {

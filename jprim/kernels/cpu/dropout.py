@@ -13,6 +13,7 @@ from jprim.kernels.cpu import library, limits
 from jprim.ops._common import Gradients, Names
 from jprim.ops.dropout import Dropped, Mode, Rate, apply_mask, dropout, mask_shape
 
+_MIN_ELEMENTS = 256
 _MIN_GRAD_ELEMENTS = 4096
 
 
@@ -27,7 +28,7 @@ def _dropout_fits(x: Spec, key: Spec | None, p: Rate, *, training: bool, **_: An
 
 
 def _dropout_wins(x: Spec, *_: Any, training: bool, **__: Any) -> str | None:
-    return None if training else "inference draws no mask"
+    return limits.at_least(_MIN_ELEMENTS, x) if training else "inference draws no mask"
 
 
 @dropout.def_kernel(fits=_dropout_fits, wins=_dropout_wins)

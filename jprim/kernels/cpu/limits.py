@@ -1,7 +1,5 @@
 """The conditions that CPU kernels share. Each returns None if it holds, or else the reason."""
 
-import math
-
 import numpy as np
 
 from jprim import checks
@@ -29,12 +27,6 @@ def last_axes(x: Spec, axis: Axes) -> str | None:
 def at_least(elements: int, x: Spec) -> str | None:
     if x.size < elements:
         return f"below {elements} elements, XLA's fused code is as fast"
-    return None
-
-
-def rows_of_at_least(length: int, x: Spec, axis: Axes) -> str | None:
-    if math.prod(x.shape[a] for a in checks.axes(x, axis)) < length:
-        return f"on rows shorter than {length}, XLA's code is as fast"
     return None
 
 

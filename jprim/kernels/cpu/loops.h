@@ -28,6 +28,8 @@ struct Full {
     std::memcpy(&value, run + offset, sizeof value);
     return value;
   }
+  // For an array that has one row, which all rows share.
+  JPRIM_INLINE Vec LoadShared(const float* row) const { return Load(row); }
   JPRIM_INLINE void Store(float* run, Vec value) const {
     std::memcpy(run + offset, &value, sizeof value);
   }
@@ -57,6 +59,7 @@ struct Tail {
 #endif
   }
   JPRIM_INLINE Bytes Load(const uint8_t* run) const { return LoadLanes<Bytes>(run); }
+  JPRIM_INLINE Vec LoadShared(const float* row) const { return Load(row); }
 
   JPRIM_INLINE void Store(float* run, Vec value) const {
 #if defined(__AVX512F__)

@@ -3,19 +3,22 @@
 #include <cmath>
 
 #include "column_sums.h"
+#include "rows.h"
 
 namespace jprim {
 namespace {
 
-// A row, measured from its mean. The mean is kept as the first element plus a small offset: the
+// Rows, measured from their mean. The mean is kept as the first element plus a small offset: the
 // distances from an element are exact where the values are close together, however large they are.
-class CenteredRow {
+template <typename Rows>
+class Centered {
  public:
-  JPRIM_INLINE CenteredRow(const float* x, int64_t n) : x_(x), origin_(n > 0 ? x[0] : 0) {
-    offset_ = Sum(n, [&](auto at) JPRIM_BODY { return at.Load(x) - origin_; }) / n;
+  JPRIM_INLINE Centered(const Rows& rows, const float* x) : x_(x), origin_(rows.Head(x)) {
+    const auto distance = [&](auto at) JPRIM_BODY { return at.Load(x) - origin_; };
+    offset_ = rows.Sum(distance) / static_cast<float>(rows.n);
   }
 
-  float Mean() const { return origin_ + offset_; }
+  JPRIM_INLINE auto Mean() const { return origin_ + offset_; }
 
   template <typename Position>
   JPRIM_INLINE Vec Load(Position at) const {
@@ -24,7 +27,7 @@ class CenteredRow {
 
  private:
   const float* x_;
-  float origin_, offset_;
+  typename Rows::Statistic origin_, offset_;
 };
 
 ffi::Future LayerNorm(ffi::ThreadPool pool, Floats x_buffer, Floats scale_buffer,
@@ -40,24 +43,27 @@ ffi::Future LayerNorm(ffi::ThreadPool pool, Floats x_buffer, Floats scale_buffer
   float* ys = y_buffer->typed_data();
   float *means = mean_buffer->typed_data(), *variances = variance_buffer->typed_data();
 
-  return ParallelRows(pool, groups * rows, n, [=](int64_t row) {
-    const float *x = xs + row * n, *scale = scales + row / rows * n,
-                *bias = biases + row / rows * n;
-    float* y = ys + row * n;
-    const CenteredRow centered(x, n);
+  const auto normalize = [=](const auto& row, int64_t group) {
+    const float *x = xs + row.first * n, *scale = scales + group * n, *bias = biases + group * n;
+    float* y = ys + row.first * n;
+    const Centered centered(row, x);
     const auto square = [=](auto at) JPRIM_BODY {
       at.Prefetch(y);
       return centered.Load(at) * centered.Load(at);
     };
-    const float variance = Sum(n, square) / n;
-    const float inverse_std = 1 / std::sqrt(variance + epsilon);
-    ForEachVector(0, n, [=](auto at) JPRIM_BODY {
+    const auto variance = row.Sum(square) / static_cast<float>(n);
+    const auto inverse_std =
+        1 / row.Apply([](float v) { return std::sqrt(v); }, variance + epsilon);
+    row.ForEach([=](auto at) JPRIM_BODY {
       at.Prefetch(x + n);
-      at.Store(y, centered.Load(at) * inverse_std * at.Load(scale) + at.Load(bias));
+      at.Store(y, centered.Load(at) * inverse_std * at.LoadShared(scale) + at.LoadShared(bias));
     });
-    means[row] = centered.Mean();
-    variances[row] = variance;
-  });
+    row.Save(means, centered.Mean());
+    row.Save(variances, variance);
+  };
+  if (groups == 1) return ForEachRow(pool, rows, n, [=](const auto& row) { normalize(row, 0); });
+  return ParallelRows(pool, groups * rows, n,
+                      [=](int64_t row) { normalize(LongRow{row, n}, row / rows); });
 }
 
 // The gradients of the statistics are [rows], or empty if the statistics were not returned.
@@ -82,7 +88,7 @@ ffi::Future LayerNormGrad(ffi::ThreadPool pool, Floats dy_buffer, Floats dmean_b
     for (int64_t row = begin; row < end; ++row) {
       const float *x = xs + row * n, *dy = dys + row * n;
       float* dx = dxs + row * n;
-      const CenteredRow centered(x, n);
+      const Centered centered(LongRow{row, n}, x);
       // What all of a row's gradients have in common cancels, so it is taken out first.
       const float common = n > 0 ? dy[0] * scale[0] : 0;
       const auto upstream = [=](auto at)

@@ -13,7 +13,7 @@
 namespace jprim {
 
 // Streaming this many floats takes about as long as waking a thread.
-constexpr int64_t kElementsPerTask = 1 << 15;
+constexpr int64_t kElementsPerTask = 1 << 16;
 
 constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 

@@ -6,8 +6,7 @@
 #include <cmath>
 #include <vector>
 
-#include "loops.h"
-#include "parallel.h"
+#include "rows.h"
 
 namespace jprim {
 namespace {
@@ -31,13 +30,13 @@ struct RowMask {
   }
 };
 
-// Runs `body(offset, n, mask)` on each row of x.
+// Runs `body(row, mask)` on each row of x.
 template <typename Body>
 ffi::Future ForEachMaskedRow(ffi::ThreadPool& pool, const Floats& x, const Predicates& mask,
                              Body body) {
   const int64_t rows = OuterSize(x, 1), n = AxisFromEnd(x, 0);
   if (Size(mask) == 0) {
-    return ParallelRows(pool, rows, n, [=](int64_t row) { body(row * n, n, NoMask{}); });
+    return ForEachRow(pool, rows, n, [=](const auto& row) { body(row, NoMask{}); });
   }
 
   const size_t rank = x.dimensions().size();
@@ -60,7 +59,7 @@ ffi::Future ForEachMaskedRow(ffi::ThreadPool& pool, const Floats& x, const Predi
       keep += rest % axis.size * axis.mask_stride;
       rest /= axis.size;
     }
-    body(row * n, n, RowMask{keep});
+    body(LongRow{row, n}, RowMask{keep});
   });
 }
 
@@ -71,12 +70,13 @@ ffi::Future Softmax(ffi::ThreadPool pool, Floats x_buffer, Predicates mask_buffe
   const float* xs = x_buffer.typed_data();
   float* ys = y_buffer->typed_data();
 
-  return ForEachMaskedRow(pool, x_buffer, mask_buffer, [=](int64_t offset, int64_t n, auto mask) {
+  return ForEachMaskedRow(pool, x_buffer, mask_buffer, [=](const auto& row, auto mask) {
+    const int64_t n = row.n, offset = row.first * n;
     const float* x = xs + offset;
     float* y = ys + offset;
     const auto logit = [=](auto at) JPRIM_BODY { return mask.Or(at, at.Load(x), -kInfinity); };
-    const float peak = Maximum(n, logit);
-    const float total = Sum(n, [=](auto at) JPRIM_BODY {
+    const auto peak = row.Maximum(logit);
+    const auto total = row.Sum([=](auto at) JPRIM_BODY {
       // This pass is all arithmetic, so memory has time for what the next ones need.
       at.Prefetch(x + n);
       at.Prefetch(kLog ? y : y + n);
@@ -85,14 +85,13 @@ ffi::Future Softmax(ffi::ThreadPool pool, Floats x_buffer, Predicates mask_buffe
       return weight;
     });
     if (kLog) {
-      const float log_total = std::log(total);
-      ForEachVector(0, n, [=](auto at) JPRIM_BODY {
+      const auto log_total = row.Apply([](float t) { return std::log(t); }, total);
+      row.ForEach([=](auto at) JPRIM_BODY {
         at.Store(y, mask.Or(at, at.Load(x) - peak - log_total, -kInfinity));
       });
     } else {
-      const float share = 1 / total;
-      ForEachVector(0, n,
-                    [=](auto at) JPRIM_BODY { at.Store(y, mask.Or(at, at.Load(y) * share, 0)); });
+      const auto share = 1 / total;
+      row.ForEach([=](auto at) JPRIM_BODY { at.Store(y, mask.Or(at, at.Load(y) * share, 0)); });
     }
   });
 }
@@ -104,13 +103,14 @@ ffi::Future SoftmaxGrad(ffi::ThreadPool pool, Floats dy_buffer, Floats y_buffer,
   const float *dys = dy_buffer.typed_data(), *ys = y_buffer.typed_data();
   float* dxs = dx_buffer->typed_data();
 
-  return ForEachMaskedRow(pool, y_buffer, mask_buffer, [=](int64_t offset, int64_t n, auto mask) {
+  return ForEachMaskedRow(pool, y_buffer, mask_buffer, [=](const auto& row, auto mask) {
+    const int64_t n = row.n, offset = row.first * n;
     const float *dy = dys + offset, *y = ys + offset;
     float* dx = dxs + offset;
-    const float total = Sum(n, [=](auto at) JPRIM_BODY {
+    const auto total = row.Sum([=](auto at) JPRIM_BODY {
       return mask.Or(at, kLog ? at.Load(dy) : at.Load(dy) * at.Load(y), 0);
     });
-    ForEachVector(0, n, [=](auto at) JPRIM_BODY {
+    row.ForEach([=](auto at) JPRIM_BODY {
       at.Prefetch(dy + n);
       at.Prefetch(y + n);
       const Vec g = at.Load(dy), out = at.Load(y);

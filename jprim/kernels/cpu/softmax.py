@@ -1,4 +1,4 @@
-"""Kernels for softmax and log_softmax."""
+"""Kernels for softmax and log_softmax. They are at least level with XLA at every size."""
 
 import math
 from typing import Any
@@ -13,24 +13,18 @@ from jprim.kernels.cpu import library, limits
 from jprim.ops._common import Gradients, Names
 from jprim.ops.softmax import log_softmax, softmax
 
-_MIN_ROW = 8
-
 
 def _fits(x: Spec, axis: Axes, *_: Any, **__: Any) -> str | None:
     return limits.last_axes(x, axis) or limits.float32(x=x)
 
 
-def _wins(x: Spec, axis: Axes, *_: Any, **__: Any) -> str | None:
-    return limits.rows_of_at_least(_MIN_ROW, x, axis)
-
-
 def _define_kernels(op: Op[..., Array]) -> None:
-    @op.def_kernel(fits=_fits, wins=_wins)
+    @op.def_kernel(fits=_fits)
     def forward(x: Array, axis: Axes, where: Array | None) -> Array:
         rows = _as_rows(x, axis)
         return library.call(op.name, rows, rows, _row_mask(where, x, axis)).reshape(x.shape)
 
-    @op.grad.def_kernel(fits=limits.of_forward(_fits), wins=limits.of_forward(_wins))
+    @op.grad.def_kernel(fits=limits.of_forward(_fits))
     def backward(
         grad: Array, x: Spec, axis: Axes, where: Array | None, *, output: Array, needs: Names
     ) -> Gradients:

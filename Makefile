@@ -1,0 +1,57 @@
+# Each target makes its own environment in $(VENV), with the kernels built.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+NATIVE := $(wildcard jprim/kernels/cpu/*.cc jprim/kernels/cpu/*.h)
+PYTEST := $(BIN)/python -m pytest --quiet -n auto --maxprocesses 8 --dist worksteal
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(NATIVE)
+
+.PHONY: demo test test-thorough test-without-torch lint format example bench
+.PRECIOUS: $(VENV)/has-%
+
+demo: $(VENV)/built
+	$(BIN)/python -m jprim
+
+test: $(VENV)/built $(VENV)/has-test $(VENV)/has-torch
+	$(PYTEST) -m "not thorough"
+
+# The rest: every op under the transformations that are slow to compile.
+test-thorough: $(VENV)/built $(VENV)/has-test $(VENV)/has-torch
+	$(PYTEST) -m thorough
+
+test-without-torch: $(VENV)/built $(VENV)/has-test
+	$(PYTEST) -m "not torch"
+
+lint: $(VENV)/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+format: $(VENV)/has-lint
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE)
+
+example: $(VENV)/built $(VENV)/has-examples
+	$(BIN)/python examples/simcse.py $(ARGS)
+
+bench: $(VENV)/built $(VENV)/has-torch
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# Editable, so that `jprim/` in this folder finds the compiled libraries.
+$(VENV)/built: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+# `pip install .[extra]` would compile the kernels again for each extra.
+$(VENV)/has-%: pyproject.toml | $(VENV)/built
+	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("$<", "rb"))["project"]["optional-dependencies"]["$*"], sep="\n")' > $@.txt
+	$(BIN)/python -m pip install --quiet --requirement $@.txt
+	touch $@
+
+$(VENV)/has-test $(VENV)/has-torch: $(VENV)/has-examples

@@ -1,0 +1,119 @@
+// Two ways to lay rows on a vector, behind one interface, so that a row kernel is written once.
+//
+// A long row fills the lanes itself, and its statistics are floats. Short rows would spend their
+// time on tails and on sums across lanes, so they get one lane each, and a statistic is a vector.
+#pragma once
+
+#include "loops.h"
+#include "parallel.h"
+
+namespace jprim {
+
+constexpr int64_t kMinLongRow = 40;
+
+struct LongRow {
+  using Statistic = float;
+
+  int64_t first, n;
+
+  JPRIM_INLINE float Head(const float* row) const { return n > 0 ? row[0] : 0; }
+
+  template <typename Body>
+  JPRIM_INLINE void ForEach(Body body) const {
+    ForEachVector(0, n, body);
+  }
+  template <typename Term>
+  JPRIM_INLINE float Sum(Term term) const {
+    return jprim::Sum(n, term);
+  }
+  template <typename Term>
+  JPRIM_INLINE float Maximum(Term term) const {
+    return jprim::Maximum(n, term);
+  }
+
+  template <typename Function>
+  JPRIM_INLINE float Apply(Function function, float statistic) const {
+    return function(statistic);
+  }
+  JPRIM_INLINE void Save(float* statistics, float value) const { statistics[first] = value; }
+};
+
+// Up to kLanes consecutive rows that are not empty. Spare lanes repeat the last row.
+class ShortRows {
+ public:
+  using Statistic = Vec;
+
+  JPRIM_INLINE ShortRows(int64_t first, int count, int64_t n) : first(first), n(n), count_(count) {
+    for (int lane = 0; lane < kLanes; ++lane) starts_[lane] = std::min(lane, count - 1) * n;
+  }
+
+  // The same column of each row.
+  struct Column {
+    const int64_t* starts;
+    int64_t offset;
+
+    JPRIM_INLINE Vec Load(const float* rows) const {
+      return Gather(rows + offset, std::make_index_sequence<kLanes>());
+    }
+    JPRIM_INLINE Vec LoadShared(const float* row) const { return Splat(row[offset]); }
+    JPRIM_INLINE void Store(float* rows, Vec value) const {
+      for (int lane = 0; lane < kLanes; ++lane) rows[starts[lane] + offset] = value[lane];
+    }
+    JPRIM_INLINE void Prefetch(const float*) const {}
+
+    template <size_t... kLane>
+    JPRIM_INLINE Vec Gather(const float* column, std::index_sequence<kLane...>) const {
+      return Vec{column[starts[kLane]]...};
+    }
+  };
+
+  JPRIM_INLINE Vec Head(const float* rows) const { return Column{starts_, 0}.Load(rows); }
+
+  template <typename Body>
+  JPRIM_INLINE void ForEach(Body body) const {
+    for (int64_t column = 0; column < n; ++column) body(Column{starts_, column});
+  }
+  template <typename Term>
+  JPRIM_INLINE Vec Sum(Term term) const {
+    Vec total{};
+    ForEach([&](Column at) JPRIM_BODY { total += term(at); });
+    return total;
+  }
+  template <typename Term>
+  JPRIM_INLINE Vec Maximum(Term term) const {
+    Vec peak = Splat(-kInfinity);
+    ForEach([&](Column at) JPRIM_BODY { peak = AtLeast(peak, term(at)); });
+    return peak;
+  }
+
+  template <typename Function>
+  JPRIM_INLINE Vec Apply(Function function, Vec statistic) const {
+    for (int lane = 0; lane < kLanes; ++lane) statistic[lane] = function(statistic[lane]);
+    return statistic;
+  }
+  JPRIM_INLINE void Save(float* statistics, Vec value) const {
+    Tail{first, count_}.Store(statistics, value);
+  }
+
+  const int64_t first, n;
+
+ private:
+  const int count_;
+  int64_t starts_[kLanes];
+};
+
+// Runs `body(rows)` over `count` rows of length `n`, in whichever layout suits that length.
+template <typename Body>
+ffi::Future ForEachRow(ffi::ThreadPool& pool, int64_t count, int64_t n, Body body) {
+  if (n == 0 || n >= kMinLongRow) {
+    return ParallelRows(pool, count, n, [=](int64_t row) { body(LongRow{row, n}); });
+  }
+  // Moving one element at a time makes a short row cost as much as a longer one.
+  constexpr int64_t kGatherCost = 4;
+  return ParallelRows(pool, CeilDiv(count, kLanes), kGatherCost * kLanes * n, [=](int64_t block) {
+    const int64_t first = block * kLanes;
+    body(ShortRows(first, std::min<int64_t>(kLanes, count - first), n));
+  });
+}
+
+}  // namespace jprim

@@ -1,0 +1,37 @@
+"""The demo, and the code in the README and the docs."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from jprim._demo import race
+
+ROOT = Path(__file__).parent.parent
+
+
+def test_the_demo_trains_on_kernels_and_agrees_with_plain_jax(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["jprim", "--steps", "5"])
+    race.main()
+    output = capsys.readouterr().out
+    assert re.search(r"^layer_norm_grad .* native ", output, re.MULTILINE)
+    first, last = (
+        tuple(map(float, pair)) for pair in re.findall(r"loss (\S+)  \(plain JAX (\S+)\)", output)
+    )
+    assert last[0] < first[0] / 2
+    assert last[0] == pytest.approx(last[1], abs=1e-3)
+
+
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in page.read_text("utf-8")
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_code_in_the_docs_runs(page):
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+    assert blocks
+    exec("\n".join(blocks), {"__name__": "docs"})
