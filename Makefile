@@ -6,7 +6,7 @@ NATIVE := $(wildcard jprim/kernels/cpu/*.cc jprim/kernels/cpu/*.h)
 PYTEST := $(BIN)/python -m pytest --quiet -n auto --maxprocesses 8 --dist worksteal
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(NATIVE)
 
-.PHONY: demo test test-thorough test-without-torch lint format example bench
+.PHONY: demo test test-thorough test-without-torch oracles lint format example bench
 .PRECIOUS: $(VENV)/has-%
 
 demo: $(VENV)/built
@@ -21,6 +21,12 @@ test-thorough: $(VENV)/built $(VENV)/has-test $(VENV)/has-torch
 
 test-without-torch: $(VENV)/built $(VENV)/has-test
 	$(PYTEST) -m "not torch"
+
+# Every op against Paddle, PyTorch and ONNX's node tests, each in a process of its own.
+oracles: $(VENV)/built $(VENV)/has-test $(VENV)/has-torch $(VENV)/has-oracles
+	for library in paddle torch onnx; do \
+	  $(BIN)/python -m pytest --quiet tests/oracles/test_$$library.py || exit 1; \
+	done
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .

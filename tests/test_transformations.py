@@ -196,7 +196,7 @@ def test_gradient_through_checkpoint_scan_and_cond(case):
 @for_each_case()
 def test_exports_with_symbolic_sizes(case):
     sample, fn, arrays = first(case)
-    bounds = [f"{letter} >= {MIN_SPATIAL}" for letter in SPATIAL]
+    bounds = [f"{letter} >= {MIN_SPATIAL}" for letter in SPATIAL if letter in sample.letters]
     symbols = dict(
         zip(SIZES, jax.export.symbolic_shape(", ".join(SIZES), constraints=bounds), strict=True)
     )

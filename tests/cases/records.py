@@ -94,6 +94,10 @@ class Sample:
         return bound
 
     @property
+    def letters(self):
+        return {size for operand in self.operands for size in operand.shape if size in SIZES}
+
+    @property
     def float_positions(self):
         return tuple(i for i, operand in enumerate(self.operands) if isinstance(operand, Floats))
 

@@ -1,0 +1,3 @@
+import jprim
+
+NODES = {"Softmax": jprim.softmax, "LogSoftmax": jprim.log_softmax}

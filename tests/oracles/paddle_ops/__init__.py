@@ -1,0 +1,1 @@
+"""jprim's ops, computed by Paddle. Each module has a dict `ORACLES`."""

@@ -1,0 +1,34 @@
+"""Every op that PyTorch has, against it."""
+
+import pytest
+import torch
+
+from tests import cases
+from tests.oracles import compare, torch_ops
+
+ORACLES = compare.gather(torch_ops, "ORACLES")
+
+
+def evaluate(fn, arrays, positions, case):
+    tensors = [
+        x if x.dtype == "uint32" else torch.tensor(x, requires_grad=i in positions)
+        for i, x in enumerate(arrays)
+    ]
+    return compare.outputs_and_gradients(
+        fn,
+        tensors,
+        positions,
+        case,
+        to_numpy=lambda tensor: tensor.detach().numpy(),
+        to_tensor=torch.tensor,
+        differentiate=lambda *args: torch.autograd.grad(*args, allow_unused=True),
+    )
+
+
+def test_every_op_is_compared_or_absent_from_pytorch():
+    assert sorted([*ORACLES, *compare.gather(torch_ops, "ABSENT")]) == sorted(cases.ALL)
+
+
+@pytest.mark.parametrize("name", ORACLES)
+def test_against_pytorch(name):
+    compare.check(name, ORACLES[name], evaluate)

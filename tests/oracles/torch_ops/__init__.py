@@ -1,0 +1,1 @@
+"""jprim's ops, computed by PyTorch. Each module has a dict `ORACLES`."""
