@@ -6,7 +6,7 @@ NATIVE := $(wildcard jprim/kernels/cpu/*.cc jprim/kernels/cpu/*.h)
 PYTEST := $(BIN)/python -m pytest --quiet -n auto --maxprocesses 8 --dist worksteal
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(NATIVE)
 
-.PHONY: demo test test-thorough test-without-torch oracles lint format example bench
+.PHONY: demo test test-thorough test-without-torch oracles lint format reference example bench
 .PRECIOUS: $(VENV)/has-%
 
 demo: $(VENV)/built
@@ -39,6 +39,10 @@ format: $(VENV)/has-lint
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE)
+
+reference: $(VENV)/built
+	$(BIN)/python -m docs.make_reference > $(VENV)/reference.md
+	mv $(VENV)/reference.md docs/reference.md
 
 example: $(VENV)/built $(VENV)/has-examples
 	$(BIN)/python examples/simcse.py $(ARGS)

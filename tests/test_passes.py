@@ -184,3 +184,12 @@ def test_explain_prints_and_escapes():
     assert line == ["<b>", "512x256", "1", "131.1k", "1.0M", "decomposition"]
     assert "&lt;b&gt;" in report._repr_html_() and "<b>" not in report._repr_html_()
     assert str(jprim.explain(jnp.sin, X)) == "no jprim ops"
+
+
+@pytest.mark.parametrize("container", ["remat", "scan", "cond", "custom_vjp", "shard_map"])
+def test_decompose_keeps_the_constants_of_a_body(container):
+    row = jnp.asarray(X[0])
+    fn = CONTAINERS[container](jprim.op(lambda x: x * row[None] + jnp.sin(row)))
+    both = jax.value_and_grad(lambda x: fn(x).sum())
+    assert_close(jax.jit(jprim.decompose(both))(X), both(X))
+    assert_close(jax.grad(lambda x: jprim.decompose(fn)(x).sum())(X), both(X)[1])

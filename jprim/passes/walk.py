@@ -86,7 +86,11 @@ def _rewrite_inside(equation: Equation, replacement: Replacement, *operands: Any
         if not _compat.is_jaxpr(param) or not any(map(replacement, equations(param))):
             return param
         avals = [variable.aval for variable in _compat.opened(param).invars]
-        closed = jax.make_jaxpr(functools.partial(rewrite, param, replacement))(*avals)
+        fn = functools.partial(rewrite, param, replacement)
+        closed = jax.make_jaxpr(fn)(*avals)
+        if _compat.constants(closed) and not _compat.constants(param):
+            # Some primitives, such as remat, cannot hold constants. An inner jit can.
+            closed = jax.make_jaxpr(jax.jit(fn))(*avals)
         return _compat.in_same_form(param, closed)
 
     if equation.primitive.name == "shard_map":

@@ -1,0 +1,93 @@
+"""Prints docs/reference.md from the registry. `make reference` rewrites the page."""
+
+import inspect
+import itertools
+from collections.abc import Iterator
+
+import jax
+
+import jprim
+from jprim import _compat
+from jprim.passes import walk
+from tests import cases
+from tests.cases.records import Case
+
+# Paddle's names, where they are not jprim's.
+PADDLE_NAMES = {
+    "addmm": "addmm, baddbmm",
+    "dot_product_attention": "scaled_dot_product_attention",
+    "hard_sigmoid": "hardsigmoid",
+    "hard_swish": "hardswish",
+    "kl_div": "kldiv_loss",
+    "linear": "linear_v2, fc",
+    "matmul": "matmul, bmm",
+    "mean": "mean, mean_all",
+    "rms_norm": "rms_norm, fused_rms_norm_quant",
+    "rope": "fused_rotary_position_embedding",
+    "silu": "silu, swish",
+    "soft_sign": "softsign",
+    "unstack": "unstack, unbind",
+    "vecdot": "dot",
+}
+
+IN_JAX_NUMPY = {
+    "diag": "jnp.diag",
+    "eye": "jnp.eye",
+    "full_like": "jnp.full_like",
+    "meshgrid": 'jnp.meshgrid(..., indexing="ij")',
+    "numel": "jnp.size",
+}
+
+INTRODUCTION = """\
+# Op reference
+
+Generated from the registry by `make reference`. `help(jprim.<op>)` describes each argument, and
+[What every op promises](ops.md) holds for all of them. The primitives are those that an op's test
+samples decompose into on the oldest supported JAX."""
+
+
+def signature(case: Case) -> str:
+    parameters = inspect.signature(case.op).parameters.values()
+    bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+    return f"{case.op.name}{bare}"
+
+
+def primitives(case: Case) -> list[str]:
+    names = set()
+    for sample in case.samples:
+        jaxpr = jax.make_jaxpr(jprim.decompose(sample.bind(case.op)))(*sample.arrays())
+        names |= {equation.primitive.name for equation in walk.equations(jaxpr)}
+    return sorted(names - set(_compat.WRAPPERS))
+
+
+def kernels(case: Case) -> str:
+    definition = case.op._definition
+    passes = {"forward": definition.kernels, "backward": definition.derived("grad").kernels}
+    found = [f"{k.platform} {direction}" for direction, given in passes.items() for k in given]
+    return ", ".join(found) or "none"
+
+
+def family(case: Case) -> str:
+    return case.op.__module__.rpartition(".")[2].replace("_", " ").capitalize()
+
+
+def paragraphs() -> Iterator[str]:
+    yield INTRODUCTION
+    ordered = sorted(cases.ALL.values(), key=lambda case: (family(case), case.op.name))
+    for heading, members in itertools.groupby(ordered, family):
+        yield f"## {heading}"
+        for case in members:
+            yield f"### {case.op.name}\n\n`{signature(case)}`"
+            yield inspect.getdoc(case.op).split("\n\n")[0]
+            yield (
+                f"- Paddle: {PADDLE_NAMES.get(case.op.name, case.op.name)}\n"
+                f"- Decomposes into: {', '.join(primitives(case)) or 'nothing'}\n"
+                f"- Kernels: {kernels(case)}"
+            )
+    yield "## Left to jax.numpy\n\nThese Paddle ops compute nothing that `jax.numpy` does not."
+    rows = (f"| {paddle} | `{ours}` |" for paddle, ours in IN_JAX_NUMPY.items())
+    yield "\n".join(["| Paddle | use |", "| --- | --- |", *rows])
+
+
+if __name__ == "__main__":
+    print("\n\n".join(paragraphs()))
