@@ -7,13 +7,14 @@ import jax
 import torch
 
 import jprim
-from benchmarks import crossover, finetuning, ops, tracing
+from benchmarks import crossover, finetuning, ops, safety, tracing
 
 # The model goes first, because the single ops change the allocator's settings.
 SUITES = {
     "finetuning": finetuning.run,
     "ops": ops.run,
     "tracing": tracing.run,
+    "safety": safety.run,
     "crossover": crossover.run,
 }
 

@@ -58,8 +58,8 @@ def make_step(config: minilm.Config, ops: ModuleType = jprim) -> Callable[..., A
 
 
 def split_sentences(text: str) -> list[str]:
-    """The distinct sentences. One ends with its line, or at a full stop before a capital."""
-    pieces = re.split(r"\n|(?<=[.!?])\s+(?=[A-Z])", text)
+    """The distinct sentences. One ends with its line, or at a stop before anything but a to z."""
+    pieces = re.split(r"\n|(?<=[.!?])\s+(?![a-z\s])", text)
     return list(dict.fromkeys(" ".join(piece.split()) for piece in pieces if piece.strip()))
 
 
