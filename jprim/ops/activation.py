@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import ParamSpec
+from typing import ParamSpec, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,7 @@ from jprim.ops._common import (
 from jprim.ops._pointwise import nan_or_one, of_one_rank
 
 P = ParamSpec("P")
+_Elementwise: TypeAlias = Callable[[Array], Array]
 
 # Beyond this, the gates of silu and gelu are exactly 0 or 1, in float64 too.
 _GATE_LIMIT = 1000.0
@@ -171,7 +172,7 @@ def sigmoid(x: ArrayLike) -> Array:
     >>> print(sigmoid(jnp.array([-jnp.inf, 0.0, jnp.inf])))
     [0.  0.5 1. ]
     """
-    return _sigmoid_and_complement(floated(x))[0]
+    return _sigmoid(floated(x))
 
 
 @_activation()
@@ -194,21 +195,26 @@ def soft_sign(x: ArrayLike) -> Array:
     return _soft_sign(floated(x))
 
 
-@jax.custom_jvp
-def _sigmoid_and_complement(z: Array) -> tuple[Array, Array]:
-    """`sigmoid(z)` and `sigmoid(-z)` from one exponential, each accurate in both tails."""
-    odds_against = lax.exp(-z)
-    value = 1 / (1 + odds_against)
-    return value, jnp.where(z < 0, 1 - value, odds_against * value)
+def _sigmoid_of(
+    logit: _Elementwise, logit_slope: _Elementwise
+) -> tuple[_Elementwise, _Elementwise]:
+    """`sigmoid(logit(x))` and its slope, for a logit that has the sign of `x`.
 
+    Both come from the smaller of the sigmoid and its complement, so neither tail cancels, and XLA
+    has only that one array to keep between them.
+    """
+    tail = jax.custom_jvp(lambda x: lax.logistic(-abs(logit(x))))
 
-@_sigmoid_and_complement.defjvp
-def _sigmoid_and_complement_jvp(
-    primals: tuple[Array], tangents: tuple[Array]
-) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-    value, complement = _sigmoid_and_complement(*primals)
-    change = tangents[0] * (value * complement)
-    return (value, complement), (change, -change)
+    def slope(x: Array) -> Array:
+        smaller = tail(x)
+        return smaller * (1 - smaller) * logit_slope(x)
+
+    def value(x: Array) -> Array:
+        smaller = tail(x)
+        return jnp.where(x < 0, smaller, 1 - smaller)
+
+    tail.defjvps(lambda tangent, _, x: tangent * jnp.where(x < 0, slope(x), -slope(x)))
+    return value, slope
 
 
 def _hard_sigmoid(x: Array) -> Array:
@@ -220,6 +226,8 @@ def _soft_sign_value(x: Array) -> Array:
     return x / (1 + abs(x))
 
 
+_sigmoid_gate, _sigmoid_slope = _sigmoid_of(lambda x: x, jnp.ones_like)
+_sigmoid = with_slope(lax.logistic, _sigmoid_slope)
 _soft_sign = with_slope(_soft_sign_value, lambda x: lax.square(1 / (1 + abs(x))))
 
 
@@ -328,41 +336,38 @@ def _swiglu_factors(x: ArrayLike, y: ArrayLike | None) -> tuple[Array, Array]:
     return dtypes.cast(x, dtype), dtypes.cast(y, dtype)
 
 
-def _gated(
-    gate_and_slope: Callable[[Array], tuple[Array, Array]],
-) -> tuple[Callable[[Array], Array], Callable[[Array], Array]]:
-    """`x * gate(x)` and its slope. Both spell the gate alike, so that XLA can share it."""
-
-    def value(x: Array) -> Array:
-        gate, _ = gate_and_slope(_clamped(x, -_GATE_LIMIT, _GATE_LIMIT))
-        return _at_least(x, -_GATE_LIMIT) * gate
-
-    def slope(x: Array) -> Array:
-        x = _clamped(x, -_GATE_LIMIT, _GATE_LIMIT)
-        gate, gate_slope = gate_and_slope(x)
-        return gate + x * gate_slope
-
-    return with_slope(value, slope), slope
+def _gated(gate: _Elementwise, slope: _Elementwise) -> _Elementwise:
+    """`x * gate(x)`, in which -inf does not meet the gate's zero."""
+    return with_slope(lambda x: _at_least(x, -_GATE_LIMIT) * gate(x), slope)
 
 
-def _sigmoid_gate(x: Array) -> tuple[Array, Array]:
-    value, complement = _sigmoid_and_complement(x)
-    return value, value * complement
+def _gated_slope(gate: _Elementwise, gate_slope: _Elementwise) -> _Elementwise:
+    return lambda x: gate(x) + _within_gate(x) * gate_slope(x)
 
 
-def _tanh_gate(x: Array) -> tuple[Array, Array]:
-    gate, slope = _sigmoid_gate(x * (_LINEAR + _CUBIC * (x * x)))
-    return gate, slope * (_LINEAR + 3 * _CUBIC * (x * x))
+def _within_gate(x: Array) -> Array:
+    return _clamped(x, -_GATE_LIMIT, _GATE_LIMIT)
 
 
-def _normal_gate(x: Array) -> tuple[Array, Array]:
-    density = lax.exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
-    return 0.5 * lax.erfc(x * -math.sqrt(0.5)), density
+def _normal_cdf(x: Array) -> Array:
+    return 0.5 * lax.erfc(x * -math.sqrt(0.5))
 
 
-_silu, _silu_slope = _gated(_sigmoid_gate)
-_tanh_gelu, _tanh_gelu_slope = _gated(_tanh_gate)
-_exact_gelu, _exact_gelu_slope = _gated(_normal_gate)
+def _normal_density(x: Array) -> Array:
+    return lax.exp(-0.5 * lax.square(_within_gate(x))) / math.sqrt(2 * math.pi)
+
+
+_tanh_gate, _tanh_gate_slope = _sigmoid_of(
+    lambda x: x * (_LINEAR + _CUBIC * x * x),
+    lambda x: _LINEAR + 3 * _CUBIC * lax.square(_within_gate(x)),
+)
+_silu_slope = _gated_slope(_sigmoid_gate, _sigmoid_slope)
+_tanh_gelu_slope = _gated_slope(_tanh_gate, _tanh_gate_slope)
+_exact_gelu_slope = _gated_slope(_normal_cdf, _normal_density)
+# For positive x, lax.logistic is an ulp closer than the gate that the slope uses.
+_silu = _gated(lax.logistic, _silu_slope)
+_tanh_gelu = _gated(_tanh_gate, _tanh_gelu_slope)
+_exact_gelu = _gated(_normal_cdf, _exact_gelu_slope)
 _hard_swish = with_slope(
     lambda x: _at_least(x, -3) * _hard_sigmoid(x),
     lambda x: jnp.where(x <= -3, 0, jnp.where(x >= 3, 1, (x + 1.5) / 3)),

@@ -196,26 +196,31 @@ def masked_fill(x: ArrayLike, mask: ArrayLike, value: ArrayLike) -> Array:
     >>> print(masked_fill(jnp.array([1.0, 2.0]), jnp.array([False, True]), -jnp.inf))
     [  1. -inf]
     """
-    if checks.rank_of(x) is not None and checks.is_on_host(value):
-        _check_holds(jnp.result_type(x), value)
+    if _holds(x, jnp.integer) and _holds(value, jnp.integer, jnp.floating):
+        value = _as_integers(value, jnp.result_type(x))
     return _masked_fill(x, mask, value)
 
 
-def _check_holds(dtype: Any, value: Any) -> None:
-    is_real = any(
-        jnp.issubdtype(getattr(value, "dtype", type(value)), kind)
-        for kind in (jnp.integer, jnp.floating)
-    )
-    if not (jnp.issubdtype(dtype, jnp.integer) and is_real):
-        return
+def _holds(x: Any, *kinds: Any) -> bool:
+    is_array = isinstance(x, (Array, np.ndarray, np.generic, int, float))
+    return is_array and any(jnp.issubdtype(getattr(x, "dtype", type(x)), kind) for kind in kinds)
+
+
+def _as_integers(value: Any, dtype: Any) -> Any:
+    """Checks and casts a value on the host, before JAX narrows it to 32 bits."""
+    if not checks.is_on_host(value):
+        return value
     values, limits = np.asarray(value), jnp.iinfo(dtype)
-    with np.errstate(invalid="ignore", over="ignore"):
-        fits = (values >= limits.min) & (values < limits.max + 1) & (values == values // 1)
+    # As Python numbers, which compare exactly whatever their types.
+    numbers = values.astype(object)
+    with np.errstate(invalid="ignore"):
+        fits = (numbers >= limits.min) & (numbers <= limits.max) & (numbers % 1 == 0)
     if not np.all(fits):
         raise ValueError(
             f"value holds {np.extract(np.logical_not(fits), values)[0]}, but x has dtype {dtype}: "
             f"pass a whole number from {limits.min} to {limits.max}, or x.astype(float)."
         )
+    return value if isinstance(value, Array) else values.astype(dtype)
 
 
 # Interpolation

@@ -87,7 +87,8 @@ def test_masked_fill_refuses_a_value_that_an_integer_cannot_hold(value):
 
 def test_masked_fill_keeps_the_type_of_x():
     mask = np.array([True, False])
-    for dtype, value in ((np.uint8, 255), (np.int32, 3.0), (bool, False), (jnp.bfloat16, f32(2))):
+    integers = [(np.uint32, 2**32 - 1), (np.int32, 2.0**24 + 1), (np.int8, jnp.bfloat16(-3))]
+    for dtype, value in [*integers, (bool, False), (jnp.bfloat16, f32(2))]:
         filled = jprim.masked_fill(np.ones(2, dtype), mask, value)
         assert (filled.dtype, filled.tolist()) == (dtype, [value, 1])
 
@@ -121,6 +122,11 @@ def test_lerp_neither_overflows_nor_cancels():
     close(jprim.lerp(f32([9000.1, 3e38]), f32([9000.1, 3e38]), 1e6), f32([9000.1, 3e38]), 0)
     close(jprim.lerp(f32([0, 1e8]), f32([1, 0]), f32([1e-20, 1 - 2**-24])), [1e-20, 1e8 / 2**24])
     assert np.isnan(jprim.lerp(1, 2, NAN))
+
+
+def test_lerp_between_equal_ends_is_within_an_ulp():
+    x, weight = np.random.default_rng(0).random((2, 4096), np.float32)
+    np.testing.assert_array_max_ulp(np.asarray(jprim.lerp(x, x, weight)), x, 1)
 
 
 def test_lerp_has_its_slopes_at_the_ends_too():
