@@ -1,11 +1,13 @@
-"""Normalizations."""
+"""Normalizations whose statistics come from each example alone."""
 
+import functools
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jprim import checks, dtypes
@@ -20,6 +22,7 @@ from jprim.ops._common import (
     other_axes,
     reduced_shape,
 )
+from jprim.ops._moments import affine, inverse_std, measure
 from jprim.rules.sharding import explicit_sharding
 
 
@@ -54,9 +57,9 @@ def layer_norm(
     """
     x = jnp.asarray(x)
     axes = checks.axes(x, axis)
-    centered, mean, variance = _moments(x, axes)
-    y = _affine(centered * lax.rsqrt(variance + float(epsilon)), scale, bias, axes)
-    return (y, mean.squeeze(axes), variance.squeeze(axes)) if return_stats else y
+    centered, moments = measure(x, axes)
+    y = affine(centered * inverse_std(moments.variance, epsilon), scale, bias, axes)
+    return (y, moments.mean.squeeze(axes), moments.variance.squeeze(axes)) if return_stats else y
 
 
 @layer_norm.def_shape
@@ -69,17 +72,14 @@ def _layer_norm_shape(
     epsilon: float,
     return_stats: bool,
 ) -> Spec | tuple[Spec, Spec, Spec]:
-    parameters = checks.present(scale=scale, bias=bias)
-    checks.floating(x=x, **parameters)
-    checks.matches_axes(x, axis, **parameters)
-    checks.number(0, epsilon=epsilon)
+    check_norm(x, axis, epsilon, **checks.present(scale=scale, bias=bias))
     checks.flag(return_stats=return_stats)
     statistic = Spec(reduced_shape(x, checks.axes(x, axis)), dtypes.compute_dtype(x.dtype))
     return (x, statistic, statistic) if return_stats else x
 
 
 @layer_norm.def_fold
-def _layer_norm_fold(mapped: Names, x: Spec, *_: Any, axis: Axes, **__: Any) -> Fold:
+def _fold_rows(mapped: Names, x: Spec, *_: Any, axis: Axes, **__: Any) -> Fold:
     return {"axis": axes_behind_batch(x, axis)} if mapped == {"x"} else None
 
 
@@ -98,13 +98,13 @@ def _layer_norm_backward(
 ) -> Gradients:
     grad, *grad_stats = grad if return_stats else (grad,)
     axes = checks.axes(x, axis)
-    centered, _, variance = _moments(x, axes)
-    inverse_std = lax.rsqrt(variance + float(epsilon))
-    normalized = centered * inverse_std
+    centered, moments = measure(x, axes)
+    factor = inverse_std(moments.variance, epsilon)
+    normalized = centered * factor
 
-    upstream = _affine(grad, scale, None, axes)
+    upstream = affine(grad, scale, None, axes)
     along_normalized = normalized * jnp.mean(upstream * normalized, axes, keepdims=True)
-    grad_x = inverse_std * (upstream - upstream.mean(axes, keepdims=True) - along_normalized)
+    grad_x = factor * (upstream - upstream.mean(axes, keepdims=True) - along_normalized)
     if return_stats:
         grad_mean, grad_variance = (lax.expand_dims(g, axes) for g in grad_stats)
         grad_x += (grad_mean + 2 * centered * grad_variance) / math.prod(x.shape[a] for a in axes)
@@ -112,47 +112,189 @@ def _layer_norm_backward(
     return {"x": grad_x, "scale": jnp.sum(grad * normalized, rows), "bias": grad.sum(rows)}
 
 
-def _affine(
-    x: Array, scale: ArrayLike | None, bias: ArrayLike | None, axes: tuple[int, ...]
+@op
+def rms_norm(
+    x: ArrayLike, scale: ArrayLike | None = None, *, axis: Axes = -1, epsilon: float = 1e-5
 ) -> Array:
-    if scale is not None:
-        x = x * along(scale, x, axes)
-    if bias is not None:
-        x = x + along(bias, x, axes)
-    return x
+    """Divides `x` by its root mean square along `axis`, then scales it.
 
+    Args:
+        x: A floating-point array. The result has its dtype.
+        scale: Multiplies the result. It has x's sizes along `axis`, in x's order.
+        axis: The axis or axes to normalize over.
+        epsilon: Is added to the mean square.
 
-def _moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array, Array]:
-    """`x - mean`, the mean and the biased variance, with `axes` kept.
-
-    Sums are taken of the distances from the first element. Those are exact where the values are
-    close together, however large they are.
+    >>> print(rms_norm(jnp.array([2.0, -2.0]), jnp.array([1.0, 3.0]), epsilon=0))
+    [ 1. -3.]
     """
-    origin = _first(lax.stop_gradient(x), axes)
-    distance = _distance(x, origin)
-    offset = distance.mean(axes, keepdims=True)
-    centered = distance - offset
-    return centered, origin + offset, jnp.mean(centered * centered, axes, keepdims=True)
+    x = jnp.asarray(x)
+    axes = checks.axes(x, axis)
+    return affine(_over_rms(x, axes, float(epsilon)), scale, None, axes)
 
 
-def _first(x: Array, axes: tuple[int, ...]) -> Array:
-    """The first element along `axes`, which are kept; 0 if there is none."""
-    sharding = explicit_sharding(x)
-    for axis in axes:
-        if x.shape[axis] == 0 or (sharding and sharding.spec[axis]):
-            # A slice cannot be shorter than the number of its shards.
-            is_first = along(jnp.arange(x.shape[axis]) == 0, x, (axis,)) != 0
-            x = jnp.where(is_first, x, 0).sum(axis, keepdims=True)
-        else:
-            x = lax.slice_in_dim(x, 0, 1, axis=axis)
+rms_norm.def_fold(_fold_rows)
+
+
+@rms_norm.def_shape
+def _rms_norm_shape(x: Spec, scale: Spec | None, *, axis: Axes, epsilon: float) -> Spec:
+    check_norm(x, axis, epsilon, **checks.present(scale=scale))
     return x
 
 
-@jax.custom_jvp
-def _distance(x: Array, origin: Array) -> Array:
-    # XLA may fuse whatever made x into a plain `x - origin` and skip its rounding, so that equal
-    # values come out apart. Taking the two sides of the origin separately forces the rounding.
-    return (jnp.maximum(x, origin) - origin) + (jnp.minimum(x, origin) - origin)
+def _inverse_rms(x: Array, axes: tuple[int, ...], epsilon: float) -> Array:
+    # Squares far below epsilon cannot change the result, so they may underflow. Shrinking x by a
+    # power of two gives their range to large values: float32 then reaches 1e30, not 1e19.
+    limits = jnp.finfo(x.dtype)
+    least_epsilon = 8 * float(limits.tiny) / float(limits.eps)
+    shrink = 2.0 ** (math.frexp(least_epsilon / max(epsilon, least_epsilon))[1] // 2)
+    mean_square = jnp.mean(lax.square(x * shrink), axes, keepdims=True)
+    return inverse_std(mean_square, epsilon * shrink * shrink) * shrink
 
 
-_distance.defjvps(lambda tangent, *_: tangent, None)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def _over_rms(x: Array, axes: tuple[int, ...], epsilon: float) -> Array:
+    return x * _inverse_rms(x, axes, epsilon)
+
+
+@_over_rms.defjvp
+def _over_rms_jvp(
+    axes: tuple[int, ...], epsilon: float, primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[Array, Array]:
+    (x,), (tangent,) = primals, tangents
+    factor = _inverse_rms(x, axes, epsilon)
+    y = x * factor
+    return y, factor * (tangent - y * jnp.mean(tangent * y, axes, keepdims=True))
+
+
+@op(static="num_groups")
+def group_norm(
+    x: ArrayLike,
+    num_groups: int,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    epsilon: float = 1e-5,
+    channel_axis: int = -1,
+    batch_dims: int = 1,
+) -> Array:
+    """Gives each group of an example's channels mean 0 and variance 1, then scales and shifts it.
+
+    The result is accurate however far the mean is from 0.
+
+    Args:
+        x: A floating-point array: batch axes, then channels and any spatial axes. The result has
+            its dtype.
+        num_groups: How many equal runs of neighbouring channels are normalized apart.
+        scale: Multiplies the result, with one value per channel.
+        bias: Is added to the result, with one value per channel.
+        epsilon: Is added to the variance.
+        channel_axis: The axis of the channels. 1 is the layout of PyTorch and Paddle.
+        batch_dims: How many leading axes count examples. 0 is a single example.
+
+    >>> print(group_norm(jnp.array([[1.0, 3.0, 50.0, 10.0]]), 2, epsilon=0).round())
+    [[-1.  1.  1. -1.]]
+    """
+    x = jnp.asarray(x)
+    channel = checks.one_axis(x, channel_axis)
+    y = _standardized(_grouped(x, channel, int(num_groups)), channel, batch_dims, epsilon)
+    y = lax.reshape(y, x.shape, out_sharding=explicit_sharding(x))
+    return affine(y, scale, bias, (channel,))
+
+
+@group_norm.def_shape
+def _group_norm_shape(
+    x: Spec, num_groups: int, scale: Spec | None, bias: Spec | None, **options: Any
+) -> Spec:
+    _instance_norm_shape(x, scale, bias, **options)
+    checks.whole_number(1, 2**31 - 1, num_groups=num_groups)
+    channels = x.shape[options["channel_axis"]]
+    if channels % int(num_groups) != 0:
+        raise ValueError(
+            f"num_groups is {num_groups}, but must divide the {channels} channels that x has along "
+            f"axis {options['channel_axis']}."
+        )
+    return x
+
+
+@op
+def instance_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    epsilon: float = 1e-5,
+    channel_axis: int = -1,
+    batch_dims: int = 1,
+) -> Array:
+    """Gives each channel of an example mean 0 and variance 1, then scales and shifts it.
+
+    This is `group_norm` with one group per channel, and the arguments mean the same.
+
+    >>> print(instance_norm(jnp.array([[[1.0, 50.0], [3.0, 10.0]]]), epsilon=0).round())
+    [[[-1.  1.]
+      [ 1. -1.]]]
+    """
+    x = jnp.asarray(x)
+    channel = checks.one_axis(x, channel_axis)
+    return affine(_standardized(x, channel, batch_dims, epsilon), scale, bias, (channel,))
+
+
+@instance_norm.def_shape
+def _instance_norm_shape(
+    x: Spec,
+    scale: Spec | None,
+    bias: Spec | None,
+    *,
+    epsilon: float,
+    channel_axis: int,
+    batch_dims: int,
+) -> Spec:
+    channel = check_channels(x, channel_axis)
+    checks.whole_number(0, batch_dims=batch_dims)
+    if channel < batch_dims:
+        raise ValueError(
+            f"batch_dims is {batch_dims}, but must be at most {channel}: the batch axes come before "
+            f"the channels, which are axis {channel_axis} of x's shape {x.shape}."
+        )
+    check_norm(x, channel_axis, epsilon, **checks.present(scale=scale, bias=bias))
+    return x
+
+
+@group_norm.def_fold
+@instance_norm.def_fold
+def _fold_examples(
+    mapped: Names, x: Spec, *_: Any, channel_axis: int, batch_dims: int, **__: Any
+) -> Fold:
+    (channel,) = axes_behind_batch(x, channel_axis)
+    return {"channel_axis": channel, "batch_dims": batch_dims + 1} if mapped == {"x"} else None
+
+
+def _standardized(x: Array, kept_axis: int, batch_dims: int, epsilon: float) -> Array:
+    centered, moments = measure(x, other_axes(x, (*range(batch_dims), kept_axis)))
+    return centered * inverse_std(moments.variance, epsilon)
+
+
+def _grouped(x: Array, axis: int, groups: int) -> Array:
+    """`x` with `axis` split in two: the groups, and the channels of one group."""
+    shape = (*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :])
+    if (sharding := explicit_sharding(x)) is None:
+        return x.reshape(shape)
+    parts = list(sharding.spec)
+    names = jax.tree.leaves(parts[axis])
+    # Each device must get whole groups, or else all of them.
+    divides = groups % math.prod(sharding.mesh.shape[name] for name in names) == 0
+    parts[axis : axis + 1] = (parts[axis] if divides else None, None)
+    return lax.reshape(x, shape, out_sharding=sharding.update(spec=PartitionSpec(*parts)))
+
+
+def check_channels(x: Spec, channel_axis: int) -> int:
+    """`channel_axis` as a non-negative axis of `x`."""
+    checks.floating(x=x)
+    checks.min_rank(1, "one axis holds the channels", x=x)
+    return checks.one_axis(x, channel_axis, "channel_axis")
+
+
+def check_norm(x: Spec, axis: Axes, epsilon: float, **parameters: Spec) -> None:
+    checks.floating(x=x, **parameters)
+    checks.matches_axes(x, axis, **parameters)
+    checks.number(0, epsilon=epsilon)

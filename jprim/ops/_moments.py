@@ -1,0 +1,90 @@
+"""What the normalizations share: statistics that are accurate whatever the mean."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jprim.ops._common import along
+from jprim.rules.sharding import explicit_sharding
+
+
+class Moments(NamedTuple):
+    """A mean and a biased variance. The mean is `origin + offset`.
+
+    It is kept in two parts because rounding it would spoil `x - mean` far from 0. The origin is one
+    of the values, and no gradient flows through it.
+    """
+
+    origin: Any
+    offset: Any
+    variance: Any
+
+    @property
+    def mean(self) -> Array:
+        return self.origin + self.offset
+
+    def center(self, x: Array) -> Array:
+        return _distance(x, self.origin) - self.offset
+
+
+def measure(x: Array, axes: tuple[int, ...]) -> tuple[Array, Moments]:
+    """`x - mean` and the moments of `x`, with `axes` kept.
+
+    Sums are taken of the distances from the first element. Those are exact where the values are
+    close together, however large they are.
+    """
+    origin = _first(lax.stop_gradient(x), axes)
+    distance = _distance(x, origin)
+    offset = distance.mean(axes, keepdims=True)
+    centered = distance - offset
+    return centered, Moments(origin, offset, jnp.mean(centered * centered, axes, keepdims=True))
+
+
+def inverse_std(variance: Array, epsilon: float) -> Array:
+    return _rsqrt(variance + float(epsilon))
+
+
+def affine(
+    x: Array, scale: ArrayLike | None, bias: ArrayLike | None, axes: tuple[int, ...]
+) -> Array:
+    if scale is not None:
+        x = x * along(scale, x, axes)
+    if bias is not None:
+        x = x + along(bias, x, axes)
+    return x
+
+
+def _first(x: Array, axes: tuple[int, ...]) -> Array:
+    """The first element along `axes`, which are kept; 0 if there is none."""
+    sharding = explicit_sharding(x)
+    # A slice cannot be shorter than the number of its shards.
+    unsliced = [axis for axis in axes if x.shape[axis] == 0 or (sharding and sharding.spec[axis])]
+    for axis in axes:
+        if axis not in unsliced:
+            x = lax.slice_in_dim(x, 0, 1, axis=axis)
+    for axis in unsliced:
+        is_first = along(jnp.arange(x.shape[axis]) == 0, x, (axis,)) != 0
+        x = jnp.where(is_first, x, 0).sum(axis, keepdims=True)
+    return x
+
+
+@jax.custom_jvp
+def _distance(x: Array, origin: Array) -> Array:
+    # XLA may fuse whatever made x into a plain `x - origin` and skip its rounding, so that equal
+    # values come out apart. Taking the two sides of the origin separately forces the rounding.
+    return (jnp.maximum(x, origin) - origin) + (jnp.minimum(x, origin) - origin)
+
+
+_distance.defjvps(lambda tangent, *_: tangent, None)
+
+
+@jax.custom_jvp
+def _rsqrt(variance: Array) -> Array:
+    return lax.rsqrt(variance)
+
+
+# JAX's rule forms the cube first, which underflows float32 once the values spread by 1e13.
+_rsqrt.defjvps(lambda tangent, root, _: tangent * root * root * (-0.5 * root))
