@@ -1,5 +1,6 @@
 """What the normalizations share: statistics that are accurate whatever the mean."""
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -41,6 +42,15 @@ def measure(x: Array, axes: tuple[int, ...]) -> tuple[Array, Moments]:
     offset = distance.mean(axes, keepdims=True)
     centered = distance - offset
     return centered, Moments(origin, offset, jnp.mean(centered * centered, axes, keepdims=True))
+
+
+def pool(local: Moments, axis_name: Hashable) -> Moments:
+    """The moments of all devices' batches together. No step subtracts two large sums."""
+    origin = lax.pmax(lax.stop_gradient(local.origin), axis_name)
+    local_offset = _distance(local.origin, origin) + local.offset
+    offset = lax.pmean(local_offset, axis_name)
+    variance = lax.pmean(local.variance + lax.square(local_offset - offset), axis_name)
+    return Moments(origin, offset, variance)
 
 
 def inverse_std(variance: Array, epsilon: float) -> Array:

@@ -11,7 +11,7 @@ from jprim import checks, dtypes
 from jprim.checks import Spec
 from jprim.define import op
 from jprim.ops._common import Operand, along, other_axes
-from jprim.ops._moments import Moments, affine, inverse_std, measure
+from jprim.ops._moments import Moments, affine, inverse_std, measure, pool
 from jprim.ops.normalization import check_channels, check_norm
 
 # An op cannot hold a collective, so across devices "train" becomes "measure" and "normalize".
@@ -82,15 +82,6 @@ def _updated(mean: Array, variance: Array, batch: Moments, momentum: float) -> t
         return lax.stop_gradient(kept * old + (1 - kept) * dtypes.cast(new, old.dtype))
 
     return blend(mean, batch.mean), blend(variance, batch.variance)
-
-
-def _pooled(local: Moments, axis_name: Hashable) -> Moments:
-    """The moments of all devices' batches together. No step subtracts two large sums."""
-    origin = lax.pmax(lax.stop_gradient(local.origin), axis_name)
-    local_offset = (lax.stop_gradient(local.origin) - origin) + local.offset
-    offset = lax.pmean(local_offset, axis_name)
-    variance = lax.pmean(local.variance + lax.square(local_offset - offset), axis_name)
-    return Moments(origin, offset, variance)
 
 
 def _bound_names(axis_name: Any) -> tuple[Hashable, ...]:
@@ -167,7 +158,7 @@ def batch_norm(
     if axis_name is None:
         return _batch_norm(*operands, step="train", **options)
     names = _bound_names(axis_name)
-    batch = _pooled(_batch_norm(x, step="measure", **options), names)
+    batch = pool(_batch_norm(x, step="measure", **options), names)
     y = _batch_norm(*operands, batch, step="normalize", **options)
     return y, *_updated(_statistic(running_mean), _statistic(running_var), batch, momentum)
 

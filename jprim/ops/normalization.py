@@ -17,7 +17,6 @@ from jprim.ops._common import (
     Fold,
     Gradients,
     Names,
-    along,
     axes_behind_batch,
     other_axes,
     reduced_shape,
@@ -253,8 +252,8 @@ def _instance_norm_shape(
     checks.whole_number(0, batch_dims=batch_dims)
     if channel < batch_dims:
         raise ValueError(
-            f"batch_dims is {batch_dims}, but must be at most {channel}: the batch axes come before "
-            f"the channels, which are axis {channel_axis} of x's shape {x.shape}."
+            f"batch_dims is {batch_dims}, but must be at most {channel}: the batch axes come "
+            f"before the channels, which are axis {channel_axis} of x's shape {x.shape}."
         )
     check_norm(x, channel_axis, epsilon, **checks.present(scale=scale, bias=bias))
     return x

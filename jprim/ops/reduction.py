@@ -111,6 +111,10 @@ def equal_all(x: ArrayLike, y: ArrayLike) -> Array:
     >>> print(equal_all(jnp.ones(2), jnp.ones(2)), equal_all(jnp.ones(2), jnp.ones(1)))
     True False
     """
+    x, y = jnp.asarray(x), jnp.asarray(y)
+    if x.shape == y.shape and {x.dtype.kind, y.dtype.kind} == {"i", "u"}:
+        # Promotion can wrap a large unsigned value onto a negative one.
+        return jnp.all((x == y) & ((x < 0) == (y < 0)))
     return jnp.array_equal(x, y)
 
 
