@@ -1,0 +1,1 @@
+"""Calls with random options, which the oracles of several libraries share."""
