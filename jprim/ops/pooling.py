@@ -1,0 +1,357 @@
+"""Pooling."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
+
+from jprim import checks, dtypes
+from jprim.checks import Spec
+from jprim.define import Op, op
+from jprim.ops import _windows as windows
+from jprim.ops._common import Fold, Gradients, Names, Operand, along, floated
+from jprim.ops._windows import Padding, PerAxis, Slide
+from jprim.rules.sharding import explicit_sharding
+from jprim.shapes import Size
+
+P = ParamSpec("P")
+
+
+def _max_pool(rank: int) -> Callable[[Callable[P, Array]], Op[P, Array]]:
+    """Makes a max pool over `rank` spatial axes."""
+
+    def shape_rule(x: Spec, window: PerAxis, **options: Any) -> Spec:
+        checks.real(x=x)
+        return Spec(windows.output_shape(x, _slides(rank, x, window, **options)), x.dtype)
+
+    def backward(grad: Array, x: Array, window: PerAxis, needs: Names, **options: Any) -> Gradients:
+        slides = _slides(rank, x, window, **options)
+        if any(slide.stride < slide.span for slide in slides):
+            # One element can be the maximum of many windows, whose gradients are then summed.
+            x, grad = dtypes.widened(x), dtypes.widened(grad)
+        _, pullback = jax.vjp(lambda x: _window_maxima(x, slides), x)
+        return {"x": pullback(grad)[0]}
+
+    def define(body: Callable[P, Array]) -> Op[P, Array]:
+        pool = op(body, static="window", widen=False)
+        pool.def_shape(shape_rule)
+        pool.def_fold(functools.partial(_pool_fold, rank))
+        pool.def_backward(backward)
+        return pool
+
+    return define
+
+
+def _avg_pool(rank: int) -> Callable[[Callable[P, Array]], Op[P, Array]]:
+    """Makes an average pool over `rank` spatial axes."""
+
+    def shape_rule(x: Spec, window: PerAxis, *, count_include_pad: bool, **options: Any) -> Spec:
+        checks.numeric(x=x)
+        checks.flag(count_include_pad=count_include_pad)
+        slides = _slides(rank, x, window, **options)
+        return Spec(windows.output_shape(x, slides), dtypes.inexact_dtype(x.dtype))
+
+    def define(body: Callable[P, Array]) -> Op[P, Array]:
+        pool = op(body, static="window")
+        pool.def_shape(shape_rule)
+        pool.def_fold(functools.partial(_pool_fold, rank))
+        return pool
+
+    return define
+
+
+def _pool_fold(rank: int, mapped: Names, x: Spec, *_: Any, channel_axis: int, **__: Any) -> Fold:
+    return {"channel_axis": windows.layout_of(x, rank, channel_axis).channel_from_end}
+
+
+@_max_pool(rank=1)
+def max_pool1d(
+    x: ArrayLike,
+    window: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    channel_axis: int = -1,
+) -> Array:
+    """The maximum of each window of `x`, of shape [..., length, channels], as in `max_pool2d`.
+
+    >>> print(max_pool1d(jnp.array([[1], [5], [3]]), 2, ceil_mode=True)[:, 0])
+    [5 3]
+    """
+    slides = _slides(1, x, window, stride, padding, ceil_mode, channel_axis)
+    return _window_maxima(x, slides)
+
+
+@_max_pool(rank=2)
+def max_pool2d(
+    x: ArrayLike,
+    window: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    channel_axis: int = -1,
+) -> Array:
+    """The maximum of each window of the images `x`. Of equal maxima, the first gets the gradient.
+
+    Args:
+        x: [..., height, width, channels], or [batch, channels, height, width] with channels first.
+        window: The window's size: an int, or one for each spatial axis.
+        stride: The step between windows, likewise. None is `window`.
+        padding: As in `conv2d`, and less than `window`. It is never the maximum.
+        ceil_mode: Whether a last window that reaches past the padding is kept, as long as it starts
+            before the end of `x`. It makes no difference to "SAME".
+        channel_axis: As in `conv2d`.
+
+    >>> print(max_pool2d(jnp.arange(8).reshape(2, 4, 1), 2)[..., 0])
+    [[5 7]]
+    """
+    slides = _slides(2, x, window, stride, padding, ceil_mode, channel_axis)
+    return _window_maxima(x, slides)
+
+
+@_max_pool(rank=3)
+def max_pool3d(
+    x: ArrayLike,
+    window: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    channel_axis: int = -1,
+) -> Array:
+    """The maximum of each window of `x`, of shape [..., depth, height, width, channels].
+
+    The options are as in `max_pool2d`.
+
+    >>> print(max_pool3d(jnp.arange(8).reshape(2, 2, 2, 1), 2))
+    [[[[7]]]]
+    """
+    slides = _slides(3, x, window, stride, padding, ceil_mode, channel_axis)
+    return _window_maxima(x, slides)
+
+
+@_avg_pool(rank=1)
+def avg_pool1d(
+    x: ArrayLike,
+    window: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    channel_axis: int = -1,
+    count_include_pad: bool = False,
+) -> Array:
+    """The mean of each window of `x`, of shape [..., length, channels], as in `avg_pool2d`.
+
+    >>> print(avg_pool1d(jnp.array([[2], [4], [8]]), 2, padding=1)[:, 0])
+    [2. 6.]
+    """
+    slides = _slides(1, x, window, stride, padding, ceil_mode, channel_axis)
+    return _window_means(floated(x), slides, count_include_pad)
+
+
+@_avg_pool(rank=2)
+def avg_pool2d(
+    x: ArrayLike,
+    window: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    channel_axis: int = -1,
+    count_include_pad: bool = False,
+) -> Array:
+    """The mean of each window of the images `x`.
+
+    Args:
+        x: [..., height, width, channels], or [batch, channels, height, width] with channels first.
+            Integers give floats.
+        window: The window's size: an int, or one for each spatial axis.
+        stride: The step between windows, likewise. None is `window`.
+        padding: As in `conv2d`, and less than `window`.
+        ceil_mode: As in `max_pool2d`. What lies past the padding is never counted.
+        channel_axis: As in `conv2d`.
+        count_include_pad: Whether the padding counts as zeros, as it does by default in PyTorch.
+
+    >>> print(avg_pool2d(jnp.arange(8).reshape(2, 4, 1), 2)[..., 0])
+    [[2.5 4.5]]
+    """
+    slides = _slides(2, x, window, stride, padding, ceil_mode, channel_axis)
+    return _window_means(floated(x), slides, count_include_pad)
+
+
+@_avg_pool(rank=3)
+def avg_pool3d(
+    x: ArrayLike,
+    window: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    channel_axis: int = -1,
+    count_include_pad: bool = False,
+) -> Array:
+    """The mean of each window of `x`, of shape [..., depth, height, width, channels].
+
+    The options are as in `avg_pool2d`.
+
+    >>> print(avg_pool3d(jnp.arange(8).reshape(2, 2, 2, 1), 2))
+    [[[[3.5]]]]
+    """
+    slides = _slides(3, x, window, stride, padding, ceil_mode, channel_axis)
+    return _window_means(floated(x), slides, count_include_pad)
+
+
+def _slides(
+    rank: int,
+    x: Operand,
+    window: PerAxis,
+    stride: PerAxis | None,
+    padding: Padding,
+    ceil_mode: bool,
+    channel_axis: int,
+) -> list[Slide]:
+    """Checks the shape and the options against each other."""
+    checks.flag(ceil_mode=ceil_mode)
+    slides = windows.slides_of(
+        x,
+        windows.layout_of(x, rank, channel_axis),
+        windows.per_axis(rank, "window", window),
+        f"window is {window}",
+        stride=window if stride is None else stride,
+        padding=padding,
+        ceil_mode=ceil_mode,
+    )
+    if padding != "SAME" and any(max(s.before, s.after) >= s.span for s in slides):
+        raise ValueError(
+            f"padding is {padding}, but must be less than window, {window}, "
+            "so that no window lies wholly in it."
+        )
+    return slides
+
+
+def _window_maxima(x: Operand, slides: Sequence[Slide]) -> Array:
+    return _reduce_windows(x, slides, lax.max, _lowest(x.dtype))
+
+
+def _lowest(dtype: Any) -> Any:
+    if jnp.issubdtype(dtype, jnp.floating):
+        has_infinity = np.isinf(np.array(-np.inf).astype(dtype))
+        return -np.inf if has_infinity else jnp.finfo(dtype).min
+    return False if dtype == jnp.bool_ else jnp.iinfo(dtype).min
+
+
+def _window_means(x: Array, slides: Sequence[Slide], count_include_pad: bool) -> Array:
+    lengths = {slide.axis: _counted(slide, count_include_pad) for slide in slides}
+    return _divided(_reduce_windows(x, slides, lax.add, 0), lengths)
+
+
+def _counted(slide: Slide, count_include_pad: bool) -> Any:
+    """How many elements each window averages along one axis, or one number for all."""
+    if slide.overhang == 0 and (count_include_pad or slide.before == slide.after == 0):
+        return slide.span
+    first, end = slide.before, slide.before + slide.size
+    if count_include_pad:
+        first, end = 0, end + slide.after
+    starts = jnp.arange(slide.positions) * slide.stride
+    return jnp.minimum(starts + slide.span, end) - jnp.maximum(starts, first)
+
+
+def _divided(sums: Array, lengths: dict[int, Any]) -> Array:
+    """`sums` over the sizes of their windows, whose `lengths` along each axis are given."""
+
+    def factor(axis: int, length: Any) -> Array:
+        length = jnp.asarray(length)
+        return along(length, sums, [axis] * length.ndim)
+
+    return sums / math.prod(factor(axis, length) for axis, length in lengths.items())
+
+
+def _reduce_windows(
+    x: Array, slides: Sequence[Slide], combine: Callable[[Any, Any], Array], identity: Any
+) -> Array:
+    filled = windows.exactly_filled(slides)
+    spans, strides, padding = [1] * x.ndim, [1] * x.ndim, [(0, 0)] * x.ndim
+    for slide in filled:
+        spans[slide.axis], strides[slide.axis] = slide.span, slide.stride
+        padding[slide.axis] = (slide.before, slide.after + slide.overhang)
+    x = windows.refit_input(x, slides, filled, identity)
+    y = lax.reduce_window(x, np.array(identity, x.dtype), combine, spans, strides, padding)
+    return windows.refit_output(y, filled, slides)
+
+
+@op(static="output_size")
+def adaptive_avg_pool2d(
+    x: ArrayLike, output_size: int | Sequence[int | None], *, channel_axis: int = -1
+) -> Array:
+    """Averages the images `x` down, or repeats them up, to a given height and width.
+
+    Along an axis of `size` elements, output `i` of `n` is the mean of those from
+    `floor(i * size / n)` up to `ceil((i + 1) * size / n)`.
+
+    Args:
+        x: [..., height, width, channels], or [batch, channels, height, width] with channels first.
+            Integers give floats.
+        output_size: An int, or one for each spatial axis. None leaves an axis as it is.
+        channel_axis: As in `conv2d`.
+
+    >>> print(adaptive_avg_pool2d(jnp.arange(6).reshape(2, 3, 1), (1, 2))[..., 0])
+    [[2. 3.]]
+    """
+    x = floated(x)
+    counts, lengths = _bin_counts(x, output_size, channel_axis), {}
+    # Last axis first, so that a split moves none that is still to come.
+    for axis in reversed(counts):
+        x, lengths[axis] = _binned(x, axis, counts[axis])
+    return _divided(x.sum([axis + 1 + splits for splits, axis in enumerate(counts)]), lengths)
+
+
+@adaptive_avg_pool2d.def_shape
+def _adaptive_avg_pool2d_shape(x: Spec, output_size: Any, *, channel_axis: int) -> Spec:
+    checks.numeric(x=x)
+    counts = _bin_counts(x, output_size, channel_axis)
+    shape = [counts.get(axis, size) for axis, size in enumerate(x.shape)]
+    return Spec(shape, dtypes.inexact_dtype(x.dtype))
+
+
+adaptive_avg_pool2d.def_fold(functools.partial(_pool_fold, 2))
+
+
+def _bin_counts(x: Array | Spec, output_size: Any, channel_axis: int) -> dict[int, int]:
+    """The new size of each axis that is pooled."""
+    spatial = windows.layout_of(x, 2, channel_axis).spatial
+    counts = windows.per_axis(2, "output_size", output_size, or_none=True)
+    return {axis: n for axis, n in zip(spatial, counts, strict=True) if n is not None}
+
+
+def _binned(x: Array, axis: int, count: int) -> tuple[Array, Any]:
+    """`x` with `axis` split into `count` bins by their elements, and the lengths of the bins.
+
+    Short bins are filled with zeros. A product with a matrix of weights would spread one NaN or
+    infinity to every bin, and differences of a running sum would cancel.
+    """
+    size: Size = x.shape[axis]
+    if size % count == 0:
+        return x.reshape(*x.shape[:axis], count, size // count, *x.shape[axis + 1 :]), size // count
+
+    # NumPy has 64 bits for the product of two sizes, whatever JAX is set to.
+    xp: Any = jnp if windows.is_symbolic(size) else np
+    edges = xp.arange(count + 1) * size
+    starts, ends = edges[:-1] // count, -(-edges[1:] // count)
+    longest = size // count + 2 if windows.is_symbolic(size) else (ends - starts).max()
+    indices = starts[:, None] + xp.arange(longest)[None]
+    indices = xp.where(indices < ends[:, None], indices, size)
+    if sharding := explicit_sharding(x):
+        spec = tuple(sharding.spec)
+        sharding = sharding.update(spec=PartitionSpec(*spec[:axis], None, None, *spec[axis + 1 :]))
+    selected = x.at[(slice(None),) * axis + (indices,)]
+    return selected.get(mode="fill", fill_value=0, out_sharding=sharding), ends - starts
