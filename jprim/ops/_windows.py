@@ -119,7 +119,7 @@ def slides_of(
                 overhang = max(min(step - 1, span - 1 - after), 0)
             padded = size + before + after
             positions = jax.core.max_dim((padded + overhang - span) // step + 1, 0)
-            if positions == 0:
+            if jax.core.max_dim(padded + overhang - span + 1, 0) == 0:
                 raise ValueError(
                     f"{described} and spans {span} along axis {axis}, but x of shape {x.shape} has "
                     f"only {padded} there with its padding: add padding, or use a smaller one."

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
-from jprim import checks, dtypes
+from jprim import _compat, checks, dtypes
 from jprim.checks import Spec
 from jprim.define import Op, op
 from jprim.ops import _windows as windows
@@ -245,17 +245,32 @@ def _input_gradient(plan: _Plan, grad: Array, x: Array, kernel: Array, precision
 def _kernel_gradient(plan: _Plan, grad: Array, x: Array, kernel: Array, precision: Any) -> Array:
     """`grad` slid over `x`, with the batch as the channels that are summed."""
     data, weights, _ = ((second, first, *rest) for first, second, *rest in plan.axes)
+    sharding = explicit_sharding(kernel)
+    if sharding is None and explicit_sharding(grad):
+        # A kernel that was never placed on the mesh is replicated.
+        sharding = PartitionSpec()
+    x, grouping = _merge_batch(x, plan.layout), {"batch_group_count": plan.groups}
+    if plan.groups > 1 and _compat.BATCH_GROUPS_MAY_SUM_REPLICAS and _may_be_partly_replicated(x):
+        # The same sums, at the price of gathering the batch.
+        x = jax.sharding.reshard(x, PartitionSpec()) if explicit_sharding(x) else x
+        x = _move_groups(x, plan.groups, plan.axes.lhs_spec[1], 0)
+        grouping = {"feature_group_count": plan.groups}
     return _correlate(
-        _merge_batch(x, plan.layout),
+        x,
         grad,
         lax.ConvDimensionNumbers(data, data, weights),
         padding=[(slide.before, _past_the_end(slide)) for slide in plan.slides],
         window_strides=[slide.dilation for slide in plan.slides],
         rhs_dilation=[slide.stride for slide in plan.slides],
-        batch_group_count=plan.groups,
         precision=precision,
-        out_sharding=explicit_sharding(kernel),
+        out_sharding=sharding,
+        **grouping,
     )
+
+
+def _may_be_partly_replicated(x: Array) -> bool:
+    mesh = jax.typeof(x).sharding.mesh
+    return sum(size > 1 for name, size in mesh.shape.items() if name not in mesh.manual_axes) > 1
 
 
 def _past_the_end(slide: Slide) -> Size:
@@ -263,11 +278,11 @@ def _past_the_end(slide: Slide) -> Size:
     return slide.reach - slide.before - slide.size
 
 
-def _move_groups(kernel: Array, groups: int, source: int, target: int) -> Array:
-    """`kernel` with its groups side by side along `target`, and no longer along `source`."""
-    shape = list(kernel.shape)
+def _move_groups(x: Array, groups: int, source: int, target: int) -> Array:
+    """`x` with its groups side by side along `target`, and no longer along `source`."""
+    shape = list(x.shape)
     shape[source] //= groups
-    split = kernel.reshape(*shape[:source], groups, *shape[source:])
+    split = x.reshape(*shape[:source], groups, *shape[source:])
     shape[target] *= groups
     return jnp.moveaxis(split, source, target).reshape(shape)
 

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jprim import checks, dtypes
+from jprim import _compat, checks, dtypes
 from jprim.checks import Spec
 from jprim.define import Op, op
 from jprim.ops import _windows as windows
@@ -240,7 +240,12 @@ def _slides(
 
 
 def _window_maxima(x: Operand, slides: Sequence[Slide]) -> Array:
-    return _reduce_windows(x, slides, lax.max, _lowest(x.dtype))
+    maxima = _reduce_windows(x, slides, lax.max, _lowest(x.dtype))
+    if _compat.MAXIMUM_MAY_SKIP_NAN and dtypes.is_inexact(x.dtype):
+        has_nan = _reduce_windows(jnp.isnan(x), slides, lax.max, False)
+        # Subtracted, not selected, so that the gradient is the same on every version.
+        maxima = maxima - jnp.where(has_nan, np.array(np.nan, x.dtype), np.array(0, x.dtype))
+    return maxima
 
 
 def _lowest(dtype: Any) -> Any:
