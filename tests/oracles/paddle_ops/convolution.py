@@ -1,0 +1,21 @@
+import functools
+
+import paddle
+import paddle.nn.functional as F
+
+from tests.oracles import windows
+from tests.oracles.compare import Oracle
+
+
+def conv(rank):
+    def convolve(x, kernel, bias, strides, pairs, gaps, groups):
+        # Written out, because Paddle's "SAME" would drop the dilation.
+        padding = [n for pair in pairs for n in pair]
+        return getattr(F, f"conv{rank}d")(x, kernel, bias, strides, padding, gaps, groups)
+
+    return Oracle(
+        windows.conv_by(paddle, rank, convolve), functools.partial(windows.random_conv, rank)
+    )
+
+
+ORACLES = {f"conv{rank}d": conv(rank) for rank in (1, 2, 3)}
