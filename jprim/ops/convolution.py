@@ -245,11 +245,12 @@ def _input_gradient(plan: _Plan, grad: Array, x: Array, kernel: Array, precision
 def _kernel_gradient(plan: _Plan, grad: Array, x: Array, kernel: Array, precision: Any) -> Array:
     """`grad` slid over `x`, with the batch as the channels that are summed."""
     data, weights, _ = ((second, first, *rest) for first, second, *rest in plan.axes)
-    sharding = explicit_sharding(kernel)
+    sharding: Any = explicit_sharding(kernel)
     if sharding is None and explicit_sharding(grad):
         # A kernel that was never placed on the mesh is replicated.
         sharding = PartitionSpec()
-    x, grouping = _merge_batch(x, plan.layout), {"batch_group_count": plan.groups}
+    x = _merge_batch(x, plan.layout)
+    grouping: dict[str, Any] = {"batch_group_count": plan.groups}
     if plan.groups > 1 and _compat.BATCH_GROUPS_MAY_SUM_REPLICAS and _may_be_partly_replicated(x):
         # The same sums, at the price of gathering the batch.
         x = jax.sharding.reshard(x, PartitionSpec()) if explicit_sharding(x) else x
