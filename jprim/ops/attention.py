@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jprim import checks, dtypes
 from jprim.checks import Spec
 from jprim.define import op
-from jprim.ops._common import Fold, Gradients, Names, Operand
+from jprim.ops._common import Fold, Gradients, Names, Operand, masked
 from jprim.ops._products import check_precision, contract, summed_to
 from jprim.ops.dropout import Rate, _dropout, _rate
 from jprim.ops.softmax import softmax
@@ -140,9 +140,9 @@ def _attention_backward(
     weights, pullback = jax.vjp(
         lambda logits: _weights(logits, value, bias, allowed, dropout_rate, dropout_key), logits
     )
+    (grad_logits,) = pullback(masked(_pair(grad, value, precision), allowed, 0))
     if allowed is not None:
-        query, key, value = _finite(query), _finite(key), _finite(value)
-    (grad_logits,) = pullback(_pair(grad, value, precision))
+        query, key = _finite(query), _finite(key)
     toward_keys = _sum_over_keys(grad_logits, key, query, precision)
     gradients = {
         "query": toward_keys * factor,
@@ -210,6 +210,8 @@ def dot_product_attention(
 
 def _dropout_rate(rate: Any) -> Rate | None:
     """The rate as an operand, or None if it is known to be 0."""
+    if isinstance(rate, Array) and dtypes.is_key(rate.dtype):
+        raise TypeError("dropout_rate is a PRNG key, but must be a number: pass it as dropout_key.")
     is_readable = checks.is_on_host(rate) and np.ndim(rate) == 0
     if is_readable or checks.rank_of(rate) is None:
         checks.number(0, 1, dropout_rate=np.asarray(rate).item() if is_readable else rate)
@@ -236,7 +238,7 @@ def _allowed(
     if bias is not None:
         masks.append(dtypes.cast(bias, logits.dtype) != -jnp.inf)
     if is_causal:
-        masks.append(jnp.tri(*logits.shape[-2:], dtype=bool))
+        masks.append(jnp.tri(logits.shape[-2], logits.shape[-1], dtype=bool))
     aligned = [_like_logits(x, logits) for x in masks]
     return functools.reduce(jnp.logical_and, aligned) if aligned else None
 

@@ -4,7 +4,6 @@ Each product has a backward rule, because autodiff would widen the cotangent of 
 product and miss the matrix units.
 """
 
-import string
 from typing import Any, NamedTuple
 
 import jax
@@ -39,6 +38,9 @@ class _Product(NamedTuple):
 
     def gradients(self, grad: Array, a: Array, b: Array, precision: Any) -> tuple[Array, Array]:
         sizes = dict(zip(self.out, grad.shape, strict=True))
+        if not dtypes.is_half(grad.dtype):
+            # 8-bit floats are never promoted implicitly.
+            a, b = dtypes.widened(a), dtypes.widened(b)
 
         def gradient(x: Array, product: _Product, left: Array, right: Array) -> Array:
             # The product itself sums along the axes that x was broadcast along.
@@ -57,7 +59,7 @@ class _Product(NamedTuple):
 
 def _batch_letters(count: int) -> str:
     """Subscripts for batch axes, which line up from the last as in broadcasting."""
-    return string.ascii_uppercase[: max(count, 0)][::-1]
+    return "".join(chr(ord("A") + axis) for axis in reversed(range(count)))
 
 
 def _matrix_product(a: Array, b: Array) -> _Product:
