@@ -1,0 +1,27 @@
+import torch
+import torch.nn.functional as F
+
+from tests.oracles import product_samples
+from tests.oracles.compare import Inexpressible, Oracle
+
+
+def attention(query, key, value, bias=None, mask=None, *, scale=None, is_causal=False, **dropout):
+    if dropout or torch.is_tensor(scale):
+        raise Inexpressible("PyTorch draws its own dropout mask, and takes scale as a number")
+    query, key, value = (x.transpose(-3, -2) for x in (query, key, value))
+    if bias is not None or mask is not None:
+        # PyTorch takes only one of a bias, a mask and is_causal.
+        allowed = torch.ones(*query.shape[:-1], key.shape[-2], dtype=torch.bool)
+        allowed = (allowed.tril() if is_causal else allowed) & (True if mask is None else mask)
+        mask, is_causal = allowed if bias is None else bias.where(allowed, -torch.inf), False
+    options = {"is_causal": is_causal, "scale": scale, "enable_gqa": True}
+    y = F.scaled_dot_product_attention(query, key, value, mask, **options)
+    if mask is not None:
+        # A query with every key masked is zeros in PyTorch, and unmasked equal logits in jprim.
+        average = F.scaled_dot_product_attention(0 * query, key, value, enable_gqa=True)
+        y = y.where(allowed.any(-1, keepdim=True), average)
+    return y.transpose(-3, -2)
+
+
+ORACLES = {"dot_product_attention": Oracle(attention, product_samples.attention)}
+ABSENT = {"rope": "torch.nn has no rotary embedding; test_llama.py holds it to Hugging Face's"}
