@@ -12,7 +12,6 @@ import numpy as np
 from tests import cases, harness
 from tests.cases.records import MIN_SPATIAL, SIZES, SPATIAL
 
-RANDOM_SAMPLES = 6
 # Paddle keeps some options in float32, even for float64 data.
 TOLERANCE = 1e-6
 
@@ -30,24 +29,30 @@ class Oracle:
         random_sample: From a NumPy generator to a Sample with random options. These are checked
             as well as the samples of the op's case record.
         no_gradient: The positions of the arrays that the library does not differentiate.
+        draws: How many random samples are checked.
     """
 
     fn: Callable
     random_sample: Callable | None = None
     no_gradient: tuple[int, ...] = ()
+    draws: int = 6
 
 
 def gather(package, attribute):
     """Merges one dict from each module of a package."""
     modules = (f"{package.__name__}.{m.name}" for m in pkgutil.iter_modules(package.__path__))
-    dicts = [getattr(importlib.import_module(name), attribute, {}) for name in modules]
-    return {key: value for entries in dicts for key, value in entries.items()}
+    merged = {}
+    for name in modules:
+        entries = getattr(importlib.import_module(name), attribute, {})
+        assert not merged.keys() & entries.keys(), f"{name} repeats a key of {attribute}"
+        merged |= entries
+    return merged
 
 
 def check(name, oracle, evaluate):
     """`evaluate(fn, arrays, positions, case)` gives the library's outputs and score gradients."""
     case, rng = cases.ALL[name], np.random.default_rng(zlib.crc32(name.encode()))
-    extra = [oracle.random_sample(rng) for _ in range(RANDOM_SAMPLES) if oracle.random_sample]
+    extra = [oracle.random_sample(rng) for _ in range(oracle.draws) if oracle.random_sample]
     compared = 0
     for sample in [*case.samples, *extra]:
         sizes = {s: int(rng.integers(MIN_SPATIAL if s in SPATIAL else 2, 9)) for s in SIZES}
@@ -68,9 +73,19 @@ def check(name, oracle, evaluate):
             return harness.flat(case, sample)(*operands), gradients
 
         with jax.enable_x64():
-            harness.assert_close(jax.jit(ours)(*arrays), theirs, floor=TOLERANCE)
+            results = jax.jit(ours)(*arrays)
+            try:
+                harness.assert_close(results, theirs, floor=TOLERANCE)
+            except AssertionError as error:
+                error.add_note(f"The call: {described(sample, arrays)}")
+                raise
         compared += 1
     assert compared, "the oracle could express none of the samples"
+
+
+def described(sample, arrays):
+    types = (f"{x.dtype}{list(x.shape)}" for x in arrays)
+    return sample.bind(lambda *args, **kwargs: f"{args} {kwargs}")(*types)
 
 
 def outputs_and_gradients(fn, tensors, positions, case, *, to_numpy, to_tensor, differentiate):

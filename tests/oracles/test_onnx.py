@@ -1,6 +1,7 @@
 """The node tests that the onnx package generates, for the operators that jprim can compute."""
 
 import fnmatch
+import inspect
 import warnings
 
 import jax
@@ -12,6 +13,7 @@ from onnx.backend.test.case.node import collect_testcases
 from tests.oracles import compare, onnx_ops
 
 # By operator: a function from its inputs (None where absent) and attributes to its outputs.
+# One with a parameter `output_count` is told how many outputs the node has.
 NODES = compare.gather(onnx_ops, "NODES")
 # From a pattern of test names to the ONNX feature that jprim does not offer.
 NOT_OFFERED = compare.gather(onnx_ops, "NOT_OFFERED")
@@ -41,6 +43,8 @@ def test_node(name):
     test = RELEVANT[name]
     (node,) = test.model.graph.node
     attributes = {attribute.name: attribute_value(attribute) for attribute in node.attribute}
+    if "output_count" in inspect.signature(NODES[node.op_type]).parameters:
+        attributes["output_count"] = len(node.output)
     for inputs, outputs in test.data_sets:
         given = dict(zip((i.name for i in test.model.graph.input), inputs, strict=True))
         operands = [np.asarray(as_array(given[i])) if i else None for i in node.input]
