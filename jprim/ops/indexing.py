@@ -207,6 +207,9 @@ def one_hot(
     """
     checks.flag(strict=strict)
     largest = np.iinfo(np.int32).max
+    if checks.rank_of(num_classes) == 0 and not isinstance(num_classes, jax.core.Tracer):
+        checks.integer(num_classes=Spec((), jax.typeof(num_classes).dtype))
+        num_classes = np.asarray(num_classes).item()
     if not jax.export.is_symbolic_dim(num_classes):
         checks.whole_number(0, largest, num_classes=num_classes)
         num_classes = int(num_classes)

@@ -52,9 +52,9 @@ def _flatten_fold(mapped: Names, x: Spec, *, start_axis: int, stop_axis: int) ->
 
 
 def _merged_axes(x: Array | Spec, start_axis: int, stop_axis: int) -> slice:
-    vector_or_more = Spec(x.shape or (1,), x.dtype)
-    start = checks.one_axis(vector_or_more, start_axis, "start_axis")
-    stop = checks.one_axis(vector_or_more, stop_axis, "stop_axis")
+    checks.whole_number(start_axis=start_axis, stop_axis=stop_axis)
+    (start,) = checks.axes(x, start_axis, "start_axis") or (0,)
+    (stop,) = checks.axes(x, stop_axis, "stop_axis") or (0,)
     if stop < start:
         raise ValueError(
             f"stop_axis is {stop_axis}, which comes before start_axis, {start_axis}, "
