@@ -1,5 +1,6 @@
 import paddle.nn.functional as F
 
+from tests.oracles import random_calls
 from tests.oracles.compare import Inexpressible, Oracle
 
 
@@ -9,7 +10,7 @@ def along_one_axis(fn):
             raise Inexpressible("Paddle takes one axis and no mask")
         return fn(x, axis)
 
-    return Oracle(oracle)
+    return Oracle(oracle, random_calls.softmax)
 
 
 ORACLES = {"softmax": along_one_axis(F.softmax), "log_softmax": along_one_axis(F.log_softmax)}
