@@ -17,8 +17,18 @@ LABELS = np.arange(SHAPE[0]) % SHAPE[1]
 ONES = np.ones(SHAPE[1], np.float32)
 
 IN_JAX_NN = [
-    "relu", "relu6", "leaky_relu", "elu", "sigmoid", "hard_sigmoid", "hard_swish", "silu", "soft_sign",
-    "gelu", "softmax", "log_softmax",
+    "relu",
+    "relu6",
+    "leaky_relu",
+    "elu",
+    "sigmoid",
+    "hard_sigmoid",
+    "hard_swish",
+    "silu",
+    "soft_sign",
+    "gelu",
+    "softmax",
+    "log_softmax",
 ]
 
 
@@ -30,7 +40,10 @@ PAIRS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
     **{name: (getattr(jprim, name), getattr(jax.nn, name)) for name in IN_JAX_NN},
     "gelu, exact": (lambda x: jprim.gelu(x, False), lambda x: jax.nn.gelu(x, False)),
     "layer_norm": (jprim.layer_norm, jax.nn.standardize),
-    "rms_norm": (jprim.rms_norm, lambda x: x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-5)),
+    "rms_norm": (
+        jprim.rms_norm,
+        lambda x: x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-5),
+    ),
     "batch_norm": (
         lambda x: jprim.batch_norm(x, ONES, ONES, training=True)[0],
         functools.partial(jax.nn.standardize, axis=0),
@@ -40,7 +53,10 @@ PAIRS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
         _plain_group_norm,
     ),
     "p_norm": (lambda x: jprim.p_norm(x, 2.0, -1), lambda x: jnp.linalg.norm(x, axis=-1)),
-    "cross_entropy": (lambda x: jprim.cross_entropy(x, LABELS), lambda x: plain.cross_entropy(x, LABELS)),
+    "cross_entropy": (
+        lambda x: jprim.cross_entropy(x, LABELS),
+        lambda x: plain.cross_entropy(x, LABELS),
+    ),
 }
 
 
@@ -60,7 +76,9 @@ def _rows(rounds: int) -> Iterator[list[str]]:
         row = [name]
         for calls in (forward, both):
             timing.check_agreement(name, *(call() for call in calls))
-            ours, theirs = timing.race(dict(zip(("jprim", "jax"), calls, strict=True)), rounds).values()
+            ours, theirs = timing.race(
+                dict(zip(("jprim", "jax"), calls, strict=True)), rounds
+            ).values()
             row.append(timing.ratio(theirs, ours))
         yield row
 

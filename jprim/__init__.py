@@ -4,14 +4,47 @@ from jprim import shapes
 from jprim.core import list_ops
 from jprim.define import Op, op
 from jprim.kernels.cpu import load_kernels
-from jprim.ops.activation import gelu
+from jprim.ops.activation import (
+    elu,
+    gelu,
+    hard_sigmoid,
+    hard_swish,
+    leaky_relu,
+    relu,
+    relu6,
+    sigmoid,
+    silu,
+    soft_sign,
+    swiglu,
+)
 from jprim.ops.arithmetic import add, add_n, divide, multiply, rsqrt, sqrt, subtract
+from jprim.ops.attention import dot_product_attention, rope
+from jprim.ops.batch_norm import batch_norm
+from jprim.ops.convolution import conv1d, conv2d, conv3d
 from jprim.ops.dropout import dropout
-from jprim.ops.indexing import embedding
-from jprim.ops.linear_algebra import linear
+from jprim.ops.elementwise import clip, heaviside, lerp, masked_fill, reciprocal, square
+from jprim.ops.indexing import embedding, index_sample, index_select, one_hot
+from jprim.ops.layout import flatten, squeeze, stack, unsqueeze, unstack
+from jprim.ops.linear_algebra import addmm, cross, linear, matmul, vecdot
 from jprim.ops.loss import cross_entropy
-from jprim.ops.normalization import layer_norm
-from jprim.ops.reduction import mean
+from jprim.ops.normalization import group_norm, instance_norm, layer_norm, rms_norm
+from jprim.ops.pointwise_loss import (
+    bce_loss,
+    huber_loss,
+    kl_div,
+    log_loss,
+    sigmoid_cross_entropy_with_logits,
+)
+from jprim.ops.pooling import (
+    adaptive_avg_pool2d,
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
+)
+from jprim.ops.reduction import any, equal_all, mean, p_norm, squared_l2_norm
 from jprim.ops.softmax import log_softmax, softmax
 from jprim.passes.decompose import decompose
 from jprim.passes.explain import explain
@@ -21,27 +54,80 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Op",
+    "adaptive_avg_pool2d",
     "add",
     "add_n",
+    "addmm",
+    "any",
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
+    "batch_norm",
+    "bce_loss",
+    "clip",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "cross",
     "cross_entropy",
     "decompose",
     "divide",
+    "dot_product_attention",
     "dropout",
+    "elu",
     "embedding",
+    "equal_all",
     "explain",
+    "flatten",
     "gelu",
+    "group_norm",
+    "hard_sigmoid",
+    "hard_swish",
+    "heaviside",
+    "huber_loss",
     "implementation",
+    "index_sample",
+    "index_select",
+    "instance_norm",
+    "kl_div",
     "layer_norm",
+    "leaky_relu",
+    "lerp",
     "linear",
     "list_ops",
     "load_kernels",
+    "log_loss",
     "log_softmax",
+    "masked_fill",
+    "matmul",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
     "mean",
     "multiply",
+    "one_hot",
     "op",
+    "p_norm",
+    "reciprocal",
+    "relu",
+    "relu6",
+    "rms_norm",
+    "rope",
     "rsqrt",
     "shapes",
+    "sigmoid",
+    "sigmoid_cross_entropy_with_logits",
+    "silu",
+    "soft_sign",
     "softmax",
     "sqrt",
+    "square",
+    "squared_l2_norm",
+    "squeeze",
+    "stack",
     "subtract",
+    "swiglu",
+    "unsqueeze",
+    "unstack",
+    "vecdot",
 ]

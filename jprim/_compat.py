@@ -20,6 +20,11 @@ Inconclusive = jex.InconclusiveDimensionOperation
 # From JAX 0.12, `inline=True` leaves a nested jit in the jaxpr.
 INLINE: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
 
+# On the CPU, JAX 0.10.2 skips NaN when it takes the maximum over a large array or its windows.
+MAXIMUM_MAY_SKIP_NAN = jax.__version_info__ < (0, 12, 1)
+# JAX 0.10.2 sums a convolution with `batch_group_count` over its replicas as well as its shards.
+BATCH_GROUPS_MAY_SUM_REPLICAS = jax.__version_info__ < (0, 12, 1)
+
 # Primitives that only wrap a jaxpr, with the parameter that holds it.
 WRAPPERS = {
     "jit": "jaxpr",

@@ -29,7 +29,8 @@ class Arguments:
         self.operand_names = operand_names
         self.tree = tree
         self.options = options
-        self._key = (tree, *((value, type(value), repr(value)) for value in options.values()))
+        # The value comes last, because comparing a NumPy integer with a tuple gives an array.
+        self._key = (tree, *((type(value), repr(value), value) for value in options.values()))
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -88,7 +89,8 @@ class Arguments:
 def unwrapped(x: Any) -> Any:
     """The array inside a wrapper such as `nnx.Param`, or else `x` itself."""
     is_wrapper = not isinstance(x, _ARRAY_TYPES) and hasattr(x, "__jax_array__")
-    return jnp.asarray(x) if is_wrapper else x
+    # A symbolic size has that method too, but may be meant as an option.
+    return jnp.asarray(x) if is_wrapper and not jax.export.is_symbolic_dim(x) else x
 
 
 def _is_sparse(x: Any) -> bool:
@@ -105,7 +107,7 @@ def _has_jax_dtype(x: Any) -> bool:
 
 
 def _as_array(name: str, x: Any) -> Any:
-    x = unwrapped(x)
+    x = jnp.asarray(x) if jax.export.is_symbolic_dim(x) else unwrapped(x)
     if not isinstance(x, _ARRAY_TYPES):
         if _is_sparse(x):
             raise TypeError(f"{name} is a sparse {type(x).__name__}: pass {name}.todense().")

@@ -9,7 +9,6 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jprim import shapes
 
@@ -163,7 +162,9 @@ def host_indices(size: Any, what: str, *, ignored: int | None = None, **operands
             continue
         values = np.asarray(indices)
         bad = values < 0
-        if not jax.export.is_symbolic_dim(size):
+        if jax.export.is_symbolic_dim(size):
+            bad |= values > np.iinfo(jax.dtypes.canonicalize_dtype(np.int64)).max
+        else:
             bad |= values >= size
         if ignored is not None:
             bad &= values != ignored
@@ -250,45 +251,13 @@ def position(size: Any, **options: Any) -> None:
 def number_dtype(**options: Any) -> None:
     for name, value in options.items():
         try:
-            is_number = jnp.issubdtype(jnp.dtype(value), jnp.number)
-        except TypeError:
+            is_number = jnp.issubdtype(jax.typeof(np.zeros((), value)).dtype, jnp.number)
+        except (TypeError, ValueError):
             is_number = False
         if not is_number:
             raise TypeError(
                 f"{name} is {value!r}, but must be a numeric dtype such as jnp.float32."
             )
-
-
-def product_options(precision: Any = None, out_sharding: Any = None) -> None:
-    """The options that are handed on to `lax.dot_general` and its kin."""
-    parts = precision if isinstance(precision, tuple) and len(precision) == 2 else (precision,)
-    algorithms = (lax.DotAlgorithm, lax.DotAlgorithmPreset)
-    is_algorithm = (
-        isinstance(precision, algorithms) or precision in lax.DotAlgorithmPreset.__members__
-    )
-    if not (precision is None or is_algorithm or all(map(_is_precision, parts))):
-        raise ValueError(
-            f"precision is {precision!r}, but must be None, a jax.lax.Precision, "
-            'or a name such as "highest".'
-        )
-    if not isinstance(out_sharding, (type(None), jax.NamedSharding, jax.P)):
-        raise ValueError(
-            f"out_sharding is {out_sharding!r}, but must be None, a PartitionSpec or a NamedSharding."
-        )
-
-
-def _is_precision(value: Any) -> bool:
-    names = (
-        "default",
-        "high",
-        "highest",
-        "fastest",
-        "bfloat16",
-        "bfloat16_3x",
-        "tensorfloat32",
-        "float32",
-    )
-    return isinstance(value, lax.Precision) or value in names
 
 
 def flag(**options: Any) -> None:

@@ -59,6 +59,10 @@ def _equation_flops(equation: Equation) -> Any:
         (contracted, _), _ = equation.params["dimension_numbers"]
         depth = math.prod(equation.invars[0].aval.shape[axis] for axis in contracted)
         return 2 * depth * equation.outvars[0].aval.size
+    if name == "conv_general_dilated":
+        _, *summed = equation.params["dimension_numbers"].rhs_spec
+        depth = math.prod(equation.invars[1].aval.shape[axis] for axis in summed)
+        return 2 * depth * equation.outvars[0].aval.size
     if name.startswith("scatter"):
         return equation.invars[-1].aval.size
     if name.startswith("reduce_"):

@@ -53,7 +53,9 @@ def test_node(name):
         assert len(results) >= len(outputs)
         for result, wanted in zip(results, map(as_array, outputs), strict=False):
             assert (result.shape, result.dtype) == (wanted.shape, wanted.dtype)
-            np.testing.assert_allclose(np.float64(result), np.float64(wanted), test.rtol, test.atol)
+            # ONNX's own runner allows bfloat16 two units in the last place.
+            rtol = max(test.rtol, 2**-6) if wanted.dtype.name == "bfloat16" else test.rtol
+            np.testing.assert_allclose(np.float64(result), np.float64(wanted), rtol, test.atol)
 
 
 def test_the_lists_are_current():
