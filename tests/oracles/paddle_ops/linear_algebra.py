@@ -6,8 +6,9 @@ from tests.oracles.compare import Inexpressible, Oracle
 
 
 def matmul(a, b, *, precision=None):
-    if a.ndim > b.ndim > 2 and a.shape[-2] == 1:
-        raise Inexpressible("Paddle's gradient raises for single rows whose batches broadcast")
+    if min(a.ndim, b.ndim) > 2:
+        # Paddle's gradient raises for batches of different ranks.
+        a, b = (x.reshape([1] * (max(a.ndim, b.ndim) - x.ndim) + list(x.shape)) for x in (a, b))
     is_one_batch = a.ndim == b.ndim == 3 and a.shape[0] == b.shape[0]
     return (paddle.bmm if is_one_batch else paddle.matmul)(a, b)
 
