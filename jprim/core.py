@@ -39,6 +39,7 @@ class Definition:
     register_rules: Callable[[Primitive], None]
     body: Hook | None = None
     widen: bool = True
+    linear: tuple[str, ...] = ()
     parent: "Definition | None" = None
     shape_rule: Hook | None = None
     backward: Backward | None = None

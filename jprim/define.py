@@ -52,6 +52,8 @@ class _Binder:
         keyword_only = (name for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY)
         self.option_names = frozenset((*static, *keyword_only))
         self.operand_names = tuple(name for name in parameters if name not in self.option_names)
+        for name in definition.linear:
+            checks.one_of(self.operand_names, **{"a name in linear": name})
         self.forget_traces()
 
     def forget_traces(self) -> None:
@@ -68,7 +70,16 @@ class _Binder:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments, leaves = Arguments.split(self.signature, self.option_names, args, kwargs)
         # This setting says what a raw key means, and jit leaves it out of its cache key.
-        return self._bind(arguments, _compat.config("jax_default_prng_impl"), *leaves)
+        default_prng = _compat.config("jax_default_prng_impl")
+        try:
+            return self._bind(arguments, default_prng, *leaves)
+        except OverflowError as error:
+            named = zip(arguments.leaf_names, leaves, strict=True)
+            if not (integers := [f"{name} is {x}" for name, x in named if type(x) is int]):
+                raise
+            raise ValueError(
+                f"{' and '.join(integers)}, too large for a JAX integer: pass a float."
+            ) from error
 
 
 class _KernelHost:
@@ -227,13 +238,22 @@ class Op(_KernelHost, Generic[P, R]):
 
 @overload
 def op(
-    fn: Callable[P, R], *, name: str | None = ..., static: Iterable[str] = ..., widen: bool = ...
+    fn: Callable[P, R],
+    *,
+    name: str | None = ...,
+    static: Iterable[str] = ...,
+    widen: bool = ...,
+    linear: Iterable[str] = ...,
 ) -> Op[P, R]: ...
 
 
 @overload
 def op(
-    *, name: str | None = ..., static: Iterable[str] = ..., widen: bool = ...
+    *,
+    name: str | None = ...,
+    static: Iterable[str] = ...,
+    widen: bool = ...,
+    linear: Iterable[str] = ...,
 ) -> Callable[[Callable[P, R]], Op[P, R]]: ...
 
 
@@ -243,6 +263,7 @@ def op(
     name: str | None = None,
     static: Iterable[str] = (),
     widen: bool = True,
+    linear: Iterable[str] = (),
 ) -> Any:
     """Makes a function one JAX primitive, whose decomposition is the function's body.
 
@@ -254,6 +275,8 @@ def op(
         name: By default `<module>.<function>`. Defining a name again replaces the op.
         static: Positional parameters that are options too.
         widen: Whether half-precision operands are computed in float32, and the result rounded once.
+        linear: Operands that the op is linear in although its body reads their values, say to keep
+            out a NaN. Only such a body needs this for `jax.linear_transpose`.
 
     >>> import jax, jax.numpy as jnp
     >>> @op(name="softplus")
@@ -263,7 +286,7 @@ def op(
     ['jprim.softplus', 'jprim.softplus_grad']
     """
     if fn is None:
-        return functools.partial(op, name=name, static=static, widen=widen)
+        return functools.partial(op, name=name, static=static, widen=widen, linear=linear)
     if not callable(fn):
         raise TypeError(f"op: fn is {fn!r}, but must be a function. Give a name as op(name=...).")
     if name is None:
@@ -273,7 +296,9 @@ def op(
     if _is_built_in(core.REGISTRY.get(name)) and not _is_built_in(fn):
         raise ValueError(f"op: name is {name!r}, which is a built-in op: choose another name.")
     with checks.naming(name):
-        binder = _Binder(core.Definition(name, _register_rules, fn, widen), _names(static))
+        binder = _Binder(
+            core.Definition(name, _register_rules, fn, widen, _names(linear)), _names(static)
+        )
     return Op(binder, fn, binder)
 
 

@@ -409,3 +409,15 @@ def test_importing_starts_no_backend_and_the_environment_sets_the_default():
     )
     output = harness.python(script, JPRIM_IMPLEMENTATION="decomposition")
     assert output.stdout == '3 implementation("decomposition") is set\n'
+
+
+def test_an_op_that_reads_a_linear_operand_transposes_if_it_says_so():
+    query = X.reshape(3, 1, 2)
+    attend = lambda value: jprim.dot_product_attention(query, query, value, is_causal=True)
+    theirs = lambda value: jax.nn.dot_product_attention(query, query, value, is_causal=True)
+    assert_close(jax.linear_transpose(attend, query)(query), jax.vjp(theirs, query)[1](query))
+
+
+def test_a_python_integer_that_is_too_large_raises():
+    with pytest.raises(ValueError, match=f"^add: y is {2**70}, too large"):
+        jprim.add(X, 2**70)

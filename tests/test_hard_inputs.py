@@ -110,6 +110,14 @@ def test_log_softmax_is_not_clipped(compute):
     close(compute(jprim.log_softmax, f32([3, -97, -INF])), [0, -100, -INF])
 
 
+@pytest.mark.parametrize("others", [2, 99])
+def test_log_softmax_of_a_confident_prediction(compute, others):
+    x = f32([[30] + [0] * others, [30, 30] + [0] * (others - 1)])
+    wanted = np.log1p([others * np.exp(-30), 1])
+    close(compute(jprim.log_softmax, x)[:, 0], -wanted)
+    close(jprim.cross_entropy(x, np.zeros(2, int), reduction="none"), wanted)
+
+
 @pytest.mark.parametrize("op", [jprim.softmax, jprim.log_softmax], ids=repr)
 @pytest.mark.parametrize("shape", [(4, 128), (256, 4)])
 def test_softmax_of_a_fused_product(compute, op, shape):

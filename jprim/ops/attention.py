@@ -20,7 +20,7 @@ from jprim.ops.softmax import softmax
 from jprim.rules.sharding import explicit_sharding
 
 
-@op(name="dot_product_attention", widen=False)
+@op(name="dot_product_attention", widen=False, linear="value")
 def _attention(
     query: Operand,
     key: Operand,

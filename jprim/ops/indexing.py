@@ -15,6 +15,7 @@ from jprim import checks, dtypes
 from jprim.checks import Spec
 from jprim.define import op
 from jprim.ops._common import Fold, Names, Operand, masked, wide_indices
+from jprim.ops._products import check_out_sharding
 from jprim.ops.layout import inserted, new_axis, requested_dtype
 from jprim.rules.sharding import explicit_sharding
 
@@ -37,7 +38,9 @@ def _embedding_shape(ids: Spec, table: Spec, *, padding_idx: int | None, out_sha
     checks.rank(2, "[rows, features]", table=table)
     if padding_idx is not None:
         checks.position(table.shape[0], padding_idx=padding_idx)
-    return Spec((*ids.shape, table.shape[1]), table.dtype)
+    shape = (*ids.shape, table.shape[1])
+    check_out_sharding(out_sharding, shape)
+    return Spec(shape, table.dtype)
 
 
 @_embedding.def_fold

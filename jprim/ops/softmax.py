@@ -1,7 +1,8 @@
 """Softmax and its logarithm."""
 
+import functools
 from collections.abc import Callable
-from typing import ParamSpec
+from typing import Any, ParamSpec
 
 import jax
 import jax.numpy as jnp
@@ -99,7 +100,25 @@ def _log_softmax_backward(
 
 def log_probabilities(logits: Array, axes: tuple[int, ...]) -> Array:
     shifted = _minus_max(logits, axes)
-    return shifted - jnp.log(jnp.exp(shifted).sum(axes, keepdims=True))
+    return shifted - _log_total(shifted, axes)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _log_total(shifted: Array, axes: tuple[int, ...]) -> Array:
+    """`log(sum(exp(shifted)))` for rows whose maximum is 0.
+
+    The maximum's 1 is kept out of the sum, where it would absorb a confident prediction's loss.
+    """
+    is_peak = shifted == 0
+    others = jnp.where(is_peak, 0, jnp.exp(shifted)).sum(axes, keepdims=True)
+    return jnp.log1p(others + (is_peak.astype(shifted.dtype).sum(axes, keepdims=True) - 1))
+
+
+@_log_total.defjvp
+def _log_total_jvp(axes: tuple[int, ...], primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (shifted,), (tangent,) = primals, tangents
+    total = _log_total(shifted, axes)
+    return total, jnp.sum(jnp.exp(shifted - total) * tangent, axes, keepdims=True)
 
 
 def _minus_max(x: Array, axes: tuple[int, ...]) -> Array:

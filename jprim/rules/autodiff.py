@@ -11,6 +11,7 @@ import jax
 
 from jprim import _compat, dtypes, tracing
 from jprim._compat import Aval
+from jprim.arguments import Arguments
 from jprim.core import Call, Flags, Linearized, avals_of, pick, spread
 from jprim.rules import gradients
 
@@ -86,6 +87,10 @@ def _transpose_decomposition(
 
     def decomposition(*inputs: Any) -> Any:
         fn = gradients.restricted(call, spread(inputs[: sum(known)], known), linear, reached)
+        if _is_declared_linear(call, linear):
+            # A linear function has the same derivative everywhere.
+            origin = map(_compat.zeros_for, pick(call.in_avals, linear))
+            return jax.vjp(fn, *origin)[1](list(inputs[sum(known) :]))
         return jax.linear_transpose(fn, *pick(call.in_avals, linear))(list(inputs[sum(known) :]))
 
     inputs = [*pick(leaves, known), *pick(cotangents, reached)]
@@ -95,3 +100,9 @@ def _transpose_decomposition(
         lambda: tracing.trace(call.op.derived("transpose"), decomposition, avals, call.settings),
     )
     return spread(transposed.bind(*inputs), linear)
+
+
+def _is_declared_linear(call: Call, linear: Flags) -> bool:
+    arguments = call.example.convention
+    names = pick(arguments.leaf_names, linear) if isinstance(arguments, Arguments) else [""]
+    return set(names) <= set(call.op.linear)

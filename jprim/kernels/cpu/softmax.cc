@@ -80,12 +80,15 @@ ffi::Future Softmax(ffi::ThreadPool pool, Floats x_buffer, Predicates mask_buffe
       // This pass is all arithmetic, so memory has time for what the next ones need.
       at.Prefetch(x + n);
       at.Prefetch(kLog ? y : y + n);
-      const Vec weight = ExpOfNegative(logit(at) - peak);
+      const Vec shifted = logit(at) - peak, weight = ExpOfNegative(shifted);
       if (!kLog) at.Store(y, weight);
-      return weight;
+      // In a logarithm, the peak's 1 would absorb the loss of a confident prediction.
+      return kLog ? (shifted == 0 ? Vec{} : weight) : weight;
     });
     if (kLog) {
-      const auto log_total = row.Apply([](float t) { return std::log(t); }, total);
+      const auto peaks =
+          row.Sum([=](auto at) JPRIM_BODY { return logit(at) == peak ? Splat(1) : Vec{}; });
+      const auto log_total = row.Apply([](float t) { return std::log1p(t); }, total + (peaks - 1));
       row.ForEach([=](auto at) JPRIM_BODY {
         at.Store(y, mask.Or(at, at.Load(x) - peak - log_total, -kInfinity));
       });
