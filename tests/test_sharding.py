@@ -133,3 +133,10 @@ def test_pmap_runs_the_kernel():
     with jprim.implementation("native"):
         assert "jprim_softmax" in jax.pmap(jprim.softmax).lower(x).as_text()
         assert_close(jax.pmap(jprim.softmax)(x), np.exp(x) / np.exp(x).sum(-1, keepdims=True))
+
+
+def test_a_weight_that_was_never_placed_on_the_mesh():
+    x, kernel = np.ones((4, 3), np.float32), np.ones((3, 2), np.float32)
+    gradient = jax.jit(jax.grad(lambda kernel, x: jprim.linear(x, kernel).sum()))
+    with jax.set_mesh(make_mesh(AxisType.Explicit)):
+        assert_close(gradient(kernel, jax.device_put(x, P("data"))), 4 * kernel)

@@ -1,6 +1,5 @@
 """What the ops that multiply matrices share: the product itself, and the checks of its options."""
 
-import functools
 from typing import Any
 
 import jax
@@ -39,17 +38,31 @@ def summed_to(grad: Array, operand: Array | Spec) -> Array:
     return dtypes.widened(grad).sum(axes).reshape(operand.shape)
 
 
-def check_precision(precision: Any) -> None:
-    if precision is None:
+_PRECISION_NAMES = (
+    "default",
+    "high",
+    "highest",
+    "fastest",
+    "bfloat16",
+    "bfloat16_3x",
+    "tensorfloat32",
+    "float32",
+)
+
+
+def check_precision(precision: Any, takes_algorithms: bool = True) -> None:
+    """A level, a pair of levels, or for a matrix product one of `lax.dot_general`'s algorithms."""
+    levels = precision if isinstance(precision, tuple) and len(precision) == 2 else (precision,)
+    is_algorithm = isinstance(precision, (lax.DotAlgorithm, lax.DotAlgorithmPreset)) or (
+        precision in lax.DotAlgorithmPreset.__members__
+    )
+    if precision is None or (is_algorithm and takes_algorithms):
         return
-    vector = Spec((1,), jnp.float32)
-    try:
-        jax.eval_shape(functools.partial(lax.dot, precision=precision), vector, vector)
-    except (TypeError, ValueError):
+    if not all(isinstance(level, lax.Precision) or level in _PRECISION_NAMES for level in levels):
         raise ValueError(
             f"precision is {precision!r}, but must be None, 'default', 'high', 'highest', "
-            "or another precision that jax.lax.dot_general takes."
-        ) from None
+            "a lax.Precision, or a pair of these."
+        )
 
 
 def check_out_sharding(out_sharding: Any, shape: shapes.Shape) -> None:

@@ -17,8 +17,9 @@ from jprim.checks import Spec
 from jprim.define import Op, op
 from jprim.ops import _windows as windows
 from jprim.ops._common import Fold, Gradients, Names, Operand, along, other_axes
+from jprim.ops._products import check_out_sharding, check_precision
 from jprim.ops._windows import Layout, Padding, PerAxis, Slide
-from jprim.rules.sharding import explicit_sharding
+from jprim.rules.sharding import explicit_sharding, gradient_sharding
 from jprim.shapes import Shape, Size
 
 P = ParamSpec("P")
@@ -61,10 +62,10 @@ def _conv_shape(
     plan = _plan(rank, x, kernel, **options)
     outputs = kernel.shape[plan.axes.rhs_spec[0]]
     checks.shape((outputs,), f"kernel has {outputs} outputs", **biases)
-    _check_precision(precision)
-    _check_out_sharding(out_sharding, x.ndim)
+    check_precision(precision, takes_algorithms=False)
     shape = windows.output_shape(x, plan.slides)
     shape[plan.layout.channel] = outputs
+    check_out_sharding(out_sharding, tuple(shape))
     return Spec(shape, dtypes.promoted_dtype(x, kernel, *biases.values()))
 
 
@@ -245,10 +246,7 @@ def _input_gradient(plan: _Plan, grad: Array, x: Array, kernel: Array, precision
 def _kernel_gradient(plan: _Plan, grad: Array, x: Array, kernel: Array, precision: Any) -> Array:
     """`grad` slid over `x`, with the batch as the channels that are summed."""
     data, weights, _ = ((second, first, *rest) for first, second, *rest in plan.axes)
-    sharding: Any = explicit_sharding(kernel)
-    if sharding is None and explicit_sharding(grad):
-        # A kernel that was never placed on the mesh is replicated.
-        sharding = PartitionSpec()
+    sharding = gradient_sharding(kernel, grad)
     x = _merge_batch(x, plan.layout)
     grouping: dict[str, Any] = {"batch_group_count": plan.groups}
     if plan.groups > 1 and _compat.BATCH_GROUPS_MAY_SUM_REPLICAS and _may_be_partly_replicated(x):
@@ -388,25 +386,3 @@ def _plan(
         x, layout, tuple(taps), described, stride=stride, padding=padding, dilation=dilation
     )
     return _Plan(layout, slides, groups, lax.ConvDimensionNumbers(data, weights, data))
-
-
-def _check_precision(precision: Any) -> None:
-    def is_level(level: Any) -> bool:
-        names = ("default", "high", "highest", "bfloat16", "tensorfloat32", "float32", "fastest")
-        return isinstance(level, lax.Precision) or level in names
-
-    is_pair = isinstance(precision, tuple) and len(precision) == 2
-    if precision is not None and not all(map(is_level, precision if is_pair else [precision])):
-        raise ValueError(
-            f"precision is {precision!r}, but must be None, 'default', 'high', 'highest', "
-            "a lax.Precision, or a pair of these."
-        )
-
-
-def _check_out_sharding(out_sharding: Any, rank: int) -> None:
-    spec = out_sharding.spec if isinstance(out_sharding, NamedSharding) else out_sharding
-    if spec is not None and not (isinstance(spec, PartitionSpec) and len(spec) <= rank):
-        raise ValueError(
-            f"out_sharding is {out_sharding!r}, but must be None, or a PartitionSpec or "
-            f"NamedSharding for the {rank} axes of the result."
-        )

@@ -23,7 +23,7 @@ from jprim.ops._products import (
     contract,
     summed_to,
 )
-from jprim.rules.sharding import explicit_sharding
+from jprim.rules.sharding import gradient_sharding
 
 
 class _Product(NamedTuple):
@@ -47,7 +47,7 @@ class _Product(NamedTuple):
             letters = product.out
             repeated = [i for i, size in enumerate(x.shape) if sizes.get(letters[i], size) != size]
             kept = "".join(letters[axis] for axis in other_axes(x, repeated))
-            sharding = explicit_sharding(lax.squeeze(x, repeated))
+            sharding = gradient_sharding(lax.squeeze(x, repeated), grad)
             summed = product._replace(out=kept)(left, right, precision, sharding)
             return lax.expand_dims(summed, repeated)
 

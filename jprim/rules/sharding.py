@@ -36,3 +36,9 @@ def explicit_sharding(x: Any) -> jax.NamedSharding | None:
     """The sharding in the type of `x`, or None where types carry none."""
     sharding = jax.typeof(x).sharding
     return sharding if sharding.mesh.explicit_axes else None
+
+
+def gradient_sharding(operand: Any, cotangent: Any) -> Any:
+    """The `out_sharding` of a product that gives the gradient of `operand`."""
+    # An operand that was never placed on the mesh is replicated.
+    return explicit_sharding(operand) or (jax.P() if explicit_sharding(cotangent) else None)
