@@ -1,8 +1,9 @@
 """On random sizes, the shape rule, the decomposition, the kernel and the reference agree."""
 
+import random
+
 import jax
-from hypothesis import given, settings
-from hypothesis import strategies as st
+import pytest
 
 import jprim
 from tests import harness
@@ -10,28 +11,30 @@ from tests.cases.records import MIN_SPATIAL, SIZES, SPATIAL
 from tests.harness import assert_close, for_each_case
 
 
-def sizes(case, largest):
+def random_calls(case, samples, count, largest):
+    """Seeded samples with their arrays."""
+    rng = random.Random(case.op.name)
     least = dict.fromkeys(SIZES, case.min_size) | dict.fromkeys(SPATIAL, MIN_SPATIAL) | {"b": 0}
-    return st.fixed_dictionaries({letter: st.integers(least[letter], largest) for letter in SIZES})
+    for sample in rng.choices(samples, k=count):
+        sizes = {letter: rng.randint(least[letter], largest) for letter in SIZES}
+        yield sample, sample.arrays(**sizes)
 
 
 @for_each_case()
-@settings(max_examples=10)
-@given(data=st.data())
-def test_shape_rule(case, data):
-    sample = data.draw(st.sampled_from(case.samples))
-    arrays = sample.arrays(**data.draw(sizes(case, 7)))
-    # Tracing raises if the shape rule and the decomposition disagree.
-    outputs = jax.eval_shape(harness.flat(case, sample), *arrays)
-    assert [y.shape for y in outputs] == [y.shape for y in harness.expected(case, sample, arrays)]
+def test_shape_rule(case):
+    for sample, arrays in random_calls(case, case.samples, count=10, largest=7):
+        # Tracing raises if the shape rule and the decomposition disagree.
+        outputs = jax.eval_shape(harness.flat(case, sample), *arrays)
+        wanted = harness.expected(case, sample, arrays)
+        assert [y.shape for y in outputs] == [y.shape for y in wanted]
 
 
+@pytest.mark.parametrize("number", range(5))
 @for_each_case(lambda case: case.kernel)
-@settings(max_examples=6)
-@given(data=st.data())
-def test_kernel_is_the_decomposition(case, data):
-    sample = data.draw(st.sampled_from([s for s in case.samples[:4] if s.fits_kernel]))
-    arrays, fn = sample.arrays(**data.draw(sizes(case, 60))), harness.flat(case, sample)
+def test_kernel_is_the_decomposition(case, number):
+    samples = [sample for sample in case.samples[:4] if sample.fits_kernel]
+    sample, arrays = list(random_calls(case, samples, count=5, largest=60))[number]
+    fn = harness.flat(case, sample)
 
     def both_ways(*operands):
         results = []
