@@ -1,10 +1,11 @@
 """`decompose`: expands ops into `lax`."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar
 
-from jax.extend.core import Primitive
+import jax
+from jax.extend.core import Primitive, jaxpr_as_fun
 
 from jprim import _compat, checks, settings
 from jprim._compat import Equation, Jaxpr
@@ -36,7 +37,7 @@ def decompose(
             among them, such as jit, are inlined. Anything else outside them, but for the ops in
             `keep`, raises ValueError.
 
-    >>> import jax, jprim
+    >>> import jprim
     >>> jaxpr = jax.make_jaxpr(decompose(jprim.sqrt))(jax.numpy.ones(2))
     >>> [eqn.primitive.name for eqn in jaxpr.eqns]
     ['sqrt']
@@ -46,28 +47,6 @@ def decompose(
             raise TypeError(f"fn is {fn!r}, but must be a function.")
         selection = Selection.of(only, keep)
         allowed = None if primitives is None else _primitive_names(primitives)
-
-    def replacement(
-        equation: Equation, origin: Call | None = None
-    ) -> Callable[..., Sequence[Any]] | None:
-        """`origin` is the op whose decomposition the equation is part of."""
-        call, name = call_of(equation), equation.primitive.name
-        if call and selection(call):
-            return functools.partial(expand, call.jaxpr, call)
-        is_allowed = allowed is None or name in allowed
-        # `jax.numpy` wraps its functions in jit, which is no part of what an op means.
-        if name in _compat.WRAPPERS and (not is_allowed or (origin and name == "jit")):
-            return functools.partial(expand, equation.params[_compat.WRAPPERS[name]], origin)
-        if not (is_allowed or (call and selection.keeps(call))):
-            source = f"the op {origin.op.name}" if origin else "the function itself"
-            raise ValueError(
-                f"decompose: the primitive {name}, from {source}, is not in primitives: "
-                f"add it there{', or keep the op' if origin or call else ''}."
-            )
-        return None
-
-    def expand(jaxpr: Jaxpr, origin: Call | None, *inputs: Any) -> list[Any]:
-        return walk.rewrite(jaxpr, functools.partial(replacement, origin=origin), *inputs)
 
     @functools.wraps(fn, updated=())
     def decomposed(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -84,9 +63,56 @@ def decompose(
                 "decompose: fn changes its arguments in place, and the change would be lost: "
                 "return the new state instead (for Flax NNX, use nnx.split and nnx.merge)."
             )
-        return program.rebuild_result(expand(program.jaxpr, None, *program.inputs))
+        return program.rebuild_result(_Expansion(selection, allowed).run(program))
 
     return decomposed
+
+
+class _Expansion:
+    """One run of `decompose` over a program."""
+
+    def __init__(self, selection: Selection, allowed: frozenset[str] | None) -> None:
+        self.selection, self.allowed = selection, allowed
+        # For each primitive, the first op whose decomposition used it.
+        self.origins: dict[str, str] = {}
+
+    def run(self, program: walk.Program) -> list[Any]:
+        expanded = functools.partial(self._expand, program.jaxpr, None)
+        if self.allowed is None:
+            return expanded(*program.inputs)
+        # Inlining folds some equations away, so it is the result that is checked.
+        jaxpr = jax.make_jaxpr(expanded)(*program.inputs)
+        for equation in walk.equations(jaxpr):
+            self._check(equation)
+        return jaxpr_as_fun(jaxpr)(*program.inputs)
+
+    def _expand(self, jaxpr: Jaxpr, origin: Call | None, *inputs: Any) -> list[Any]:
+        """`origin` is the op that `jaxpr` is part of."""
+        return walk.rewrite(jaxpr, functools.partial(self._replacement, origin), *inputs)
+
+    def _replacement(self, origin: Call | None, equation: Equation) -> Callable[..., Any] | None:
+        call, name = call_of(equation), equation.primitive.name
+        if call and self.selection(call):
+            return functools.partial(self._expand, call.jaxpr, call)
+        # `jax.numpy` wraps its functions in jit, which is no part of what an op means.
+        if name in _compat.WRAPPERS and (not self._allows(name) or (origin and name == "jit")):
+            return functools.partial(self._expand, equation.params[_compat.WRAPPERS[name]], origin)
+        if origin:
+            self.origins.setdefault(name, origin.op.name)
+        return None
+
+    def _allows(self, name: str) -> bool:
+        return self.allowed is None or name in self.allowed
+
+    def _check(self, equation: Equation) -> None:
+        call, name = call_of(equation), equation.primitive.name
+        if not (self._allows(name) or (call and self.selection.keeps(call))):
+            origin = self.origins.get(name)
+            source = f"the op {origin}" if origin else "the function itself"
+            raise ValueError(
+                f"decompose: the primitive {name}, from {source}, is not in primitives: "
+                f"add it there{', or keep the op' if origin or call else ''}."
+            )
 
 
 def _primitive_names(primitives: Any) -> frozenset[str]:
