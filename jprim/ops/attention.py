@@ -32,12 +32,13 @@ def _attention(
     dropout_key: Operand | None,
     *,
     is_causal: bool,
+    broadcast_dropout: bool,
     precision: Any,
 ) -> Array:
     query, key, value = _promoted(query, key, value)
     logits = _pair(query, key, precision) * _scale(scale, query)
     allowed = _allowed(logits, bias, mask, is_causal)
-    weights = _weights(logits, value, bias, allowed, dropout_rate, dropout_key)
+    weights = _weights(logits, value, bias, allowed, dropout_rate, dropout_key, broadcast_dropout)
     if allowed is not None:
         value = _finite(value)
     return dtypes.cast(_sum_over_keys(weights, value, query, precision), query.dtype)
@@ -55,6 +56,7 @@ def _attention_shape(
     dropout_key: Spec | None,
     *,
     is_causal: bool,
+    broadcast_dropout: bool,
     precision: Any,
 ) -> Spec:
     checks.floating(query=query, key=key, value=value, **checks.present(bias=bias))
@@ -90,7 +92,7 @@ def _attention_shape(
     checks.rank(0, "one number serves every head", **scalars)
     if dropout_rate is not None:
         checks.random_key(dropout_key=dropout_key)
-    checks.flag(is_causal=is_causal)
+    checks.flag(is_causal=is_causal, broadcast_dropout=broadcast_dropout)
     check_precision(precision)
     return Spec((*query.shape[:-1], value.shape[-1]), dtypes.promoted_dtype(query, key, value))
 
@@ -131,15 +133,15 @@ def _attention_backward(
     *,
     needs: Names,
     is_causal: bool,
+    broadcast_dropout: bool,
     precision: Any,
 ) -> Gradients:
     query, key, value = _promoted(query, key, value)
     factor = _scale(scale, query)
     logits = _pair(query, key, precision) * factor
     allowed = _allowed(logits, bias, mask, is_causal)
-    weights, pullback = jax.vjp(
-        lambda logits: _weights(logits, value, bias, allowed, dropout_rate, dropout_key), logits
-    )
+    dropout = dropout_rate, dropout_key, broadcast_dropout
+    weights, pullback = jax.vjp(lambda x: _weights(x, value, bias, allowed, *dropout), logits)
     (grad_logits,) = pullback(masked(_pair(grad, value, precision), allowed, 0))
     if allowed is not None:
         query, key = _finite(query), _finite(key)
@@ -168,6 +170,7 @@ def dot_product_attention(
     is_causal: bool = False,
     dropout_rate: ArrayLike = 0.0,
     dropout_key: ArrayLike | None = None,
+    broadcast_dropout: bool = False,
     precision: lax.PrecisionLike = None,
 ) -> Array:
     """Attention: `softmax(scale * query @ key.T + bias) @ value`, for each head.
@@ -191,6 +194,8 @@ def dot_product_attention(
         dropout_rate: The probability of dropping a weight. It may be traced. The keep mask is
             `jax.random.bernoulli(dropout_key, 1 - dropout_rate, [..., heads, queries, keys])`.
         dropout_key: A typed or raw PRNG key. It is not needed for a rate of 0.
+        broadcast_dropout: Whether all examples and heads share one mask of shape [queries, keys],
+            which is the default of Flax's attention layers.
         precision: As in `jax.lax.dot_general`.
 
     Returns:
@@ -205,7 +210,9 @@ def dot_product_attention(
         scale = float(scale)  # type: ignore[arg-type]
     rate = _dropout_rate(dropout_rate)
     operands = query, key, value, bias, mask, scale, rate, None if rate is None else dropout_key
-    return _attention(*operands, is_causal=is_causal, precision=precision)
+    return _attention(
+        *operands, is_causal=is_causal, broadcast_dropout=broadcast_dropout, precision=precision
+    )
 
 
 def _dropout_rate(rate: Any) -> Rate | None:
@@ -255,6 +262,7 @@ def _weights(
     allowed: Array | None,
     dropout_rate: Rate | None,
     dropout_key: Array | None,
+    broadcast_dropout: bool,
 ) -> Array:
     """Each query's share of each value, after dropout."""
     if bias is not None:
@@ -266,7 +274,8 @@ def _weights(
     weights = softmax(logits)
     if dropout_rate is None:
         return weights
-    options: dict[str, Any] = {"training": True, "mode": "upscale_in_train", "axis": None}
+    axis = (-2, -1) if broadcast_dropout else None
+    options: dict[str, Any] = {"training": True, "mode": "upscale_in_train", "axis": axis}
     return _dropout(weights, dropout_key, dropout_rate, **options).y
 
 

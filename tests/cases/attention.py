@@ -17,6 +17,7 @@ def attention(
     is_causal=False,
     dropout_rate=0.0,
     dropout_key=None,
+    broadcast_dropout=False,
 ):
     key, value = (np.repeat(x, query.shape[-2] // x.shape[-2], -2) for x in (key, value))
     logits = np.einsum("...qhd,...khd->...hqk", query, key)
@@ -29,7 +30,8 @@ def attention(
     weights = np.exp(logits - logits.max(-1, keepdims=True, initial=-np.inf)).reshape(shape)
     weights /= weights.sum(-1, keepdims=True)
     if dropout_rate:
-        keep = bernoulli(tuple(dropout_key), 1 - dropout_rate, shape, jax.config.jax_enable_x64)
+        drawn = shape[-2:] if broadcast_dropout else shape
+        keep = bernoulli(tuple(dropout_key), 1 - dropout_rate, drawn, jax.config.jax_enable_x64)
         weights = np.where(keep, weights / (1 - dropout_rate), 0)
     return np.einsum("...hqk,...khd->...qhd", weights, value)
 
@@ -67,6 +69,9 @@ CASES = [
             ),
             Sample(*heads(2, "m", "k", 3)),
             Sample(*heads(2, "m", 2, 2), dropout_rate=0.25, dropout_key=Key(), scale=0.3),
+            Sample(
+                *heads(2, "m", 2, 2), dropout_rate=0.4, dropout_key=Key(), broadcast_dropout=True
+            ),
             Sample(
                 Floats("n", 2, 3),
                 Floats("m", 1, 3),

@@ -1,0 +1,302 @@
+"""Ordinary Flax models, in linen and in NNX. Nothing here knows of jprim.
+
+Every model maps a batch to logits, and is in training mode.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax import Array
+
+# Expansion, channels, blocks and stride, from table 2 of arXiv:1801.04381.
+Stages = Sequence[tuple[int, int, int, int]]
+STAGES = (
+    (1, 16, 1, 1),
+    (6, 24, 2, 2),
+    (6, 32, 3, 2),
+    (6, 64, 4, 2),
+    (6, 96, 3, 1),
+    (6, 160, 3, 2),
+    (6, 320, 1, 1),
+)
+STEM, HEAD, CLASSES = 32, 1280, 10
+
+
+def blocks_of(stages: Stages) -> Iterator[tuple[int, int, int, int]]:
+    """The input, hidden and output channels of each block, and its stride."""
+    inputs = STEM
+    for expansion, outputs, count, stride in stages:
+        for index in range(count):
+            yield inputs, inputs * expansion, outputs, stride if index == 0 else 1
+            inputs = outputs
+
+
+class TransformerSize(NamedTuple):
+    layers: int = 4
+    width: int = 256
+    heads: int = 8
+    vocabulary: int = 1000
+    length: int = 128
+    dropout: float = 0.1
+
+
+class LinenConvNorm(nn.Module):
+    features: int
+    size: int = 1
+    stride: int = 1
+    groups: int = 1
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        window = (self.size, self.size)
+        x = nn.Conv(
+            self.features, window, self.stride, feature_group_count=self.groups, use_bias=False
+        )(x)
+        return nn.BatchNorm(use_running_average=False)(x)
+
+
+class LinenMobileNetV2(nn.Module):
+    stages: Stages = STAGES
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        x = nn.relu6(LinenConvNorm(STEM, 3, 2)(x))
+        for inputs, hidden, outputs, stride in blocks_of(self.stages):
+            y = x if hidden == inputs else nn.relu6(LinenConvNorm(hidden)(x))
+            y = nn.relu6(LinenConvNorm(hidden, 3, stride, groups=hidden)(y))
+            y = LinenConvNorm(outputs)(y)
+            x = x + y if y.shape == x.shape else y
+        x = nn.relu6(LinenConvNorm(HEAD)(x)).mean((1, 2))
+        return nn.Dense(CLASSES)(nn.Dropout(0.2, deterministic=False)(x))
+
+
+class LinenTransformer(nn.Module):
+    """A causal language model with its norms before each branch."""
+
+    size: TransformerSize = TransformerSize()
+
+    @nn.compact
+    def __call__(self, ids: Array) -> Array:
+        layers, width, heads, vocabulary, length, rate = self.size
+        dropout = nn.Dropout(rate, deterministic=False)
+        mask = nn.make_causal_mask(ids)
+        x = nn.Embed(vocabulary, width)(ids) + nn.Embed(length, width)(jnp.arange(ids.shape[1]))
+        x = dropout(x)
+        for _ in range(layers):
+            attention = nn.MultiHeadAttention(heads, dropout_rate=rate, deterministic=False)
+            x += dropout(attention(nn.LayerNorm()(x), mask=mask))
+            hidden = nn.gelu(nn.Dense(4 * width)(nn.LayerNorm()(x)))
+            x += dropout(nn.Dense(width)(dropout(hidden)))
+        return nn.Dense(vocabulary)(nn.LayerNorm()(x))
+
+
+class LinenCnn(nn.Module):
+    """The model of Flax's MNIST tutorial."""
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        for features in (32, 64):
+            x = nn.avg_pool(nn.relu(nn.Conv(features, (3, 3))(x)), (2, 2), (2, 2))
+        x = nn.relu(nn.Dense(256)(x.reshape(len(x), -1)))
+        return nn.Dense(CLASSES)(x)
+
+
+class LinenMlp(nn.Module):
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        for _ in range(2):
+            x = nn.relu(nn.Dense(256)(x))
+        return nn.Dense(CLASSES)(x)
+
+
+class NnxConvNorm(nnx.Module):
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        size: int = 1,
+        stride: int = 1,
+        groups: int = 1,
+        *,
+        rngs: nnx.Rngs,
+    ) -> None:
+        window = (size, size)
+        self.conv = nnx.Conv(
+            inputs, outputs, window, stride, feature_group_count=groups, use_bias=False, rngs=rngs
+        )
+        self.norm = nnx.BatchNorm(outputs, rngs=rngs)
+
+    def __call__(self, x: Array) -> Array:
+        return self.norm(self.conv(x))
+
+
+class NnxInvertedResidual(nnx.Module):
+    def __init__(self, inputs: int, hidden: int, outputs: int, stride: int, rngs: nnx.Rngs) -> None:
+        self.expand = None if hidden == inputs else NnxConvNorm(inputs, hidden, rngs=rngs)
+        self.depthwise = NnxConvNorm(hidden, hidden, 3, stride, groups=hidden, rngs=rngs)
+        self.project = NnxConvNorm(hidden, outputs, rngs=rngs)
+
+    def __call__(self, x: Array) -> Array:
+        y = x if self.expand is None else nnx.relu6(self.expand(x))
+        y = self.project(nnx.relu6(self.depthwise(y)))
+        return x + y if y.shape == x.shape else y
+
+
+class NnxMobileNetV2(nnx.Module):
+    def __init__(self, stages: Stages = STAGES, *, rngs: nnx.Rngs) -> None:
+        self.stem = NnxConvNorm(3, STEM, 3, 2, rngs=rngs)
+        self.blocks = nnx.Sequential(*(NnxInvertedResidual(*b, rngs) for b in blocks_of(stages)))
+        self.head = NnxConvNorm(stages[-1][1], HEAD, rngs=rngs)
+        self.dropout = nnx.Dropout(0.2, rngs=rngs)
+        self.classifier = nnx.Linear(HEAD, CLASSES, rngs=rngs)
+
+    def __call__(self, x: Array) -> Array:
+        x = self.blocks(nnx.relu6(self.stem(x)))
+        return self.classifier(self.dropout(nnx.relu6(self.head(x)).mean((1, 2))))
+
+
+class NnxTransformerBlock(nnx.Module):
+    def __init__(self, size: TransformerSize, rngs: nnx.Rngs) -> None:
+        self.attention_norm = nnx.LayerNorm(size.width, rngs=rngs)
+        self.attention = nnx.MultiHeadAttention(
+            size.heads,
+            size.width,
+            dropout_rate=size.dropout,
+            deterministic=False,
+            decode=False,
+            rngs=rngs,
+        )
+        self.mlp_norm = nnx.LayerNorm(size.width, rngs=rngs)
+        self.up = nnx.Linear(size.width, 4 * size.width, rngs=rngs)
+        self.down = nnx.Linear(4 * size.width, size.width, rngs=rngs)
+        self.dropout = nnx.Dropout(size.dropout, rngs=rngs)
+
+    def __call__(self, x: Array, mask: Array) -> Array:
+        x += self.dropout(self.attention(self.attention_norm(x), mask=mask))
+        hidden = nnx.gelu(self.up(self.mlp_norm(x)))
+        return x + self.dropout(self.down(self.dropout(hidden)))
+
+
+class NnxTransformer(nnx.Module):
+    def __init__(self, size: TransformerSize, *, rngs: nnx.Rngs) -> None:
+        self.tokens = nnx.Embed(size.vocabulary, size.width, rngs=rngs)
+        self.positions = nnx.Embed(size.length, size.width, rngs=rngs)
+        self.dropout = nnx.Dropout(size.dropout, rngs=rngs)
+        self.blocks = nnx.List([NnxTransformerBlock(size, rngs) for _ in range(size.layers)])
+        self.norm = nnx.LayerNorm(size.width, rngs=rngs)
+        self.head = nnx.Linear(size.width, size.vocabulary, rngs=rngs)
+
+    def __call__(self, ids: Array) -> Array:
+        mask = nnx.make_causal_mask(ids)
+        x = self.dropout(self.tokens(ids) + self.positions(jnp.arange(ids.shape[1])))
+        for block in self.blocks:
+            x = block(x, mask)
+        return self.head(self.norm(x))
+
+
+class NnxCnn(nnx.Module):
+    def __init__(self, side: int, *, rngs: nnx.Rngs) -> None:
+        self.first = nnx.Conv(1, 32, (3, 3), rngs=rngs)
+        self.second = nnx.Conv(32, 64, (3, 3), rngs=rngs)
+        self.hidden = nnx.Linear(64 * (side // 4) ** 2, 256, rngs=rngs)
+        self.classifier = nnx.Linear(256, CLASSES, rngs=rngs)
+
+    def __call__(self, x: Array) -> Array:
+        for conv in (self.first, self.second):
+            x = nnx.avg_pool(nnx.relu(conv(x)), (2, 2), (2, 2))
+        return self.classifier(nnx.relu(self.hidden(x.reshape(len(x), -1))))
+
+
+def nnx_mlp(features: int, *, rngs: nnx.Rngs) -> nnx.Module:
+    return nnx.Sequential(
+        nnx.Linear(features, 256, rngs=rngs),
+        nnx.relu,
+        nnx.Linear(256, 256, rngs=rngs),
+        nnx.relu,
+        nnx.Linear(256, CLASSES, rngs=rngs),
+    )
+
+
+class Workload(NamedTuple):
+    """One architecture in both APIs, and a batch for it."""
+
+    linen: nn.Module
+    build_nnx: Callable[[], nnx.Module]
+    inputs: np.ndarray
+    labels: np.ndarray
+
+
+def mobilenet_v2(batch: int = 8, side: int = 96, stages: Stages = STAGES) -> Workload:
+    return Workload(
+        LinenMobileNetV2(stages),
+        lambda: NnxMobileNetV2(stages, rngs=nnx.Rngs(0)),
+        *_labelled(batch, side, side, 3),
+    )
+
+
+def transformer(batch: int = 8, **sizes: Any) -> Workload:
+    size = TransformerSize(**sizes)
+    ids = np.random.default_rng(0).integers(0, size.vocabulary, (batch, size.length + 1), np.int32)
+    return Workload(
+        LinenTransformer(size),
+        lambda: NnxTransformer(size, rngs=nnx.Rngs(0)),
+        ids[:, :-1],
+        ids[:, 1:],
+    )
+
+
+def cnn(batch: int = 32, side: int = 28) -> Workload:
+    return Workload(
+        LinenCnn(), lambda: NnxCnn(side, rngs=nnx.Rngs(0)), *_labelled(batch, side, side, 1)
+    )
+
+
+def mlp(batch: int = 128, features: int = 784) -> Workload:
+    return Workload(
+        LinenMlp(), lambda: nnx_mlp(features, rngs=nnx.Rngs(0)), *_labelled(batch, features)
+    )
+
+
+def _labelled(batch: int, *shape: int) -> tuple[np.ndarray, np.ndarray]:
+    rng = np.random.default_rng(0)
+    inputs = rng.standard_normal((batch, *shape), np.float32)
+    return inputs, rng.integers(0, CLASSES, batch, np.int32)
+
+
+def cross_entropy(logits: Array, labels: Array) -> Array:
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+
+def linen_loss(model: nn.Module, inputs: Array) -> tuple[Callable[..., Any], Any, Any]:
+    """A pure `loss(params, state, inputs, labels) -> (loss, state)`, and its first arguments."""
+
+    def loss(params: Any, state: Any, inputs: Array, labels: Array) -> tuple[Array, Any]:
+        statistics, key = state
+        key, dropout_key = jax.random.split(key)
+        logits, statistics = model.apply(
+            {"params": params, **statistics},
+            inputs,
+            rngs={"dropout": dropout_key},
+            mutable=["batch_stats"],
+        )
+        return cross_entropy(logits, labels), (statistics, key)
+
+    variables = jax.jit(model.init)(jax.random.key(0), inputs)
+    return loss, variables.pop("params"), (variables, jax.random.key(1))
+
+
+def nnx_loss(model: nnx.Module) -> tuple[Callable[..., Any], Any, Any]:
+    """Like `linen_loss`. The state holds the batch statistics and the RNG streams."""
+    graph, params, state = nnx.split(model, nnx.Param, ...)
+
+    def loss(params: Any, state: Any, inputs: Array, labels: Array) -> tuple[Array, Any]:
+        model = nnx.merge(graph, params, state, copy=True)
+        return cross_entropy(model(inputs), labels), nnx.state(model, nnx.Not(nnx.Param))
+
+    return loss, params, state
