@@ -22,9 +22,10 @@ test-thorough: $(VENV)/built $(VENV)/has-test $(VENV)/has-torch
 test-without-torch: $(VENV)/built $(VENV)/has-test
 	$(PYTEST) -m "not torch"
 
-# Every op against Paddle, PyTorch and ONNX's node tests, each in a process of its own.
+# Every op against Paddle, PyTorch and ONNX's node tests, and exports run by IREE. Each library
+# gets a process of its own.
 oracles: $(VENV)/built $(VENV)/has-test $(VENV)/has-torch $(VENV)/has-oracles
-	for library in paddle torch onnx; do \
+	for library in paddle torch onnx iree; do \
 	  $(BIN)/python -m pytest --quiet tests/oracles/test_$$library.py || exit 1; \
 	done
 

@@ -1,12 +1,14 @@
 """JAX's version differences and undocumented names. No other module knows either."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 from jax.extend import core as jex
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import func, stablehlo
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 Aval: TypeAlias = Any
@@ -128,6 +130,68 @@ def is_partitioned(ctx: LoweringContext) -> bool:
 
 def lower_function(ctx: LoweringContext, fn: Callable[..., Any], *operands: Any) -> Any:
     return mlir.lower_fun(fn, multiple_results=True)(ctx, *operands)
+
+
+def takes_platform_index(ctx: LoweringContext) -> bool:
+    """Whether every function of the module is told which of several platforms it runs on."""
+    return len(ctx.module_context.platforms) > 1
+
+
+def has_symbolic_sizes(ctx: LoweringContext) -> bool:
+    return len(ctx.dim_var_values) > takes_platform_index(ctx)
+
+
+def lower_composite(
+    ctx: LoweringContext,
+    fn: Callable[..., Any],
+    *operands: Any,
+    name: str,
+    version: int,
+    attributes: Mapping[str, Any],
+) -> Any:
+    """Emits a `stablehlo.composite` whose body is `fn`, which must use no symbolic size.
+
+    `lax.composite` puts the module's platform index and symbolic sizes in front of the operands,
+    and on JAX 0.10 fails in a module that has any. Here the platform index alone follows them.
+    """
+    platform_index = list(ctx.dim_var_values[: takes_platform_index(ctx)])
+    inputs = [*operands, *platform_index]
+
+    def body(*values: Any) -> list[Any]:
+        unused_sizes = [
+            stablehlo.constant(ir.DenseElementsAttr.get_splat(size.type, _one_like(size)))
+            for size in ctx.dim_var_values[len(platform_index) :]
+        ]
+        sizes = [*values[len(operands) :], *unused_sizes]
+        inner = ctx.replace(dim_var_values=sizes, const_lowering={})
+        return list(lower_function(inner, fn, *values[: len(operands)]))
+
+    with ctx.module_context.ip:
+        define = func.FuncOp.from_py_func(*(x.type for x in inputs), name=name)  # type: ignore[attr-defined]
+        function = define(body).func_op
+    function.attributes["sym_visibility"] = ir.StringAttr.get("private")
+    symbol = ctx.module_context.symbol_table.insert(function)
+    return stablehlo.CompositeOp(
+        function.type.results,
+        inputs,
+        name=ir.StringAttr.get(name),
+        decomposition=ir.FlatSymbolRefAttr.get(symbol.value),
+        composite_attributes=ir.DictAttr.get({k: _attribute(v) for k, v in attributes.items()}),
+        version=mlir.i32_attr(version),
+        num_composite_regions=0,
+    ).results
+
+
+def _one_like(integer: Any) -> Any:
+    return ir.IntegerAttr.get(integer.type.element_type, 1)
+
+
+def _attribute(value: Any) -> Any:
+    if isinstance(value, list):
+        return ir.ArrayAttr.get([_attribute(item) for item in value])
+    if isinstance(value, float):
+        return ir.FloatAttr.get_f64(value)
+    return mlir.i64_attr(value) if type(value) is int else mlir.ir_attribute(value)
 
 
 def devices_of(sharding: Any) -> set[Any]:

@@ -99,11 +99,18 @@ class Mapped(NamedTuple):
         return tuple(0 if flag else None for flag in self.flags)
 
 
-class Linearized(NamedTuple):
-    """A call is the derivative of `primal` with respect to its `perturbed` operands."""
+class Source(NamedTuple):
+    """One of a call's arrays, counting operands and then outputs; or its tangent or cotangent."""
+
+    position: int
+    is_differential: bool
+
+
+class Derivation(NamedTuple):
+    """A call is a derivative of `primal`. `sources` says what its operands and outputs are."""
 
     primal: "Call"
-    perturbed: Flags
+    sources: tuple[Source, ...]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -123,7 +130,9 @@ class Call:
     traced: Jaxpr | None = None
     convention: Convention | None = None
     mapped: Mapped | None = None
-    linearized: Linearized | None = None
+    # On `op_jvp`: which of the primal's operands have a tangent.
+    perturbed: Flags | None = None
+    derivation: Derivation | None = None
     _memo: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 
     def __repr__(self) -> str:
@@ -136,9 +145,25 @@ class Call:
         return [spec_of(aval) for aval in self.in_avals]
 
     @property
+    def avals(self) -> tuple[Aval, ...]:
+        return (*self.in_avals, *self.out_avals)
+
+    @property
     def example(self) -> "Call":
         """This call without its vmap levels."""
         return self.mapped.example.example if self.mapped else self
+
+    @property
+    def original(self) -> "Call":
+        """The call of the op itself that this one is a vmap or a derivative of."""
+        derivation = self.example.derivation
+        return derivation.primal.original if derivation else self.example
+
+    def operand_sources(self, flags: Flags, *, differential: bool = False) -> list[Source]:
+        return [Source(i, differential) for i, flag in enumerate(flags) if flag]
+
+    def output_sources(self, flags: Flags, *, differential: bool = False) -> list[Source]:
+        return [Source(i, differential) for i, flag in enumerate(flags, len(self.in_avals)) if flag]
 
     @property
     def jaxpr(self) -> Jaxpr:

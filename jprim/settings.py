@@ -74,6 +74,10 @@ class Settings:
             _implementation.value, tuple(getattr(jax.config, name) for name in _JAX_CONTEXTS)
         )
 
+    def flag(self, name: str) -> Any:
+        """The value that one of JAX's flags had."""
+        return dict(zip(_JAX_CONTEXTS, self.jax_config, strict=True))[name]
+
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:

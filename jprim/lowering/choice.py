@@ -95,7 +95,7 @@ def _run_kernel(call: Call, kernel: Kernel, *leaves: Any) -> list[Any]:
 
 def _obstacle(call: Call, target: Target) -> str | None:
     """What rules out every kernel."""
-    sizes = (size for aval in call.in_avals for size in aval.shape)
+    sizes = (size for aval in call.avals for size in aval.shape)
     if target.export or len(target.platforms) > 1 or any(map(jax.export.is_symbolic_dim, sizes)):
         return "an exported program must run without jprim"
     if target.partitioned:

@@ -6,6 +6,7 @@ import jax
 
 from jprim import _compat
 from jprim.core import Call
+from jprim.lowering import composite
 from jprim.lowering.choice import Target, chosen_function
 
 
@@ -13,7 +14,10 @@ def lower(ctx: _compat.LoweringContext, *operands: Any, call: Call) -> Any:
     target = Target(
         _compat.lowering_platforms(ctx), _compat.is_partitioned(ctx), _compat.is_export(ctx)
     )
-    return _compat.lower_function(ctx, chosen_function(call, target), *operands)
+    fn = chosen_function(call, target)
+    if target.export:
+        return composite.lower(ctx, call, fn, *operands)
+    return _compat.lower_function(ctx, fn, *operands)
 
 
 def run_eagerly(*leaves: Any, call: Call) -> list[Any]:

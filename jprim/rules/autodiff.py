@@ -12,7 +12,7 @@ import jax
 from jprim import _compat, dtypes, tracing
 from jprim._compat import Aval
 from jprim.arguments import Arguments
-from jprim.core import Call, Flags, Linearized, avals_of, pick, spread
+from jprim.core import Call, Derivation, Flags, avals_of, pick, spread
 from jprim.rules import gradients
 
 
@@ -46,15 +46,20 @@ def _linearized(call: Call, perturbed: Flags, avals: tuple[Aval, ...]) -> Call:
         fn = gradients.restricted(call, operands, perturbed, differentiable)
         return jax.jvp(fn, pick(operands, perturbed), list(tangents))[1]
 
-    op, link = call.op.derived("jvp"), Linearized(call, perturbed)
+    sources = (
+        *call.operand_sources((True,) * len(perturbed)),
+        *call.output_sources(gradients.saved_outputs(call)),
+        *call.operand_sources(perturbed, differential=True),
+        *call.output_sources(differentiable, differential=True),
+    )
+    op = call.op.derived("jvp")
+    links: dict[str, Any] = {"perturbed": perturbed, "derivation": Derivation(call, sources)}
     if jax.sharding.get_abstract_mesh().manual_axes:
         # The body of a shard_map cannot be traced once its mesh is left.
-        return tracing.trace(op, decomposition, avals, call.settings, linearized=link)
+        return tracing.trace(op, decomposition, avals, call.settings, **links)
     out_avals = [_compat.tangent_aval(aval) for aval in pick(call.out_avals, differentiable)]
     out_tree = jax.tree.structure([0] * len(out_avals))
-    return Call(
-        op, decomposition, avals, tuple(out_avals), out_tree, call.settings, linearized=link
-    )
+    return Call(op, decomposition, avals, tuple(out_avals), out_tree, call.settings, **links)
 
 
 def transpose(cotangents: Sequence[Any], *leaves: Any, call: Call) -> list[Any]:
@@ -62,10 +67,10 @@ def transpose(cotangents: Sequence[Any], *leaves: Any, call: Call) -> list[Any]:
     linear = tuple(map(_compat.is_linear_input, leaves))
     if all(ct is None for ct in cotangents):
         return [None] * len(leaves)
-    if call.linearized is None:
+    if call.derivation is None or call.perturbed is None:
         return _transpose_decomposition(call, leaves, linear, cotangents)
 
-    primal, perturbed = call.linearized
+    primal, perturbed = call.derivation.primal, call.perturbed
     first_tangent = len(leaves) - sum(perturbed)
     needed = tuple(map(bool, spread(linear[first_tangent:], perturbed)))
     results = gradients.of(
@@ -93,12 +98,18 @@ def _transpose_decomposition(
             return jax.vjp(fn, *origin)[1](list(inputs[sum(known) :]))
         return jax.linear_transpose(fn, *pick(call.in_avals, linear))(list(inputs[sum(known) :]))
 
+    def trace_transposed() -> Call:
+        sources = (
+            *call.operand_sources(known),
+            *call.output_sources(reached, differential=True),
+            *call.operand_sources(linear, differential=True),
+        )
+        op, derivation = call.op.derived("transpose"), Derivation(call, sources)
+        return tracing.trace(op, decomposition, avals, call.settings, derivation=derivation)
+
     inputs = [*pick(leaves, known), *pick(cotangents, reached)]
     avals = avals_of(inputs)
-    transposed = call.memoized(
-        ("transpose", linear, reached, avals),
-        lambda: tracing.trace(call.op.derived("transpose"), decomposition, avals, call.settings),
-    )
+    transposed = call.memoized(("transpose", linear, reached, avals), trace_transposed)
     return spread(transposed.bind(*inputs), linear)
 
 

@@ -1,5 +1,6 @@
 """Reverse mode: binds `op_grad`, from the op's backward rule or else from its body."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ import jax
 
 from jprim import _compat, checks, dtypes, tracing
 from jprim.arguments import Arguments
-from jprim.core import Call, Flags, Hook, avals_of, pick, spread
+from jprim.core import Call, Derivation, Flags, Hook, avals_of, pick, spread
 from jprim.rules import sharding
 
 
@@ -69,7 +70,13 @@ def _from_body(
         # What the equation takes is what a scan stores for every step.
         with call.settings.restored():
             jaxpr, used = _compat.without_unused_inputs(jax.make_jaxpr(vjp)(*avals))
-        return tracing.call_of_jaxpr(call.op.derived("grad"), jaxpr, call.settings), used
+        inputs = [
+            *call.output_sources(reached, differential=True),
+            *call.operand_sources((True,) * len(needed)),
+        ]
+        sources = (*pick(inputs, used), *call.operand_sources(needed, differential=True))
+        op, derivation = call.op.derived("grad"), Derivation(call, sources)
+        return tracing.call_of_jaxpr(op, jaxpr, call.settings, derivation=derivation), used
 
     leaves = [*pick(cotangents, reached), *operands]
     avals = avals_of(leaves)
@@ -107,9 +114,17 @@ def _by_rule(
         # A kernel cannot be handed outputs that exist only inside the decomposition.
         kernel_convention = None if _recomputes_outputs(call) else convention
         with checks.naming(op.name):
-            return tracing.trace(
+            traced = tracing.trace(
                 op, convention.evaluate_rule, avals, call.settings, convention=kernel_convention
             )
+        given = tuple(aval is not None for aval in traced.out_tree.unflatten(traced.out_avals))
+        sources = (
+            *call.output_sources(differentiable_outputs(call), differential=True),
+            *call.operand_sources(convention.saved),
+            *call.output_sources(saved_outputs(call)),
+            *call.operand_sources(given, differential=True),
+        )
+        return dataclasses.replace(traced, derivation=Derivation(call, sources))
 
     grad = call.memoized(("backward", needed, avals), trace_rule)
     return grad.out_tree.unflatten(grad.bind(*leaves))

@@ -1,0 +1,132 @@
+"""An exported op: a `stablehlo.composite`. docs/export.md defines the format, which files keep."""
+
+import contextlib
+import enum
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from jprim import _compat
+from jprim.arguments import Arguments
+from jprim.core import Call
+from jprim.lowering.labels import Label, labels
+
+# Goes up when a name that has been released is dropped, or changes its type or its meaning.
+VERSION = 1
+
+_NOT_ALLOWED_IN_NAME = re.compile(r"[^\w.]|(?<=\.)\.|\.$", re.ASCII)
+
+
+class _NotStorable(Exception):
+    """An option has a value that no attribute can hold."""
+
+
+def lower(ctx: _compat.LoweringContext, call: Call, fn: Callable[..., Any], *operands: Any) -> Any:
+    """Emits `fn` as the body of the call's composite, or on its own where there can be none."""
+    try:
+        options = _options(call)
+    except _NotStorable:
+        # Without the option, a consumer would take two different functions for one.
+        return _compat.lower_function(ctx, fn, *operands)
+    if _compat.has_symbolic_sizes(ctx) and _uses_symbolic_sizes(call.jaxpr):
+        # JAX does not refine the shapes of a composite, so it could not call the export.
+        return _compat.lower_function(ctx, fn, *operands)
+    attributes = options | _signature(call, _compat.takes_platform_index(ctx))
+    name = _NOT_ALLOWED_IN_NAME.sub("$", call.op.primitive.name)
+    return _compat.lower_composite(
+        ctx, fn, *operands, name=name, version=VERSION, attributes=attributes
+    )
+
+
+def _uses_symbolic_sizes(jaxpr: _compat.Jaxpr) -> bool:
+    """Whether a body has such a size in a shape, or computes with one."""
+    body = _compat.opened(jaxpr)
+    variables = [*body.invars, *(v for equation in body.eqns for v in equation.outvars)]
+    params = jax.tree.leaves([equation.params for equation in body.eqns])
+    inner = [param.jaxpr for param in params if isinstance(param, Call)]
+    inner += [jaxpr for equation in body.eqns for jaxpr in _compat.inner_jaxprs(equation)]
+    sizes = (*params, *(size for variable in variables for size in variable.aval.shape))
+    return any(map(jax.export.is_symbolic_dim, sizes)) or any(map(_uses_symbolic_sizes, inner))
+
+
+def _signature(call: Call, takes_platform_index: bool) -> dict[str, Any]:
+    arrays = labels(call)
+    names = [label.name for label in arrays]
+    operands, results = names[: len(call.in_avals)], names[len(call.in_avals) :]
+    signature: dict[str, Any] = {
+        "jprim.operands": operands + ["jprim.platform_index"] * takes_platform_index,
+        "jprim.results": results,
+    }
+    if levels := len(arrays[0].mapped) if arrays else 0:
+        signature["jprim.mapped"] = [_mapped_at(level, arrays) for level in range(levels)]
+    return signature
+
+
+def _mapped_at(level: int, arrays: list[Label]) -> list[str]:
+    return [label.name for label in arrays if label.mapped[level]]
+
+
+def _options(call: Call) -> dict[str, Any]:
+    arguments = call.original.convention
+    assert isinstance(arguments, Arguments)
+    options = dict(arguments.options)
+    # This places the result, and does not change it.
+    options.pop("out_sharding", None)
+    if "precision" in options:
+        default = call.settings.flag("jax_default_matmul_precision")
+        given = options["precision"]
+        options["precision"] = _precision(default if given is None else given)
+    return {
+        name: _option(arguments.signature.parameters[name], value)
+        for name, value in options.items()
+        if value is not None
+    }
+
+
+def _precision(precision: Any) -> Any:
+    """One spelling for each of the levels, which have aliases."""
+    if isinstance(precision, tuple) and not isinstance(precision, lax.DotAlgorithm):
+        return tuple(map(_precision, precision))
+    if isinstance(precision, (str, lax.Precision)):
+        with contextlib.suppress(ValueError):
+            return lax.Precision(precision).name.lower()
+    return precision
+
+
+def _option(parameter: inspect.Parameter, value: Any) -> Any:
+    """An option in one type, however the caller spelled it."""
+    if parameter.name in ("dtype", "preferred_element_type"):
+        return _dtype_name(value)
+    if parameter.annotation in (float, "float") and isinstance(value, (int, np.integer)):
+        return float(value)
+    return _stored(value)
+
+
+def _stored(value: Any) -> Any:
+    if isinstance(value, enum.Enum):
+        return value.name
+    if isinstance(value, (np.dtype, type)):
+        return _dtype_name(value)
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, tuple):
+        return [_stored(item) for item in value]
+    if value is None:
+        return "none"
+    if isinstance(value, (bool, float, str)) or (
+        isinstance(value, int) and -(2**63) <= value < 2**63
+    ):
+        return value
+    raise _NotStorable
+
+
+def _dtype_name(dtype: Any) -> str:
+    with contextlib.suppress(TypeError):
+        if np.dtype(dtype) != object:
+            return jax.dtypes.canonicalize_dtype(dtype).name
+    raise _NotStorable
