@@ -1,5 +1,6 @@
 """JAX's version differences and undocumented names. No other module knows either."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
@@ -293,6 +294,11 @@ def is_partly_automatic(equation: Equation) -> bool:
     mesh = equation.params["mesh"]
     manual = {*mesh.manual_axes, *_newly_manual_axes(equation)}
     return any(size > 1 for name, size in mesh.shape.items() if name not in manual)
+
+
+def shard_count(equation: Equation) -> int:
+    """On how many shards a shard_map equation runs its body."""
+    return math.prod(equation.params["mesh"].shape[name] for name in _newly_manual_axes(equation))
 
 
 def _newly_manual_axes(equation: Equation) -> set[str]:

@@ -171,10 +171,12 @@ def test_explain_counts():
 
 def test_explain_lists_the_ops_in_a_body():
     outer = jprim.op(lambda x: jprim.sqrt(x) + 1, name="outer")
-    assert [(row.op, row.flops) for row in jprim.explain(outer, X).rows] == [
-        ("outer", 32),
-        ("sqrt", 32),
+    report = jprim.explain(outer, X)
+    assert [(row.op, row.within, row.flops) for row in report.rows] == [
+        ("outer", None, 64),
+        ("sqrt", "outer", 0),
     ]
+    assert "outer > sqrt" in str(report)
 
 
 def test_explain_prints_and_escapes():

@@ -1,4 +1,4 @@
-"""`explain`: which ops a function holds, and how each will run."""
+"""`explain`: which ops a function holds, what each costs, and how it will run."""
 
 import collections
 import dataclasses
@@ -10,7 +10,7 @@ import jax
 
 from jprim import _compat
 from jprim._compat import Equation, Jaxpr
-from jprim.core import Call, call_of
+from jprim.core import call_of
 from jprim.lowering.choice import Target, choose
 from jprim.passes import cost, walk
 
@@ -20,13 +20,15 @@ class Row:
     """The uses of one op that have the same operand shapes and run the same way.
 
     Attributes:
-        op: The bare name.
+        op: The bare name, or that of a product in plain JAX: "dot_general", "conv_general_dilated".
         shapes: The shape of each array that the op takes.
         count: How often it runs, with the lengths of enclosing scans multiplied in.
         implementation: "native" or "decomposition".
         reason: Why it runs that way.
         flops: An estimate of the arithmetic in all `count` runs.
         bytes: The size of the operands and outputs of all `count` runs.
+        product_flops: The part of `flops` that is in matrix products and convolutions.
+        within: The op whose decomposition holds this one, if any. That op's row has the cost.
     """
 
     op: str
@@ -36,6 +38,8 @@ class Row:
     reason: str
     flops: int
     bytes: int
+    product_flops: int
+    within: str | None = None
 
 
 _COLUMNS = ("op", "shapes", "count", "flops", "bytes", "implementation", "reason")
@@ -51,6 +55,14 @@ class Explanation:
     @property
     def flops(self) -> int:
         return sum(row.flops for row in self.rows)
+
+    @property
+    def product_flops(self) -> int:
+        return sum(row.product_flops for row in self.rows)
+
+    @property
+    def bytes(self) -> int:
+        return sum(row.bytes for row in self.rows)
 
     def __repr__(self) -> str:
         if not self.rows:
@@ -76,7 +88,7 @@ class Explanation:
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
-    """Lists the ops in `fn(*args, **kwargs)`, and says which get a kernel under jit, and why.
+    """Lists the ops in `fn(*args, **kwargs)`, their cost, and which get a kernel under jit.
 
     Nothing is run. Arrays among the arguments may be ShapeDtypeStructs.
 
@@ -94,35 +106,46 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
 
     groups = collections.defaultdict(list)
     for row in _rows(program.jaxpr, target, count=1):
-        groups[row.op, row.shapes, row.implementation, row.reason].append(row)
+        groups[row.op, row.shapes, row.implementation, row.reason, row.within].append(row)
     return Explanation([_total(rows) for rows in groups.values()])
 
 
-def _rows(jaxpr: Jaxpr, target: Target, count: int) -> Iterator[Row]:
+def _rows(jaxpr: Jaxpr, target: Target, count: int, within: str | None = None) -> Iterator[Row]:
     for equation in _compat.opened(jaxpr).eqns:
         if call := call_of(equation):
-            yield from _rows_of_call(call, target, count)
+            kernel, reason = choose(call, target)
+            row = _row(equation, call.op.name, count, cost.bytes_moved(call), reason, within)
+            if kernel:
+                yield dataclasses.replace(row, implementation="native")
+            else:
+                yield row
+                yield from _rows(call.jaxpr, target, count, within or call.op.name)
+        elif equation.primitive.name in cost.PRODUCTS and within is None:
+            size = cost.size_in_bytes(v.aval for v in (*equation.invars, *equation.outvars))
+            yield _row(equation, equation.primitive.name, count, size, "it is plain JAX", within)
         inner_target = target
         if equation.primitive.name == "shard_map":
             inner_target = target._replace(partitioned=_compat.is_partly_automatic(equation))
         for inner in _compat.inner_jaxprs(equation):
-            yield from _rows(inner, inner_target, count * cost.repetitions(equation))
+            yield from _rows(inner, inner_target, count * cost.repetitions(equation), within)
 
 
-def _rows_of_call(call: Call, target: Target, count: int) -> Iterator[Row]:
-    """The call's own row, and those of the ops in its body. No arithmetic is counted twice."""
-    kernel, reason = choose(call, target)
-    nested = [] if kernel else list(_rows(call.jaxpr, target, count))
-    yield Row(
-        op=call.op.name,
-        shapes=tuple(aval.shape for aval in call.in_avals),
+def _row(
+    equation: Equation, op: str, count: int, size: int, reason: str, within: str | None
+) -> Row:
+    charged = 0 if within else count
+    products = charged * cost.product_flops(equation)
+    return Row(
+        op=op,
+        shapes=tuple(variable.aval.shape for variable in equation.invars),
         count=count,
-        implementation="native" if kernel else "decomposition",
+        implementation="decomposition",
         reason=reason,
-        flops=count * cost.flops(call) - sum(row.flops for row in nested),
-        bytes=count * cost.bytes_moved(call),
+        flops=products + charged * cost.other_flops(equation),
+        bytes=charged * size,
+        product_flops=products,
+        within=within,
     )
-    yield from nested
 
 
 def _spans_devices(equation: Equation) -> bool:
@@ -140,15 +163,17 @@ def _spans_devices(equation: Equation) -> bool:
 
 def _total(rows: list[Row]) -> Row:
     sums: dict[str, Any] = {
-        name: sum(getattr(row, name) for row in rows) for name in ("count", "flops", "bytes")
+        name: sum(getattr(row, name) for row in rows)
+        for name in ("count", "flops", "bytes", "product_flops")
     }
     return dataclasses.replace(rows[0], **sums)
 
 
 def _cells(row: Row) -> tuple[str, ...]:
     shapes = " ".join("x".join(map(str, shape)) or "()" for shape in row.shapes)
-    amounts = _abbreviated(row.flops), _abbreviated(row.bytes)
-    return (row.op, shapes, str(row.count), *amounts, row.implementation, row.reason)
+    amounts = ("", "") if row.within else (_abbreviated(row.flops), _abbreviated(row.bytes))
+    name = f"{row.within} > {row.op}" if row.within else row.op
+    return (name, shapes, str(row.count), *amounts, row.implementation, row.reason)
 
 
 def _abbreviated(amount: Any) -> str:
