@@ -174,10 +174,7 @@ def measure(activation, dtype):
 
 
 def dtypes_of(activation):
-    """The kernels take only float32."""
-    if activation.implementation == "decomposition":
-        return DTYPES
-    return ("float32",) if jprim.load_kernels() else ()
+    return DTYPES if activation.implementation == "decomposition" or jprim.load_kernels() else ()
 
 
 def main():

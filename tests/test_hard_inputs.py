@@ -17,7 +17,7 @@ HALF_TYPES = [jnp.float16, jnp.bfloat16]
 
 @pytest.fixture(params=["native", "decomposition"])
 def compute(request):
-    """Runs a float32 function on one of the two paths, and checks that it took that path."""
+    """Runs a function on one of the two paths, and checks that it took that path."""
 
     def compute(fn, *args):
         with jprim.implementation(request.param):
@@ -89,9 +89,9 @@ def test_layer_norm_keeps_a_bad_value_to_its_row(compute, bad):
     assert np.isnan(y[:2]).all() and np.isfinite(y[2]).all()
 
 
-def test_layer_norm_does_not_overflow_float16():
+def test_layer_norm_does_not_overflow_float16(compute):
     x = np.array([-500, 100, 300, 700], np.float16)
-    y, mean, variance = jprim.layer_norm(x, return_stats=True)
+    y, mean, variance = compute(lambda x: jprim.layer_norm(x, return_stats=True), x)
     close(y, [-1.501, -0.1155, 0.3464, 1.27], 1e-3)
     close([mean, variance], [150, 187500])
 
@@ -99,11 +99,11 @@ def test_layer_norm_does_not_overflow_float16():
 # Softmax
 
 
-def test_softmax_of_many_float16_zeros():
+def test_softmax_of_many_float16_zeros(compute):
     x = np.zeros(70_000, np.float16)
     # 1 / 70000 is subnormal in float16, where it is 0.14% too large.
-    assert (jprim.softmax(x) == np.float16(1 / 70_000)).all()
-    close(jprim.log_softmax(x), np.full(70_000, -11.156), 1e-3)
+    assert (compute(jprim.softmax, x) == np.float16(1 / 70_000)).all()
+    close(compute(jprim.log_softmax, x), np.full(70_000, -11.156), 1e-3)
 
 
 def test_log_softmax_is_not_clipped(compute):
@@ -178,10 +178,10 @@ def test_tanh_gelu_tail(compute):
     close(compute(jprim.gelu, f32([-5.25, -7])), [-3.958e-08, -2.315e-15], 1e-3)
 
 
-def test_gelu_in_half_types():
-    close(slopes(jprim.gelu)(np.array([-300, 160, 300], np.float16)), [0, 1, 1])
+def test_gelu_in_half_types(compute):
+    close(compute(slopes(jprim.gelu), np.array([-300, 160, 300], np.float16)), [0, 1, 1])
     close(
-        jprim.gelu(jnp.array([-2.5, -3, -3.5], jnp.bfloat16)),
+        compute(jprim.gelu, jnp.array([-2.5, -3, -3.5], jnp.bfloat16)),
         [-0.01508, -0.003637, -0.000616],
         2**-8,
     )

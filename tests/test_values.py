@@ -77,11 +77,12 @@ def test_decomposition(case, dtype):
         assert not check_samples(case, case.samples, jnp.dtype(dtype))
 
 
+@pytest.mark.parametrize("dtype", DTYPES[:-1])
 @for_each_case(lambda case: case.kernel)
-def test_kernel(case):
+def test_kernel(case, dtype):
     with jprim.implementation("native"):
         fitting = [sample for sample in case.samples if sample.fits_kernel]
-        kernels = check_samples(case, fitting, np.dtype("float32"))
+        kernels = check_samples(case, fitting, jnp.dtype(dtype))
     assert harness.has_kernel(kernels, case.op.name)
     assert harness.has_kernel(kernels, f"{case.op.name}_grad")
 

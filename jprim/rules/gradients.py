@@ -111,11 +111,9 @@ def _by_rule(
 
     def trace_rule() -> Call:
         op = call.op.derived("grad")
-        # A kernel cannot be handed outputs that exist only inside the decomposition.
-        kernel_convention = None if _recomputes_outputs(call) else convention
         with checks.naming(op.name):
             traced = tracing.trace(
-                op, convention.evaluate_rule, avals, call.settings, convention=kernel_convention
+                op, convention.evaluate_rule, avals, call.settings, convention=convention
             )
         given = tuple(aval is not None for aval in traced.out_tree.unflatten(traced.out_avals))
         sources = (
@@ -146,24 +144,33 @@ class _RuleArguments:
         return f"{self.arguments}, needs={sorted(self.needs)}"
 
     def evaluate_rule(self, *leaves: Any) -> list[Any]:
-        op = self.call.op
-        if op.widen:
+        if self.call.op.widen:
             leaves = tuple(map(dtypes.widened, leaves))
-        if _recomputes_outputs(self.call):
-            assert op.body
-            outputs = jax.tree.leaves(self.arguments.apply(op.body, leaves[-len(self.saved) :]))
-            leaves = (*leaves, *pick(outputs, _named_output_flags(self.call)))
         return self.collect(self.apply(self.rule, leaves))
 
     def apply(self, hook: Hook, leaves: Sequence[Any]) -> Any:
         call, rest = self.call, iter(leaves)
         grad = call.out_tree.unflatten(spread(rest, differentiable_outputs(call)))
         operands = spread(rest, self.saved, call.specs)
-        outputs = spread(rest, _named_output_flags(call))
+        if _recomputes_outputs(call):
+            outputs = self._unrounded_outputs(operands)
+        else:
+            outputs = spread(rest, _named_output_flags(call))
         named = jax.tree.map(outputs.__getitem__, _named_outputs(call))
         return self.arguments.apply(
             functools.partial(hook, grad, needs=self.needs, **named), operands
         )
+
+    def _unrounded_outputs(self, operands: Sequence[Any]) -> list[Any]:
+        """The body's outputs in float32, or their types for a kernel's predicate."""
+
+        def compute(*leaves: Any) -> list[Any]:
+            assert self.call.op.body
+            widened = tuple(map(dtypes.widened, leaves))
+            return jax.tree.leaves(self.arguments.apply(self.call.op.body, widened))
+
+        are_types = any(isinstance(operand, checks.Spec) for operand in operands)
+        return jax.eval_shape(compute, *operands) if are_types else compute(*operands)
 
     def collect(self, result: Any) -> list[Any]:
         names = self.arguments.operand_names

@@ -62,33 +62,33 @@ struct ExactGelu {
 constexpr int64_t kActivationCost = 2;
 
 template <typename Activation>
-ffi::Future Activate(ffi::ThreadPool pool, Floats x_buffer, FloatsOut y_buffer) {
+ffi::Future Activate(ffi::ThreadPool pool, Reals x_buffer, RealsOut y_buffer) {
   JPRIM_REQUIRE(HaveSize(Size(x_buffer), *y_buffer));
-  const float* x = x_buffer.typed_data();
-  float* y = y_buffer->typed_data();
-  return ParallelRanges(pool, Size(x_buffer), kActivationCost, [=](int64_t begin, int64_t end) {
-    ForEachVector(begin, end,
-                  [=](auto at) JPRIM_BODY { at.Store(y, Activation::Value(at.Load(x))); });
-  });
-}
-
-template <typename Activation>
-ffi::Future ActivateGrad(ffi::ThreadPool pool, Floats dy_buffer, Floats x_buffer,
-                         FloatsOut dx_buffer) {
-  JPRIM_REQUIRE(HaveSize(Size(x_buffer), dy_buffer, *dx_buffer));
-  const float *dy = dy_buffer.typed_data(), *x = x_buffer.typed_data();
-  float* dx = dx_buffer->typed_data();
-  return ParallelRanges(pool, Size(x_buffer), kActivationCost, [=](int64_t begin, int64_t end) {
-    ForEachVector(begin, end, [=](auto at) JPRIM_BODY {
-      at.Store(dx, at.Load(dy) * Activation::Slope(at.Load(x)));
+  return WithElements(std::tie(x_buffer, y_buffer), [&](auto* x, auto* y) {
+    return ParallelRanges(pool, Size(x_buffer), kActivationCost, [=](int64_t begin, int64_t end) {
+      ForEachVector(begin, end,
+                    [=](auto at) JPRIM_BODY { at.Store(y, Activation::Value(at.Load(x))); });
     });
   });
 }
 
-#define JPRIM_ACTIVATION(name, Activation)                                          \
-  JPRIM_KERNEL(name, Activate<Activation>, WithPool().Arg<Floats>().Ret<Floats>()); \
-  JPRIM_KERNEL(name##_grad, ActivateGrad<Activation>,                               \
-               WithPool().Arg<Floats>().Arg<Floats>().Ret<Floats>())
+template <typename Activation>
+ffi::Future ActivateGrad(ffi::ThreadPool pool, Reals dy_buffer, Reals x_buffer,
+                         RealsOut dx_buffer) {
+  JPRIM_REQUIRE(HaveSize(Size(x_buffer), dy_buffer, *dx_buffer));
+  return WithElements(std::tie(dy_buffer, x_buffer, dx_buffer), [&](auto* dy, auto* x, auto* dx) {
+    return ParallelRanges(pool, Size(x_buffer), kActivationCost, [=](int64_t begin, int64_t end) {
+      ForEachVector(begin, end, [=](auto at) JPRIM_BODY {
+        at.Store(dx, at.Load(dy) * Activation::Slope(at.Load(x)));
+      });
+    });
+  });
+}
+
+#define JPRIM_ACTIVATION(name, Activation)                                        \
+  JPRIM_KERNEL(name, Activate<Activation>, WithPool().Arg<Reals>().Ret<Reals>()); \
+  JPRIM_KERNEL(name##_grad, ActivateGrad<Activation>,                             \
+               WithPool().Arg<Reals>().Arg<Reals>().Ret<Reals>())
 
 JPRIM_ACTIVATION(gelu, TanhGelu);
 JPRIM_ACTIVATION(gelu_exact, ExactGelu);

@@ -13,7 +13,7 @@ _MIN_ELEMENTS = 512
 
 
 def _fits(x: Spec, *_: Any, **__: Any) -> str | None:
-    return limits.float32(x=x)
+    return limits.floats(x=x)
 
 
 def _wins(x: Spec, *_: Any, **__: Any) -> str | None:

@@ -44,7 +44,7 @@ def _add_fits(x: Spec, y: Spec, *, axis: int | None) -> str | None:
     if len(splits) > 1 or None in splits.values():
         return "the kernel broadcasts one operand, which must lie along one run of axes"
     strong = {name: operand for name, operand in (("x", x), ("y", y)) if not operand.weak_type}
-    return limits.float32(**strong, result=Spec((), dtypes.promoted_dtype(x, y)))
+    return limits.floats(**strong, result=Spec((), dtypes.promoted_dtype(x, y)))
 
 
 def _add_wins(x: Spec, y: Spec, *, axis: int | None) -> str | None:
@@ -57,14 +57,14 @@ def _add(x: Array, y: Array, *, axis: int | None) -> Array:
     splits = _splits(x, y, axis)
     large, small = (y, x) if "x" in splits else (x, y)
     split = splits.get("x") or splits.get("y") or (1, large.size, 1)
-    large, small = jnp.asarray(large, np.float32).reshape(split), jnp.asarray(small, np.float32)
-    return library.call("add", large, large, small.ravel()).reshape(out)
+    large = jnp.asarray(large, jnp.result_type(x, y)).reshape(split)
+    return library.call("add", large, large, jnp.asarray(small, np.float32).ravel()).reshape(out)
 
 
 def _add_grad_fits(grad: Spec, x: Spec, y: Spec, *, needs: Names, axis: int | None) -> str | None:
     if any(split is None for name, split in _splits(x, y, axis).items() if name in needs):
         return "the kernel sums for an operand that lies along one run of axes"
-    return limits.float32(grad=grad)
+    return limits.floats(grad=grad)
 
 
 def _add_grad_wins(grad: Spec, x: Spec, y: Spec, *, needs: Names, axis: int | None) -> str | None:
@@ -83,7 +83,7 @@ def _add_grad(grad: Array, x: Spec, y: Spec, *, needs: Names, axis: int | None) 
     def gradient(name: str, operand: Spec) -> Array:
         if (split := splits.get(name)) is None:
             return grad.reshape(operand.shape)
-        total = library.call("add_grad", Spec((split[1],), grad.dtype), grad.reshape(split))
+        total = library.call("add_grad", Spec((split[1],), np.float32), grad.reshape(split))
         return total.reshape(operand.shape)
 
     return {

@@ -14,58 +14,62 @@ using MaskOut = ffi::ResultBuffer<ffi::U8>;
 constexpr int64_t kDrawCost = 4;
 
 // x is [n], and the key is [2]; keep and factor are scalars.
-ffi::Future Dropout(ffi::ThreadPool pool, Floats x_buffer, Keys key_buffer, Floats keep_buffer,
-                    Floats factor_buffer, int32_t uniform_bits, FloatsOut y_buffer,
+ffi::Future Dropout(ffi::ThreadPool pool, Reals x_buffer, Keys key_buffer, Floats keep_buffer,
+                    Floats factor_buffer, int32_t uniform_bits, RealsOut y_buffer,
                     MaskOut mask_buffer) {
   const int64_t groups = OuterSize(x_buffer, 1), n = AxisFromEnd(x_buffer, 0);
   JPRIM_REQUIRE(HaveSize(groups * n, *y_buffer, *mask_buffer));
   JPRIM_REQUIRE(HaveSize(groups, keep_buffer, factor_buffer) && HaveSize(2 * groups, key_buffer));
   JPRIM_REQUIRE(uniform_bits == 23 || uniform_bits == 24);
-  const float *xs = x_buffer.typed_data(), *keeps = keep_buffer.typed_data();
+  const float* keeps = keep_buffer.typed_data();
   const float* factors = factor_buffer.typed_data();
   const uint32_t* keys = key_buffer.typed_data();
-  float* ys = y_buffer->typed_data();
   uint8_t* masks = mask_buffer->typed_data();
 
-  return ParallelPieces(pool, groups, n, kDrawCost, [=](int64_t group, int64_t begin, int64_t end) {
-    const float *x = xs + group * n, factor = factors[group];
-    float* y = ys + group * n;
-    uint8_t* mask = masks + group * n;
-    const Bernoulli draws(keys + 2 * group, keeps[group], uniform_bits);
-    draws.ForEach(0, begin, end, [=](auto at, Ints kept) JPRIM_BODY {
-      at.Store(y, (kept ? at.Load(x) : Vec{}) * factor);
-      at.Store(mask, OnesWhere(kept));
-    });
+  return WithElements(std::tie(x_buffer, y_buffer), [&](auto* xs, auto* ys) {
+    return ParallelPieces(pool, groups, n, kDrawCost,
+                          [=](int64_t group, int64_t begin, int64_t end) {
+                            const float factor = factors[group];
+                            const auto* x = xs + group * n;
+                            auto* y = ys + group * n;
+                            uint8_t* mask = masks + group * n;
+                            const Bernoulli draws(keys + 2 * group, keeps[group], uniform_bits);
+                            draws.ForEach(0, begin, end, [=](auto at, Ints kept) JPRIM_BODY {
+                              at.Store(y, (kept ? at.Load(x) : Vec{}) * factor);
+                              at.Store(mask, OnesWhere(kept));
+                            });
+                          });
   });
 }
 
-ffi::Future DropoutGrad(ffi::ThreadPool pool, Floats dy_buffer, Mask mask_buffer,
-                        Floats factor_buffer, FloatsOut dx_buffer) {
+ffi::Future DropoutGrad(ffi::ThreadPool pool, Reals dy_buffer, Mask mask_buffer,
+                        Floats factor_buffer, RealsOut dx_buffer) {
   const int64_t groups = OuterSize(dy_buffer, 1), n = AxisFromEnd(dy_buffer, 0);
   JPRIM_REQUIRE(HaveSize(groups * n, mask_buffer, *dx_buffer) && HaveSize(groups, factor_buffer));
-  const float *dy = dy_buffer.typed_data(), *factors = factor_buffer.typed_data();
+  const float* factors = factor_buffer.typed_data();
   const uint8_t* mask = mask_buffer.typed_data();
-  float* dx = dx_buffer->typed_data();
 
-  return ParallelPieces(pool, groups, n, 1, [=](int64_t group, int64_t begin, int64_t end) {
-    const float factor = factors[group];
-    ForEachVector(group * n + begin, group * n + end, [=](auto at) JPRIM_BODY {
-      at.Store(dx, (IsNonzero(at.Load(mask)) ? at.Load(dy) : Vec{}) * factor);
+  return WithElements(std::tie(dy_buffer, dx_buffer), [&](auto* dy, auto* dx) {
+    return ParallelPieces(pool, groups, n, 1, [=](int64_t group, int64_t begin, int64_t end) {
+      const float factor = factors[group];
+      ForEachVector(group * n + begin, group * n + end, [=](auto at) JPRIM_BODY {
+        at.Store(dx, (IsNonzero(at.Load(mask)) ? at.Load(dy) : Vec{}) * factor);
+      });
     });
   });
 }
 
 JPRIM_KERNEL(dropout, Dropout,
              WithPool()
-                 .Arg<Floats>()
+                 .Arg<Reals>()
                  .Arg<Keys>()
                  .Arg<Floats>()
                  .Arg<Floats>()
                  .Attr<int32_t>("uniform_bits")
-                 .Ret<Floats>()
+                 .Ret<Reals>()
                  .Ret<Mask>());
 JPRIM_KERNEL(dropout_grad, DropoutGrad,
-             WithPool().Arg<Floats>().Arg<Mask>().Arg<Floats>().Ret<Floats>());
+             WithPool().Arg<Reals>().Arg<Mask>().Arg<Floats>().Ret<Reals>());
 
 }  // namespace
 }  // namespace jprim

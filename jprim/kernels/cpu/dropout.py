@@ -24,7 +24,7 @@ def _dropout_fits(x: Spec, key: Spec | None, p: Rate, *, training: bool, **_: An
             return "the kernel draws from partitionable threefry keys only"
         if jax.eval_shape(Rate.keep_probability, p).dtype != np.float32:
             return "p is float64, and the kernel draws in float32 only"
-    return limits.float32(x=x)
+    return limits.floats(x=x)
 
 
 def _dropout_wins(x: Spec, *_: Any, training: bool, **__: Any) -> str | None:
@@ -35,7 +35,7 @@ def _dropout_wins(x: Spec, *_: Any, training: bool, **__: Any) -> str | None:
 def _dropout(
     x: Array, key: Array | None, p: Rate, *, training: bool, mode: Mode, axis: Axes
 ) -> Dropped:
-    factor = p.factor(x.dtype, training, mode)
+    factor = p.factor(np.float32, training, mode)
     if key is None:
         mask = jnp.ones(x.shape, np.uint8)
         return Dropped(_apply_mask(x, mask, factor), mask)
@@ -43,11 +43,11 @@ def _dropout(
     if shape == x.shape:
         return _draw(x, key, p, factor)
     mask = jnp.broadcast_to(_draw(jnp.zeros(shape, x.dtype), key, p, factor).mask, x.shape)
-    return Dropped(apply_mask(x, mask, p, training, mode), mask)
+    return Dropped(apply_mask(dtypes.widened(x), mask, p, training, mode).astype(x.dtype), mask)
 
 
 def _dropout_grad_fits(grad: Dropped, *_: Any, **__: Any) -> str | None:
-    return limits.float32(x=grad.y)
+    return limits.floats(x=grad.y)
 
 
 def _dropout_grad_wins(
@@ -71,7 +71,7 @@ def _dropout_grad(
     mode: Mode,
     axis: Axes,
 ) -> Gradients:
-    return {"x": _apply_mask(grad.y, mask, p.factor(x.dtype, training, mode))}
+    return {"x": _apply_mask(grad.y, mask, p.factor(np.float32, training, mode))}
 
 
 def _draw(x: Array, key: Array, p: Rate, factor: Array) -> Dropped:

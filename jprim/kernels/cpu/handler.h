@@ -6,7 +6,9 @@
 
 #include <cstdint>
 #include <string>
+#include <tuple>
 
+#include "elements.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jprim {
@@ -15,6 +17,9 @@ namespace ffi = xla::ffi;
 
 using Floats = ffi::Buffer<ffi::F32>;
 using FloatsOut = ffi::ResultBuffer<ffi::F32>;
+// float32, bfloat16 or float16. `WithElements` reads them.
+using Reals = ffi::AnyBuffer;
+using RealsOut = ffi::Result<ffi::AnyBuffer>;
 
 template <typename Buffer>
 int64_t Size(const Buffer& buffer) {
@@ -53,6 +58,34 @@ inline ffi::Future Failure(ffi::Error error) {
 #define JPRIM_REQUIRE(condition) \
   if (!(condition))              \
   return Failure(ffi::Error::InvalidArgument("jprim: buffer shapes do not satisfy " #condition))
+
+inline ffi::DataType TypeOf(const Reals& buffer) { return buffer.element_type(); }
+inline ffi::DataType TypeOf(RealsOut buffer) { return buffer->element_type(); }
+
+template <typename T>
+const T* DataOf(const Reals& buffer) {
+  return static_cast<const T*>(buffer.untyped_data());
+}
+template <typename T>
+T* DataOf(RealsOut buffer) {
+  return static_cast<T*>(buffer->untyped_data());
+}
+
+// Calls `body` with a pointer into each of the buffers, which must share one float type:
+//
+//   return WithElements(std::tie(x_buffer, y_buffer), [&](auto* x, auto* y) { ... });
+template <typename... Buffers, typename Body>
+ffi::Future WithElements(std::tuple<Buffers&...> buffers, Body body) {
+  const auto dispatch = [&](auto&... each) -> ffi::Future {
+    const auto all_are = [&](ffi::DataType type) { return ((TypeOf(each) == type) && ...); };
+    if (all_are(ffi::F32)) return body(DataOf<float>(each)...);
+    if (all_are(ffi::BF16)) return body(DataOf<BFloat16>(each)...);
+    if (all_are(ffi::F16)) return body(DataOf<Float16>(each)...);
+    return Failure(ffi::Error::InvalidArgument(
+        "jprim: buffer types must all be float32, or all bfloat16, or all float16"));
+  };
+  return std::apply(dispatch, buffers);
+}
 
 // library.py reads this list.
 struct Registration {

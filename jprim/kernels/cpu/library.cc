@@ -4,6 +4,10 @@
 
 #include "handler.h"
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 #define JPRIM_EXPORT extern "C" __attribute__((visibility("default")))
 
 JPRIM_EXPORT const jprim::Registration* jprim_first_kernel() { return jprim::Registration::first; }
@@ -12,7 +16,12 @@ JPRIM_EXPORT const jprim::Registration* jprim_first_kernel() { return jprim::Reg
 JPRIM_EXPORT bool jprim_can_run(const char* name) {
   const std::string_view isa = name;
 #if defined(__x86_64__)
-  if (isa == "avx2") return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (isa == "avx2") {
+    // Older compilers have no name for F16C in __builtin_cpu_supports.
+    unsigned eax, ebx, ecx, edx;
+    const bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c;
+  }
   if (isa == "avx512") {
     return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");

@@ -1,7 +1,5 @@
 """The conditions that CPU kernels share. Each returns None if it holds, or else the reason."""
 
-import numpy as np
-
 from jprim import checks
 from jprim.checks import Axes, Spec
 from jprim.core import Hook
@@ -10,9 +8,18 @@ from jprim.kernels.cpu import library
 
 def float32(**operands: Spec | None) -> str | None:
     """The kernels are loaded, and the operands that are present are float32."""
+    return _of_types(("float32",), operands)
+
+
+def floats(**operands: Spec | None) -> str | None:
+    """Likewise, for a kernel that widens the half types as it loads them."""
+    return _of_types(("float32", "bfloat16", "float16"), operands)
+
+
+def _of_types(names: tuple[str, ...], operands: dict[str, Spec | None]) -> str | None:
     for name, x in checks.present(**operands).items():
-        if x.dtype != np.float32:
-            return f"{name} is {x.dtype}, and the kernel takes float32"
+        if x.dtype.name not in names:
+            return f"{name} is {x.dtype}, and the kernel takes {' or '.join(names)}"
     return library.unavailable()
 
 

@@ -7,88 +7,108 @@
 #include <algorithm>
 #include <array>
 
-#include "vector.h"
+#include "elements.h"
 
 // Lambdas in hot loops must be inlined, however large, to keep their vectors in registers.
 #define JPRIM_BODY __attribute__((always_inline))
 
 namespace jprim {
 
+// Any float type loads as a `Vec` and stores from one. Integers keep their width.
 struct Full {
   int64_t offset;
 
   // memcpy, because the data need not be aligned.
-  JPRIM_INLINE Vec Load(const float* run) const {
-    Vec value;
-    std::memcpy(&value, run + offset, sizeof value);
-    return value;
-  }
-  JPRIM_INLINE Bytes Load(const uint8_t* run) const {
-    Bytes value;
-    std::memcpy(&value, run + offset, sizeof value);
-    return value;
+  template <typename T>
+  JPRIM_INLINE auto Load(const T* run) const {
+    Packed<T> packed;
+    std::memcpy(&packed, run + offset, sizeof packed);
+    return Widen<T>(packed);
   }
   // For an array that has one row, which all rows share.
   JPRIM_INLINE Vec LoadShared(const float* row) const { return Load(row); }
-  JPRIM_INLINE void Store(float* run, Vec value) const {
-    std::memcpy(run + offset, &value, sizeof value);
-  }
-  JPRIM_INLINE void Store(uint8_t* run, Bytes value) const {
-    std::memcpy(run + offset, &value, sizeof value);
+  template <typename T, typename V>
+  JPRIM_INLINE void Store(T* run, V value) const {
+    const Packed<T> packed = Narrow<T>(value);
+    std::memcpy(run + offset, &packed, sizeof packed);
   }
   JPRIM_INLINE Vec PaddedWith(float, Vec value) const { return value; }
 
   // Starts fetching this position of another run. Any address will do: a prefetch cannot fault.
-  JPRIM_INLINE void Prefetch(const float* run) const { __builtin_prefetch(run + offset); }
+  template <typename T>
+  JPRIM_INLINE void Prefetch(const T* run) const {
+    __builtin_prefetch(run + offset);
+  }
 };
 
-// The first `count` lanes. The others load as zero and are not stored.
+// The first `count` lanes, at least one. The others load as zero and are not stored.
 struct Tail {
   int64_t offset;
   int count;
 
   JPRIM_INLINE Ints Active() const { return LaneNumbers() < count; }
 
-  JPRIM_INLINE Vec Load(const float* run) const {
-#if defined(__AVX512F__)
-    return _mm512_maskz_loadu_ps((1u << count) - 1, run + offset);
-#elif defined(__AVX2__)
-    return _mm256_maskload_ps(run + offset, (__m256i)Active());
-#else
-    return LoadLanes<Vec>(run);
-#endif
+  template <typename T>
+  JPRIM_INLINE auto Load(const T* run) const {
+    return Widen<T>(LoadLanes(run + offset));
   }
-  JPRIM_INLINE Bytes Load(const uint8_t* run) const { return LoadLanes<Bytes>(run); }
   JPRIM_INLINE Vec LoadShared(const float* row) const { return Load(row); }
-
-  JPRIM_INLINE void Store(float* run, Vec value) const {
-#if defined(__AVX512F__)
-    _mm512_mask_storeu_ps(run + offset, (1u << count) - 1, value);
-#elif defined(__AVX2__)
-    _mm256_maskstore_ps(run + offset, (__m256i)Active(), value);
-#else
-    StoreLanes(run, value);
-#endif
+  template <typename T, typename V>
+  JPRIM_INLINE void Store(T* run, V value) const {
+    StoreLanes(run + offset, Narrow<T>(value));
   }
-  JPRIM_INLINE void Store(uint8_t* run, Bytes value) const { StoreLanes(run, value); }
-
   JPRIM_INLINE Vec PaddedWith(float fill, Vec value) const {
     return Active() ? value : Splat(fill);
   }
-  JPRIM_INLINE void Prefetch(const float*) const {}
+  JPRIM_INLINE void Prefetch(const void*) const {}
 
-  template <typename V, typename T>
-  JPRIM_INLINE V LoadLanes(const T* run) const {
-    V value{};
-    for (int lane = 0; lane < kLanes; ++lane) value[lane] = lane < count ? run[offset + lane] : 0;
-    return value;
-  }
-  template <typename V, typename T>
-  JPRIM_INLINE void StoreLanes(T* run, V value) const {
+  template <typename T>
+  JPRIM_INLINE Packed<T> LoadLanes(const T* first) const {
+    using P = Packed<T>;
+#if defined(__AVX512F__)
+    if constexpr (sizeof(T) == 4) return (P)_mm512_maskz_loadu_ps((1u << count) - 1, first);
+    if constexpr (sizeof(T) == 2) return (P)_mm256_maskz_loadu_epi16((1u << count) - 1, first);
+#elif defined(__AVX2__)
+    if constexpr (sizeof(T) == 4) return (P)_mm256_maskload_ps((float*)first, (__m256i)Active());
+    // AVX2 masks 32 bits at a time, so the last element goes on its own.
+    if constexpr (sizeof(T) == 2) {
+      const P pairs = (P)_mm_maskload_epi32((const int*)first, WholePairs());
+      return P{0, 1, 2, 3, 4, 5, 6, 7} == Raw<T>(count - 1) ? P{} + Raw<T>(first[count - 1])
+                                                            : pairs;
+    }
+#endif
+    P packed{};
     for (int lane = 0; lane < kLanes; ++lane) {
-      if (lane < count) run[offset + lane] = value[lane];
+      packed[lane] = lane < count ? Raw<T>(first[lane]) : 0;
+    }
+    return packed;
+  }
+
+  template <typename T>
+  JPRIM_INLINE void StoreLanes(T* first, Packed<T> packed) const {
+#if defined(__AVX512F__)
+    const unsigned mask = (1u << count) - 1;
+    if constexpr (sizeof(T) == 4) return _mm512_mask_storeu_ps(first, mask, (__m512)packed);
+    if constexpr (sizeof(T) == 2) return _mm256_mask_storeu_epi16(first, mask, (__m256i)packed);
+#elif defined(__AVX2__)
+    if constexpr (sizeof(T) == 4) {
+      return _mm256_maskstore_ps((float*)first, (__m256i)Active(), (__m256)packed);
+    }
+    if constexpr (sizeof(T) == 2) {
+      first[count - 1] = T(packed[count - 1]);
+      return _mm_maskstore_epi32((int*)first, WholePairs(), (__m128i)packed);
+    }
+#endif
+    for (int lane = 0; lane < kLanes; ++lane) {
+      if (lane < count) first[lane] = T(packed[lane]);
     }
   }
+
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  JPRIM_INLINE __m128i WholePairs() const {
+    return _mm_cmpgt_epi32(_mm_set1_epi32(count), _mm_setr_epi32(1, 3, 5, 7));
+  }
+#endif
 };
 
 template <typename Body>

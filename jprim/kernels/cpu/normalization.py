@@ -14,7 +14,7 @@ from jprim.ops.normalization import layer_norm
 
 
 def _fits(x: Spec, *_: Any, axis: Axes, **__: Any) -> str | None:
-    return limits.last_axes(x, axis) or limits.float32(x=x)
+    return limits.last_axes(x, axis) or limits.floats(x=x)
 
 
 @layer_norm.def_kernel(fits=_fits)
@@ -29,7 +29,7 @@ def _layer_norm(
 ) -> Any:
     first_axis = x.ndim - len(checks.axes(x, axis))
     rows = x.reshape(shapes.flatten_2d(x.shape, first_axis))
-    statistic = Spec(rows.shape[:1], x.dtype)
+    statistic = Spec(rows.shape[:1], np.float32)
     y, *stats = library.call(
         "layer_norm",
         (rows, statistic, statistic),
@@ -54,7 +54,7 @@ def _layer_norm_grad(
     epsilon: float,
     return_stats: bool,
 ) -> Gradients:
-    absent = jnp.zeros(0, x.dtype)
+    absent = jnp.zeros(0, np.float32)
     grad, grad_mean, grad_variance = grad if return_stats else (grad, absent, absent)
     first_axis = x.ndim - len(checks.axes(x, axis))
     rows = x.reshape(shapes.flatten_2d(x.shape, first_axis))
@@ -78,5 +78,5 @@ def _layer_norm_grad(
 
 def _parameter(values: Array | None, rows: Array, default: float) -> Array:
     if values is None:
-        return jnp.full(rows.shape[1], default, rows.dtype)
-    return values.astype(rows.dtype).ravel()
+        return jnp.full(rows.shape[1], default, np.float32)
+    return values.astype(np.float32).ravel()

@@ -16,7 +16,10 @@ struct LongRow {
 
   int64_t first, n;
 
-  JPRIM_INLINE float Head(const float* row) const { return n > 0 ? row[0] : 0; }
+  template <typename T>
+  JPRIM_INLINE float Head(const T* row) const {
+    return n > 0 ? ToFloat(row[0]) : 0;
+  }
 
   template <typename Body>
   JPRIM_INLINE void ForEach(Body body) const {
@@ -52,22 +55,28 @@ class ShortRows {
     const int64_t* starts;
     int64_t offset;
 
-    JPRIM_INLINE Vec Load(const float* rows) const {
+    template <typename T>
+    JPRIM_INLINE Vec Load(const T* rows) const {
       return Gather(rows + offset, std::make_index_sequence<kLanes>());
     }
     JPRIM_INLINE Vec LoadShared(const float* row) const { return Splat(row[offset]); }
-    JPRIM_INLINE void Store(float* rows, Vec value) const {
-      for (int lane = 0; lane < kLanes; ++lane) rows[starts[lane] + offset] = value[lane];
+    template <typename T>
+    JPRIM_INLINE void Store(T* rows, Vec value) const {
+      const Packed<T> packed = Narrow<T>(value);
+      for (int lane = 0; lane < kLanes; ++lane) rows[starts[lane] + offset] = T(packed[lane]);
     }
-    JPRIM_INLINE void Prefetch(const float*) const {}
+    JPRIM_INLINE void Prefetch(const void*) const {}
 
-    template <size_t... kLane>
-    JPRIM_INLINE Vec Gather(const float* column, std::index_sequence<kLane...>) const {
-      return Vec{column[starts[kLane]]...};
+    template <typename T, size_t... kLane>
+    JPRIM_INLINE Vec Gather(const T* column, std::index_sequence<kLane...>) const {
+      return Widen<T>(Packed<T>{Raw<T>(column[starts[kLane]])...});
     }
   };
 
-  JPRIM_INLINE Vec Head(const float* rows) const { return Column{starts_, 0}.Load(rows); }
+  template <typename T>
+  JPRIM_INLINE Vec Head(const T* rows) const {
+    return Column{starts_, 0}.Load(rows);
+  }
 
   template <typename Body>
   JPRIM_INLINE void ForEach(Body body) const {

@@ -32,7 +32,7 @@ struct RowMask {
 
 // Runs `body(row, mask)` on each row of x.
 template <typename Body>
-ffi::Future ForEachMaskedRow(ffi::ThreadPool& pool, const Floats& x, const Predicates& mask,
+ffi::Future ForEachMaskedRow(ffi::ThreadPool& pool, const Reals& x, const Predicates& mask,
                              Body body) {
   const int64_t rows = OuterSize(x, 1), n = AxisFromEnd(x, 0);
   if (Size(mask) == 0) {
@@ -63,69 +63,93 @@ ffi::Future ForEachMaskedRow(ffi::ThreadPool& pool, const Floats& x, const Predi
   });
 }
 
-template <bool kLog>
-ffi::Future Softmax(ffi::ThreadPool pool, Floats x_buffer, Predicates mask_buffer,
-                    FloatsOut y_buffer) {
-  JPRIM_REQUIRE(HaveSize(Size(x_buffer), *y_buffer));
-  const float* xs = x_buffer.typed_data();
-  float* ys = y_buffer->typed_data();
-
-  return ForEachMaskedRow(pool, x_buffer, mask_buffer, [=](const auto& row, auto mask) {
-    const int64_t n = row.n, offset = row.first * n;
-    const float* x = xs + offset;
-    float* y = ys + offset;
-    const auto logit = [=](auto at) JPRIM_BODY { return mask.Or(at, at.Load(x), -kInfinity); };
-    const auto peak = row.Maximum(logit);
-    const auto total = row.Sum([=](auto at) JPRIM_BODY {
-      // This pass is all arithmetic, so memory has time for what the next ones need.
-      at.Prefetch(x + n);
-      at.Prefetch(kLog ? y : y + n);
-      const Vec shifted = logit(at) - peak, weight = ExpOfNegative(shifted);
-      if (!kLog) at.Store(y, weight);
-      // In a logarithm, the peak's 1 would absorb the loss of a confident prediction.
-      return kLog ? (shifted == 0 ? Vec{} : weight) : weight;
-    });
-    if (kLog) {
-      const auto peaks =
-          row.Sum([=](auto at) JPRIM_BODY { return logit(at) == peak ? Splat(1) : Vec{}; });
-      const auto log_total = row.Apply([](float t) { return std::log1p(t); }, total + (peaks - 1));
-      row.ForEach([=](auto at) JPRIM_BODY {
-        at.Store(y, mask.Or(at, at.Load(x) - peak - log_total, -kInfinity));
-      });
-    } else {
-      const auto share = 1 / total;
-      row.ForEach([=](auto at) JPRIM_BODY { at.Store(y, mask.Or(at, at.Load(y) * share, 0)); });
-    }
+template <bool kLog, typename Rows, typename Mask, typename T>
+JPRIM_INLINE void SoftmaxOfRows(const Rows& row, Mask mask, const T* x, T* y) {
+  // A half type would round the weights on their way through y, so they are computed twice.
+  constexpr bool kKeepsWeights = !kLog && !kIsHalf<T>;
+  const int64_t n = row.n;
+  const auto logit = [=](auto at) JPRIM_BODY { return mask.Or(at, at.Load(x), -kInfinity); };
+  const auto peak = row.Maximum(logit);
+  const auto total = row.Sum([=](auto at) JPRIM_BODY {
+    // This pass is all arithmetic, so memory has time for what the next ones need.
+    at.Prefetch(x + n);
+    at.Prefetch(kKeepsWeights ? y + n : y);
+    const Vec shifted = logit(at) - peak, weight = ExpOfNegative(shifted);
+    if (kKeepsWeights) at.Store(y, weight);
+    // In a logarithm, the peak's 1 would absorb the loss of a confident prediction.
+    return kLog ? (shifted == 0 ? Vec{} : weight) : weight;
   });
-}
-
-template <bool kLog>
-ffi::Future SoftmaxGrad(ffi::ThreadPool pool, Floats dy_buffer, Floats y_buffer,
-                        Predicates mask_buffer, FloatsOut dx_buffer) {
-  JPRIM_REQUIRE(HaveSize(Size(y_buffer), dy_buffer, *dx_buffer));
-  const float *dys = dy_buffer.typed_data(), *ys = y_buffer.typed_data();
-  float* dxs = dx_buffer->typed_data();
-
-  return ForEachMaskedRow(pool, y_buffer, mask_buffer, [=](const auto& row, auto mask) {
-    const int64_t n = row.n, offset = row.first * n;
-    const float *dy = dys + offset, *y = ys + offset;
-    float* dx = dxs + offset;
-    const auto total = row.Sum([=](auto at) JPRIM_BODY {
-      return mask.Or(at, kLog ? at.Load(dy) : at.Load(dy) * at.Load(y), 0);
-    });
+  if constexpr (kLog) {
+    const auto peaks =
+        row.Sum([=](auto at) JPRIM_BODY { return logit(at) == peak ? Splat(1) : Vec{}; });
+    const auto log_total = row.Apply([](float t) { return std::log1p(t); }, total + (peaks - 1));
     row.ForEach([=](auto at) JPRIM_BODY {
-      at.Prefetch(dy + n);
-      at.Prefetch(y + n);
-      const Vec g = at.Load(dy), out = at.Load(y);
-      at.Store(dx, mask.Or(at, kLog ? g - ExpOfNegative(out) * total : out * (g - total), 0));
+      at.Store(y, mask.Or(at, at.Load(x) - peak - log_total, -kInfinity));
+    });
+  } else {
+    const auto share = 1 / total;
+    row.ForEach([=](auto at) JPRIM_BODY {
+      const Vec weight = kKeepsWeights ? at.Load(y) : ExpOfNegative(at.Load(x) - peak);
+      at.Store(y, mask.Or(at, weight * share, 0));
+    });
+  }
+}
+
+template <bool kLog>
+ffi::Future Softmax(ffi::ThreadPool pool, Reals x_buffer, Predicates mask_buffer,
+                    RealsOut y_buffer) {
+  JPRIM_REQUIRE(HaveSize(Size(x_buffer), *y_buffer));
+  return WithElements(std::tie(x_buffer, y_buffer), [&](auto* x, auto* y) {
+    return ForEachMaskedRow(pool, x_buffer, mask_buffer, [=](const auto& row, auto mask) {
+      SoftmaxOfRows<kLog>(row, mask, x + row.first * row.n, y + row.first * row.n);
     });
   });
 }
 
-#define JPRIM_SOFTMAX(name, is_log)                                                              \
-  JPRIM_KERNEL(name, Softmax<is_log>, WithPool().Arg<Floats>().Arg<Predicates>().Ret<Floats>()); \
-  JPRIM_KERNEL(name##_grad, SoftmaxGrad<is_log>,                                                 \
-               WithPool().Arg<Floats>().Arg<Floats>().Arg<Predicates>().Ret<Floats>())
+// A function from a position to its probability, given what the gradient's kernel is handed.
+template <bool kLog, typename Rows, typename Mask, typename T>
+JPRIM_INLINE auto Probabilities(const Rows& row, Mask mask, const T* saved) {
+  if constexpr (kIsHalf<T>) {
+    const auto logit = [=](auto at) JPRIM_BODY { return mask.Or(at, at.Load(saved), -kInfinity); };
+    const auto peak = row.Maximum(logit);
+    const auto weight = [=](auto at) JPRIM_BODY { return ExpOfNegative(logit(at) - peak); };
+    const auto share = 1 / row.Sum(weight);
+    return [=](auto at) JPRIM_BODY { return weight(at) * share; };
+  } else {
+    return [=](auto at)
+               JPRIM_BODY { return kLog ? ExpOfNegative(at.Load(saved)) : at.Load(saved); };
+  }
+}
+
+// `saved` is y in float32. In a half type it is x, because y has been rounded.
+template <bool kLog>
+ffi::Future SoftmaxGrad(ffi::ThreadPool pool, Reals dy_buffer, Reals saved_buffer,
+                        Predicates mask_buffer, RealsOut dx_buffer) {
+  JPRIM_REQUIRE(HaveSize(Size(saved_buffer), dy_buffer, *dx_buffer));
+  const auto buffers = std::tie(dy_buffer, saved_buffer, dx_buffer);
+  return WithElements(buffers, [&](auto* dys, auto* saveds, auto* dxs) {
+    return ForEachMaskedRow(pool, saved_buffer, mask_buffer, [=](const auto& row, auto mask) {
+      const int64_t n = row.n, offset = row.first * n;
+      const auto *dy = dys + offset, *saved = saveds + offset;
+      auto* dx = dxs + offset;
+      const auto probability = Probabilities<kLog>(row, mask, saved);
+      const auto total = row.Sum([=](auto at) JPRIM_BODY {
+        return mask.Or(at, kLog ? at.Load(dy) : at.Load(dy) * probability(at), 0);
+      });
+      row.ForEach([=](auto at) JPRIM_BODY {
+        at.Prefetch(dy + n);
+        at.Prefetch(saved + n);
+        const Vec g = at.Load(dy), p = probability(at);
+        at.Store(dx, mask.Or(at, kLog ? g - p * total : p * (g - total), 0));
+      });
+    });
+  });
+}
+
+#define JPRIM_SOFTMAX(name, is_log)                                                            \
+  JPRIM_KERNEL(name, Softmax<is_log>, WithPool().Arg<Reals>().Arg<Predicates>().Ret<Reals>()); \
+  JPRIM_KERNEL(name##_grad, SoftmaxGrad<is_log>,                                               \
+               WithPool().Arg<Reals>().Arg<Reals>().Arg<Predicates>().Ret<Reals>())
 
 JPRIM_SOFTMAX(softmax, false);
 JPRIM_SOFTMAX(log_softmax, true);

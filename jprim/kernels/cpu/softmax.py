@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jprim import checks
+from jprim import checks, dtypes
 from jprim.checks import Axes, Spec
 from jprim.define import Op
 from jprim.kernels.cpu import library, limits
@@ -15,7 +15,7 @@ from jprim.ops.softmax import log_softmax, softmax
 
 
 def _fits(x: Spec, axis: Axes, *_: Any, **__: Any) -> str | None:
-    return limits.last_axes(x, axis) or limits.float32(x=x)
+    return limits.last_axes(x, axis) or limits.floats(x=x)
 
 
 def _define_kernels(op: Op[..., Array]) -> None:
@@ -26,9 +26,11 @@ def _define_kernels(op: Op[..., Array]) -> None:
 
     @op.grad.def_kernel(fits=limits.of_forward(_fits))
     def backward(
-        grad: Array, x: Spec, axis: Axes, where: Array | None, *, output: Array, needs: Names
+        grad: Array, x: Any, axis: Axes, where: Array | None, *, output: Array, needs: Names
     ) -> Gradients:
-        rows, mask = _as_rows(output, axis), _row_mask(where, output, axis)
+        # A half-precision output was rounded, so the kernel starts again from x.
+        saved = x if dtypes.is_half(x.dtype) else output
+        rows, mask = _as_rows(saved, axis), _row_mask(where, saved, axis)
         grad_x = library.call(op.grad.name, rows, _as_rows(grad, axis), rows, mask)
         return {"x": grad_x.reshape(x.shape)}
 
