@@ -1,8 +1,9 @@
-"""Ordinary Flax models, in linen and in NNX. Nothing here knows of jprim.
+"""Ordinary Flax models, in linen here and in NNX in `nnx_models`. None knows of jprim.
 
 Every model maps a batch to logits, and is in training mode.
 """
 
+import importlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import nnx
 from jax import Array
 
 # Expansion, channels, blocks and stride, from table 2 of arXiv:1801.04381.
@@ -115,119 +115,11 @@ class LinenMlp(nn.Module):
         return nn.Dense(CLASSES)(x)
 
 
-class NnxConvNorm(nnx.Module):
-    def __init__(
-        self,
-        inputs: int,
-        outputs: int,
-        size: int = 1,
-        stride: int = 1,
-        groups: int = 1,
-        *,
-        rngs: nnx.Rngs,
-    ) -> None:
-        window = (size, size)
-        self.conv = nnx.Conv(
-            inputs, outputs, window, stride, feature_group_count=groups, use_bias=False, rngs=rngs
-        )
-        self.norm = nnx.BatchNorm(outputs, rngs=rngs)
-
-    def __call__(self, x: Array) -> Array:
-        return self.norm(self.conv(x))
-
-
-class NnxInvertedResidual(nnx.Module):
-    def __init__(self, inputs: int, hidden: int, outputs: int, stride: int, rngs: nnx.Rngs) -> None:
-        self.expand = None if hidden == inputs else NnxConvNorm(inputs, hidden, rngs=rngs)
-        self.depthwise = NnxConvNorm(hidden, hidden, 3, stride, groups=hidden, rngs=rngs)
-        self.project = NnxConvNorm(hidden, outputs, rngs=rngs)
-
-    def __call__(self, x: Array) -> Array:
-        y = x if self.expand is None else nnx.relu6(self.expand(x))
-        y = self.project(nnx.relu6(self.depthwise(y)))
-        return x + y if y.shape == x.shape else y
-
-
-class NnxMobileNetV2(nnx.Module):
-    def __init__(self, stages: Stages = STAGES, *, rngs: nnx.Rngs) -> None:
-        self.stem = NnxConvNorm(3, STEM, 3, 2, rngs=rngs)
-        self.blocks = nnx.Sequential(*(NnxInvertedResidual(*b, rngs) for b in blocks_of(stages)))
-        self.head = NnxConvNorm(stages[-1][1], HEAD, rngs=rngs)
-        self.dropout = nnx.Dropout(0.2, rngs=rngs)
-        self.classifier = nnx.Linear(HEAD, CLASSES, rngs=rngs)
-
-    def __call__(self, x: Array) -> Array:
-        x = self.blocks(nnx.relu6(self.stem(x)))
-        return self.classifier(self.dropout(nnx.relu6(self.head(x)).mean((1, 2))))
-
-
-class NnxTransformerBlock(nnx.Module):
-    def __init__(self, size: TransformerSize, rngs: nnx.Rngs) -> None:
-        self.attention_norm = nnx.LayerNorm(size.width, rngs=rngs)
-        self.attention = nnx.MultiHeadAttention(
-            size.heads,
-            size.width,
-            dropout_rate=size.dropout,
-            deterministic=False,
-            decode=False,
-            rngs=rngs,
-        )
-        self.mlp_norm = nnx.LayerNorm(size.width, rngs=rngs)
-        self.up = nnx.Linear(size.width, 4 * size.width, rngs=rngs)
-        self.down = nnx.Linear(4 * size.width, size.width, rngs=rngs)
-        self.dropout = nnx.Dropout(size.dropout, rngs=rngs)
-
-    def __call__(self, x: Array, mask: Array) -> Array:
-        x += self.dropout(self.attention(self.attention_norm(x), mask=mask))
-        hidden = nnx.gelu(self.up(self.mlp_norm(x)))
-        return x + self.dropout(self.down(self.dropout(hidden)))
-
-
-class NnxTransformer(nnx.Module):
-    def __init__(self, size: TransformerSize, *, rngs: nnx.Rngs) -> None:
-        self.tokens = nnx.Embed(size.vocabulary, size.width, rngs=rngs)
-        self.positions = nnx.Embed(size.length, size.width, rngs=rngs)
-        self.dropout = nnx.Dropout(size.dropout, rngs=rngs)
-        self.blocks = nnx.List([NnxTransformerBlock(size, rngs) for _ in range(size.layers)])
-        self.norm = nnx.LayerNorm(size.width, rngs=rngs)
-        self.head = nnx.Linear(size.width, size.vocabulary, rngs=rngs)
-
-    def __call__(self, ids: Array) -> Array:
-        mask = nnx.make_causal_mask(ids)
-        x = self.dropout(self.tokens(ids) + self.positions(jnp.arange(ids.shape[1])))
-        for block in self.blocks:
-            x = block(x, mask)
-        return self.head(self.norm(x))
-
-
-class NnxCnn(nnx.Module):
-    def __init__(self, side: int, *, rngs: nnx.Rngs) -> None:
-        self.first = nnx.Conv(1, 32, (3, 3), rngs=rngs)
-        self.second = nnx.Conv(32, 64, (3, 3), rngs=rngs)
-        self.hidden = nnx.Linear(64 * (side // 4) ** 2, 256, rngs=rngs)
-        self.classifier = nnx.Linear(256, CLASSES, rngs=rngs)
-
-    def __call__(self, x: Array) -> Array:
-        for conv in (self.first, self.second):
-            x = nnx.avg_pool(nnx.relu(conv(x)), (2, 2), (2, 2))
-        return self.classifier(nnx.relu(self.hidden(x.reshape(len(x), -1))))
-
-
-def nnx_mlp(features: int, *, rngs: nnx.Rngs) -> nnx.Module:
-    return nnx.Sequential(
-        nnx.Linear(features, 256, rngs=rngs),
-        nnx.relu,
-        nnx.Linear(256, 256, rngs=rngs),
-        nnx.relu,
-        nnx.Linear(256, CLASSES, rngs=rngs),
-    )
-
-
 class Workload(NamedTuple):
     """One architecture in both APIs, and a batch for it."""
 
     linen: nn.Module
-    build_nnx: Callable[[], nnx.Module]
+    build_nnx: Callable[[], Any]
     inputs: np.ndarray
     labels: np.ndarray
 
@@ -235,7 +127,7 @@ class Workload(NamedTuple):
 def mobilenet_v2(batch: int = 8, side: int = 96, stages: Stages = STAGES) -> Workload:
     return Workload(
         LinenMobileNetV2(stages),
-        lambda: NnxMobileNetV2(stages, rngs=nnx.Rngs(0)),
+        _nnx_builder("NnxMobileNetV2", stages),
         *_labelled(batch, side, side, 3),
     )
 
@@ -245,22 +137,18 @@ def transformer(batch: int = 8, **sizes: Any) -> Workload:
     ids = np.random.default_rng(0).integers(0, size.vocabulary, (batch, size.length + 1), np.int32)
     return Workload(
         LinenTransformer(size),
-        lambda: NnxTransformer(size, rngs=nnx.Rngs(0)),
+        _nnx_builder("NnxTransformer", size),
         ids[:, :-1],
         ids[:, 1:],
     )
 
 
 def cnn(batch: int = 32, side: int = 28) -> Workload:
-    return Workload(
-        LinenCnn(), lambda: NnxCnn(side, rngs=nnx.Rngs(0)), *_labelled(batch, side, side, 1)
-    )
+    return Workload(LinenCnn(), _nnx_builder("NnxCnn", side), *_labelled(batch, side, side, 1))
 
 
 def mlp(batch: int = 128, features: int = 784) -> Workload:
-    return Workload(
-        LinenMlp(), lambda: nnx_mlp(features, rngs=nnx.Rngs(0)), *_labelled(batch, features)
-    )
+    return Workload(LinenMlp(), _nnx_builder("nnx_mlp", features), *_labelled(batch, features))
 
 
 def _labelled(batch: int, *shape: int) -> tuple[np.ndarray, np.ndarray]:
@@ -291,12 +179,18 @@ def linen_loss(model: nn.Module, inputs: Array) -> tuple[Callable[..., Any], Any
     return loss, variables.pop("params"), (variables, jax.random.key(1))
 
 
-def nnx_loss(model: nnx.Module) -> tuple[Callable[..., Any], Any, Any]:
-    """Like `linen_loss`. The state holds the batch statistics and the RNG streams."""
-    graph, params, state = nnx.split(model, nnx.Param, ...)
+def nnx_loss(model: Any) -> tuple[Callable[..., Any], Any, Any]:
+    return _nnx_models().nnx_loss(model)
 
-    def loss(params: Any, state: Any, inputs: Array, labels: Array) -> tuple[Array, Any]:
-        model = nnx.merge(graph, params, state, copy=True)
-        return cross_entropy(model(inputs), labels), nnx.state(model, nnx.Not(nnx.Param))
 
-    return loss, params, state
+def _nnx_builder(name: str, size: Any) -> Callable[[], Any]:
+    def build() -> Any:
+        models = _nnx_models()
+        return getattr(models, name)(size, rngs=models.nnx.Rngs(0))
+
+    return build
+
+
+def _nnx_models() -> Any:
+    # Late, because linen runs on versions of JAX that NNX cannot be imported on.
+    return importlib.import_module("benchmarks.nnx_models")

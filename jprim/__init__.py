@@ -1,5 +1,8 @@
 """Neural-network ops that stay whole JAX primitives, with tuned kernels where those win."""
 
+import importlib
+import typing
+
 from jprim import shapes
 from jprim.core import list_ops
 from jprim.define import Op, op
@@ -51,6 +54,18 @@ from jprim.passes.explain import explain
 from jprim.settings import implementation
 
 __version__ = "0.1.0"
+
+if typing.TYPE_CHECKING:
+    from jprim import linen as linen
+    from jprim import nnx as nnx
+else:
+
+    def __getattr__(name):
+        """Loads on first use the modules that most programs do not need. Flax is optional."""
+        if name not in ("linen", "nnx"):
+            raise AttributeError(f"module 'jprim' has no attribute {name!r}")
+        return importlib.import_module(f"jprim.{name}")
+
 
 __all__ = [
     "Op",

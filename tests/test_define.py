@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import lax
 
 import jprim
 from tests import harness
 from tests.harness import assert_close, ops_in
+from tests.optional import nnx
 
 X = np.linspace(0.5, 2, 6, dtype=np.float32).reshape(2, 3)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from jprim._demo import race
+from tests import optional
 
 ROOT = Path(__file__).parent.parent
 
@@ -34,4 +35,6 @@ PAGES = [
 def test_the_code_in_the_docs_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
     assert blocks
+    if not optional.HAS_NNX and any("nnx" in block for block in blocks):
+        pytest.skip("Flax's NNX cannot be imported")
     exec("\n".join(blocks), {"__name__": "docs"})

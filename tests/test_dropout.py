@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import jprim
 from tests import harness
+from tests.optional import nnx
 
 X = np.ones((37, 211), np.float32)
 

@@ -4,12 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import lax
 
 import jprim
 from tests import harness
 from tests.harness import assert_close, ops_in, primitives_in
+from tests.optional import nnx
 
 X = np.linspace(-2, 3, 32, dtype=np.float32).reshape(4, 8)
 LARGE = jax.ShapeDtypeStruct((512, 256), np.float32)
@@ -137,7 +137,7 @@ def test_passes_trace_only_arrays():
     assert jprim.explain(fn, {"x": X}, 0, form="exact").rows[0].op == "softmax"
 
 
-def test_decompose_refuses_to_lose_state():
+def test_decompose_refuses_to_lose_nnx_state():
     layer = nnx.BatchNorm(8, rngs=nnx.Rngs(0))
     with pytest.raises(ValueError, match="changes its arguments in place"):
         jprim.decompose(lambda layer, x: jprim.gelu(layer(x)))(layer, X)
