@@ -163,7 +163,11 @@ def ops_in(fn, *args):
 def run(fn, *args):
     """Compiles and calls `fn`. Returns its result, and the kernels in the compiled program."""
     compiled = jax.jit(lambda *a: fn(*a)).lower(*args).compile()
-    return compiled(*args), set(re.findall(r'custom_call_target="jprim_(\w+)"', compiled.as_text()))
+    return compiled(*args), kernels_in(compiled)
+
+
+def kernels_in(compiled):
+    return set(re.findall(r'custom_call_target="jprim_(\w+)"', compiled.as_text()))
 
 
 def has_kernel(kernels, name):

@@ -1,0 +1,1 @@
+"""Random calls of every CPU kernel. Each family's module lists its own in `PROPERTIES`."""

@@ -1,0 +1,34 @@
+"""Every kernel against its decomposition, on the random calls of kernel_properties/."""
+
+import functools
+
+import pytest
+
+from jprim.kernels.cpu import library
+from tests.kernel_properties import runner
+
+DRAWS = [
+    pytest.param(range(3), id="first"),
+    pytest.param(range(3, 12), id="more", marks=pytest.mark.thorough),
+]
+results = functools.cache(runner.results)
+
+
+@pytest.mark.parametrize("numbers", DRAWS)
+def test_kernels_agree_with_decompositions(numbers, subtests):
+    _, decomposed = results("decomposition", numbers)
+    for isa in library.runnable():
+        loaded, native = results("native", numbers, JPRIM_CPU_ISA=isa)
+        assert loaded == isa
+        for name in runner.PROPERTIES:
+            with subtests.test(f"{name} on {isa}"):
+                runner.assert_agree(name, native[name], decomposed[name])
+
+    # XLA sizes its pool from NPROC.
+    widest = next(iter(library.runnable()))
+    _, together = results("native", numbers, JPRIM_CPU_ISA=widest)
+    _, alone = results("native", numbers, JPRIM_CPU_ISA=widest, NPROC="1")
+    for name in runner.PROPERTIES:
+        for one, many in zip(alone[name], together[name], strict=True):
+            with subtests.test(f"{name} on one thread"):
+                runner.assert_same_bits(one.arrays, many.arrays, one.call)
