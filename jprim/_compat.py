@@ -1,5 +1,7 @@
 """JAX's version differences and undocumented names. No other module knows either."""
 
+import contextlib
+import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -127,6 +129,32 @@ def is_partitioned(ctx: LoweringContext) -> bool:
             size > 1 for name, size in axes.mesh.shape.items() if name not in axes.manual_axes
         )
     return getattr(axes, "num_devices", 2) > 1
+
+
+def uses_shardy() -> bool:
+    return bool(getattr(jax.config, "jax_use_shardy_partitioner", True))
+
+
+def stand_in_devices(ctx: LoweringContext) -> tuple[Any, ...]:
+    """As many devices as XLA splits the whole program over, if it does and there are so many.
+
+    `custom_partitioning` needs some to describe shardings with, and only their order counts. JAX
+    gives the real ones to a lowering only if it has seen that primitive in the jaxpr.
+    """
+    count = getattr(ctx.module_context.axis_context, "num_devices", 1)
+    if count > 1:
+        with contextlib.suppress(RuntimeError):
+            devices = jax.devices(lowering_platforms(ctx)[0])
+            return tuple(devices[:count]) if len(devices) >= count else ()
+    return ()
+
+
+def with_devices(ctx: LoweringContext, devices: tuple[Any, ...]) -> LoweringContext:
+    axes = ctx.module_context.axis_context
+    if not devices or axes.device_assignment is not None:
+        return ctx
+    axes = dataclasses.replace(axes, device_assignment=devices)
+    return ctx.replace(module_context=ctx.module_context.replace(axis_context=axes))
 
 
 def lower_function(ctx: LoweringContext, fn: Callable[..., Any], *operands: Any) -> Any:

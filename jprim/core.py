@@ -21,6 +21,7 @@ class Kernel(NamedTuple):
     platform: str
     fits: Hook | None
     wins: Hook | None
+    batch: Hook | None
 
 
 class Backward(NamedTuple):

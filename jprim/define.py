@@ -104,12 +104,23 @@ class _KernelHost:
 
     @overload
     def def_kernel(
-        self, fn: H, *, platform: str = ..., fits: Hook | None = ..., wins: Hook | None = ...
+        self,
+        fn: H,
+        *,
+        platform: str = ...,
+        fits: Hook | None = ...,
+        wins: Hook | None = ...,
+        batch: Hook | None = ...,
     ) -> H: ...
 
     @overload
     def def_kernel(
-        self, *, platform: str = ..., fits: Hook | None = ..., wins: Hook | None = ...
+        self,
+        *,
+        platform: str = ...,
+        fits: Hook | None = ...,
+        wins: Hook | None = ...,
+        batch: Hook | None = ...,
     ) -> Callable[[H], H]: ...
 
     def def_kernel(
@@ -119,6 +130,7 @@ class _KernelHost:
         platform: str = "cpu",
         fits: Hook | None = None,
         wins: Hook | None = None,
+        batch: Hook | None = None,
     ) -> Any:
         """Adds a faster way to compute this on one platform.
 
@@ -130,12 +142,18 @@ class _KernelHost:
             fits: Takes the same arguments, with ShapeDtypeStructs for arrays. Returns None if the
                 kernel gives the right answer for them, or else the reason why not.
             wins: Likewise, for whether the kernel is faster than the decomposition.
+            batch: Lets the kernel run on each shard of a batch that is split across devices. Takes
+                the arguments of the op's shape rule, for a gradient too. Returns the names of the
+                operands whose first axis is the batch, or None if there is no such axis. Outputs
+                without that axis, and the gradients of other operands, are summed over the shards.
         """
         if fn is None:
-            return functools.partial(self.def_kernel, platform=platform, fits=fits, wins=wins)
+            return functools.partial(
+                self.def_kernel, platform=platform, fits=fits, wins=wins, batch=batch
+            )
         with checks.naming(self.name):
             checks.one_of(choice.PLATFORMS, platform=platform)
-        self._definition.kernels.append(core.Kernel(fn, platform, fits, wins))
+        self._definition.kernels.append(core.Kernel(fn, platform, fits, wins, batch))
         self._binder.forget_traces()
         return fn
 

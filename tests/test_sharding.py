@@ -1,5 +1,8 @@
 """Every op on four devices, with its "b" axis split."""
 
+import math
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +21,16 @@ def make_mesh(axis_type=AxisType.Auto):
 
 def specs_of(sample):
     return [P(*("data" if size == "b" else None for size in x.shape)) for x in sample.operands]
+
+
+def collectives(compiled):
+    """The kind of each collective in a program, and how many elements it gives."""
+    pattern = r"= (.*?) (all-[a-z-]+|collective-[a-z-]+|reduce-scatter)\("
+    size = lambda shape: math.prod(map(int, re.findall(r"\d+", shape)))
+    return [
+        (kind, sum(map(size, re.findall(r"\[([\d,]*)\]", types))))
+        for types, kind in re.findall(pattern, compiled.as_text())
+    ]
 
 
 def outputs_and_gradients(fn, positions):
@@ -44,7 +57,13 @@ def test_sharded_batch(case, axis_type):
         outputs, gradients = compiled(*sharded)
     assert_close(outputs, harness.expected(case, sample, arrays))
     assert_close(gradients, single)
-    assert "all-gather" not in compiled.as_text()
+
+    # Plain JAX too must sum what the shards share: a loss, a statistic, a weight's gradient.
+    shared = sum(x.size for x in (*outputs, *gradients) if x.sharding.is_fully_replicated)
+    sent = collectives(compiled)
+    assert {kind for kind, _ in sent} <= {"all-reduce"}
+    assert bool(sent) == bool(shared)
+    assert all(size < arrays[0].size or size <= 4 * shared for _, size in sent)
 
 
 @pytest.mark.thorough
@@ -120,8 +139,8 @@ def test_explain_follows_the_sharding():
     mesh = make_mesh()
     x = jax.device_put(np.ones((64, 256), np.float32), NamedSharding(mesh, P("data")))
     (row,) = jprim.explain(jprim.layer_norm, x).rows
-    assert (row.implementation, harness.run(jprim.layer_norm, x)[1]) == ("decomposition", set())
-    assert "split across devices" in row.reason
+    assert (row.implementation, harness.run(jprim.layer_norm, x)[1]) == ("native", {"layer_norm"})
+    assert "provided that XLA splits nothing but the batch" in row.reason
 
     mapped = jax.shard_map(jprim.layer_norm, mesh=mesh, in_specs=P("data"), out_specs=P("data"))
     (row,) = jprim.explain(mapped, x).rows

@@ -1,6 +1,7 @@
 """The choice between a kernel and the decomposition. Lowering and `explain` both ask here."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self
 
@@ -8,6 +9,7 @@ import jax
 
 from jprim import _compat, checks, tracing
 from jprim.core import Call, Hook, Kernel
+from jprim.lowering import batch
 
 # The lowering platforms that each `platform=` of a kernel stands for.
 PLATFORMS = {
@@ -18,12 +20,22 @@ PLATFORMS = {
     "tpu": ("tpu",),
 }
 
+_SPLIT = "the program is split across devices"
+
 
 class Target(NamedTuple):
-    """What a call is compiled for."""
+    """What a call is compiled for.
+
+    Attributes:
+        platforms: JAX's names for them.
+        partitioned: Whether XLA may split the call across devices.
+        devices: If so, over how many a kernel can be spread; 0 where none can.
+        export: Whether `jax.export` is lowering it.
+    """
 
     platforms: tuple[str, ...]
     partitioned: bool = False
+    devices: int = 0
     export: bool = False
 
     @classmethod
@@ -34,7 +46,13 @@ class Target(NamedTuple):
         devices = {device for sharding in shardings for device in _compat.devices_of(sharding)}
         device = next(iter(devices), None) or _compat.default_device()
         sizes = [jax.sharding.get_abstract_mesh().size, *(s.num_devices for s in shardings)]
-        return cls((_compat.lowering_platform(device),), partitioned=max(sizes) > 1)
+        return cls((_compat.lowering_platform(device),)).across(max(sizes))
+
+    def across(self, devices: int) -> Self:
+        """This target, for a program that runs on at least so many devices."""
+        if devices < 2:
+            return self
+        return self._replace(partitioned=True, devices=max(devices, self.devices))
 
 
 class Choice(NamedTuple):
@@ -57,32 +75,76 @@ def choose(call: Call, target: Target) -> Choice:
 
     reasons = []
     for kernel in kernels:
-        reason = _obstacle(call, target) or _ask(call, kernel.fits) or _vmap_obstacle(call, kernel)
-        if reason is None and mode == "native":
-            return Choice(kernel, 'implementation("native") is set')
-        reason = reason or _ask(call, kernel.wins)
+        reason = _obstacle(call, target)
+        if reason is None and target.partitioned:
+            reason = _refusal_when_split(call, kernel, target.devices)
+        elif reason is None:
+            reason = _refusal(call, kernel)
         if reason is None:
-            return Choice(kernel, "the kernel fits and is faster")
+            return Choice(kernel, _why_chosen(call, target))
         reasons.append(reason)
     reason = "; ".join(dict.fromkeys(reasons))
-    if mode == "native":
+    _check_may_fall_back(call, reason)
+    return Choice(None, reason)
+
+
+def runs_on_shard(call: Call, kernel: Kernel, shards: int | None) -> bool:
+    """Confirms a choice once XLA has cut the batch into `shards`, or something else (None)."""
+    reason = _refusal_on_shard(call, kernel, shards)
+    if reason:
+        _check_may_fall_back(call, reason)
+    return reason is None
+
+
+def kernel_function(call: Call, kernel: Kernel) -> Callable[..., list[Any]]:
+    """The kernel, as a traceable function from the call's flat operands to its flat outputs."""
+    if call.mapped:
+        return jax.vmap(kernel_function(call.mapped.example, kernel), call.mapped.in_axes)
+    return functools.partial(_run_kernel, call, kernel)
+
+
+def _why_chosen(call: Call, target: Target) -> str:
+    is_forced = call.settings.implementation == "native"
+    reason = 'implementation("native") is set' if is_forced else "the kernel fits and is faster"
+    if target.partitioned and not batch.explicit_mesh(call):
+        return f"{reason}, provided that XLA splits nothing but the batch"
+    return reason
+
+
+def _check_may_fall_back(call: Call, reason: str) -> None:
+    if call.settings.implementation == "native":
         raise ValueError(
             f'{call.op.name}: implementation("native") is set, but the kernel cannot run: '
             f'{reason}. Use implementation("auto") to fall back on the decomposition.'
         )
-    return Choice(None, reason)
 
 
-def chosen_function(call: Call, target: Target) -> Callable[..., list[Any]]:
-    """A traceable function from the call's flat operands to its flat outputs."""
-    kernel, _ = choose(call, target)
-    return call.expand if kernel is None else _kernel_function(call, kernel)
+def _refusal(call: Call, kernel: Kernel) -> str | None:
+    wins = None if call.settings.implementation == "native" else kernel.wins
+    return _ask(call, kernel.fits) or _vmap_obstacle(call, kernel) or _ask(call, wins)
 
 
-def _kernel_function(call: Call, kernel: Kernel) -> Callable[..., list[Any]]:
-    if call.mapped:
-        return jax.vmap(_kernel_function(call.mapped.example, kernel), call.mapped.in_axes)
-    return functools.partial(_run_kernel, call, kernel)
+def _refusal_when_split(call: Call, kernel: Kernel, devices: int) -> str | None:
+    mesh = batch.explicit_mesh(call)
+    if not devices or (mesh.auto_axes or mesh.manual_axes if mesh else not _compat.uses_shardy()):
+        return f"{_SPLIT}, and XLA would gather the operands for a kernel"
+    flags = batch.carriers(call, kernel.batch)
+    if flags is None:
+        return f"{_SPLIT}, and the kernel has no batch axis to be split along"
+    if any(aval.size == 0 for aval in call.avals):
+        return f"{_SPLIT}, and an array is empty"
+    if mesh is None:
+        # A guess, until `runs_on_shard` is told.
+        return _refusal_on_shard(call, kernel, math.gcd(batch.batch_size(call, flags), devices))
+    axes = batch.explicit_axes(call, flags)
+    shards = None if axes is None else math.prod(mesh.shape[name] for name in axes)
+    return _refusal_on_shard(call, kernel, shards)
+
+
+def _refusal_on_shard(call: Call, kernel: Kernel, shards: int | None) -> str | None:
+    if shards is None:
+        return f"{_SPLIT}, and not just into equal parts of the batch"
+    return _refusal(batch.on_one_shard(call, kernel.batch, shards), kernel)
 
 
 def _run_kernel(call: Call, kernel: Kernel, *leaves: Any) -> list[Any]:
@@ -98,8 +160,6 @@ def _obstacle(call: Call, target: Target) -> str | None:
     sizes = (size for aval in call.avals for size in aval.shape)
     if target.export or len(target.platforms) > 1 or any(map(jax.export.is_symbolic_dim, sizes)):
         return "an exported program must run without jprim"
-    if target.partitioned:
-        return "the program is split across devices, and XLA would gather the operands for a kernel"
     if call.example.convention is None:
         return "this gradient is computed through the op's body, not from saved values"
     return None
@@ -123,7 +183,7 @@ def _ask(call: Call, predicate: Hook | None) -> str | None:
 def _vmap_obstacle(call: Call, kernel: Kernel) -> str | None:
     if call.mapped:
         try:
-            jax.eval_shape(_kernel_function(call, kernel), *call.in_avals)
+            jax.eval_shape(kernel_function(call, kernel), *call.in_avals)
         except NotImplementedError:
             return "the kernel does not support vmap"
     return None

@@ -130,8 +130,8 @@ def _equations_in(equation: Equation) -> list[Equation]:
 def _convolution_multiply_adds(equation: Equation) -> Any:
     """The whole kernel at each position, as PyTorch counts it.
 
-    An input gradient does the work of its convolution: its positions are those of its input, without
-    the zeros that it puts between and around them.
+    An input gradient does the work of its convolution: its positions are those of its input,
+    without the zeros that it puts between and around them.
     """
     (data, kernel), (result,) = (
         [variable.aval.shape for variable in side] for side in (equation.invars, equation.outvars)

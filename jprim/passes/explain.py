@@ -101,8 +101,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
         raise TypeError(f"explain: fn is {fn!r}, but must be a function.")
     program = walk.trace(fn, args, kwargs)
     target = Target.of_arrays([*program.inputs, *_compat.constants(program.jaxpr)])
-    if any(map(_spans_devices, walk.equations(program.jaxpr))):
-        target = target._replace(partitioned=True)
+    target = target.across(max(map(_devices_named, walk.equations(program.jaxpr)), default=1))
 
     groups = collections.defaultdict(list)
     for row in _rows(program.jaxpr, target, count=1):
@@ -125,7 +124,9 @@ def _rows(jaxpr: Jaxpr, target: Target, count: int, within: str | None = None) -
             yield _row(equation, equation.primitive.name, count, size, "it is plain JAX", within)
         inner_target = target
         if equation.primitive.name == "shard_map":
-            inner_target = target._replace(partitioned=_compat.is_partly_automatic(equation))
+            inner_target = target._replace(
+                partitioned=_compat.is_partly_automatic(equation), devices=0
+            )
         for inner in _compat.inner_jaxprs(equation):
             yield from _rows(inner, inner_target, count * cost.repetitions(equation), within)
 
@@ -148,17 +149,14 @@ def _row(
     )
 
 
-def _spans_devices(equation: Equation) -> bool:
-    """Whether an equation names a mesh or a sharding over several devices, as jit's may."""
+def _devices_named(equation: Equation) -> int:
+    """The size of any mesh or sharding that an equation names, as jit's may."""
     values = jax.tree.leaves(
         [list(v) if isinstance(v, tuple) else v for v in equation.params.values()]
     )
     meshes = (jax.sharding.Mesh, jax.sharding.AbstractMesh)
-    return any(
-        (isinstance(value, jax.sharding.Sharding) and value.num_devices > 1)
-        or (isinstance(value, meshes) and value.size > 1)
-        for value in values
-    )
+    sizes = [value.num_devices for value in values if isinstance(value, jax.sharding.Sharding)]
+    return max([1, *sizes, *(value.size for value in values if isinstance(value, meshes))])
 
 
 def _total(rows: list[Row]) -> Row:

@@ -103,7 +103,7 @@ def _by_rule(
             for batch, flag, aval in zip(batches, flags, call.in_avals, strict=True)
         ]
 
-    convention = _RuleArguments(call, needed)
+    convention = RuleArguments(call, needed)
     pairs = pick(zip(cotangents, call.out_avals, strict=True), differentiable_outputs(call))
     grads = [_compat.zeros_for(aval) if ct is None else ct for ct, aval in pairs]
     leaves = [*grads, *pick(operands, convention.saved), *outputs]
@@ -128,7 +128,7 @@ def _by_rule(
     return grad.out_tree.unflatten(grad.bind(*leaves))
 
 
-class _RuleArguments:
+class RuleArguments:
     """Calls a backward rule, or its kernel, on (cotangents, saved operands, saved outputs)."""
 
     def __init__(self, call: Call, needed: Flags) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 from jax import Array
 
 from jprim.checks import Spec
-from jprim.kernels.cpu import library, limits
+from jprim.kernels.cpu import batches, library, limits
 from jprim.ops._common import Gradients, Names
 from jprim.ops.activation import gelu
 
@@ -20,11 +20,13 @@ def _wins(x: Spec, *_: Any, **__: Any) -> str | None:
     return limits.at_least(_MIN_ELEMENTS, x)
 
 
-@gelu.def_kernel(fits=_fits, wins=_wins)
+@gelu.def_kernel(fits=_fits, wins=_wins, batch=batches.elementwise)
 def _gelu(x: Array, approximate: bool) -> Array:
     return library.call("gelu" if approximate else "gelu_exact", x, x)
 
 
-@gelu.grad.def_kernel(fits=limits.of_forward(_fits), wins=limits.of_forward(_wins))
+@gelu.grad.def_kernel(
+    fits=limits.of_forward(_fits), wins=limits.of_forward(_wins), batch=batches.elementwise
+)
 def _gelu_grad(grad: Array, x: Array, approximate: bool, *, needs: Names) -> Gradients:
     return {"x": library.call("gelu_grad" if approximate else "gelu_exact_grad", x, grad, x)}

@@ -10,7 +10,7 @@ from jax import Array
 
 from jprim import dtypes, shapes
 from jprim.checks import Spec
-from jprim.kernels.cpu import library, limits
+from jprim.kernels.cpu import batches, library, limits
 from jprim.ops._common import Gradients, Names
 from jprim.ops.arithmetic import add
 
@@ -51,7 +51,7 @@ def _add_wins(x: Spec, y: Spec, *, axis: int | None) -> str | None:
     return "XLA fuses an add into its neighbours, which a kernel would prevent"
 
 
-@add.def_kernel(fits=_add_fits, wins=_add_wins)
+@add.def_kernel(fits=_add_fits, wins=_add_wins, batch=batches.broadcast)
 def _add(x: Array, y: Array, *, axis: int | None) -> Array:
     out = shapes.align(x.shape, y.shape, axis=axis)[2]
     splits = _splits(x, y, axis)
@@ -76,7 +76,7 @@ def _add_grad_wins(grad: Spec, x: Spec, y: Spec, *, needs: Names, axis: int | No
     return limits.at_least(_MIN_ELEMENTS, grad)
 
 
-@add.grad.def_kernel(fits=_add_grad_fits, wins=_add_grad_wins)
+@add.grad.def_kernel(fits=_add_grad_fits, wins=_add_grad_wins, batch=batches.broadcast)
 def _add_grad(grad: Array, x: Spec, y: Spec, *, needs: Names, axis: int | None) -> Gradients:
     splits = _splits(x, y, axis)
 

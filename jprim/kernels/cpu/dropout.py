@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jprim import _compat, dtypes
+from jprim import _compat, checks, dtypes
 from jprim.checks import Axes, Spec
-from jprim.kernels.cpu import library, limits
+from jprim.kernels.cpu import batches, library, limits
+from jprim.lowering.batch import current_shard
 from jprim.ops._common import Gradients, Names
 from jprim.ops.dropout import Dropped, Mode, Rate, apply_mask, dropout, mask_shape
 
@@ -31,7 +32,7 @@ def _dropout_wins(x: Spec, *_: Any, training: bool, **__: Any) -> str | None:
     return limits.at_least(_MIN_ELEMENTS, x) if training else "inference draws no mask"
 
 
-@dropout.def_kernel(fits=_dropout_fits, wins=_dropout_wins)
+@dropout.def_kernel(fits=_dropout_fits, wins=_dropout_wins, batch=batches.elementwise)
 def _dropout(
     x: Array, key: Array | None, p: Rate, *, training: bool, mode: Mode, axis: Axes
 ) -> Dropped:
@@ -40,9 +41,12 @@ def _dropout(
         mask = jnp.ones(x.shape, np.uint8)
         return Dropped(_apply_mask(x, mask, factor), mask)
     shape = mask_shape(x, axis)
+    # A mask that all examples share is the same on every shard.
+    piece = current_shard().position() * np.int32(0 in checks.axes(x, axis))
     if shape == x.shape:
-        return _draw(x, key, p, factor)
-    mask = jnp.broadcast_to(_draw(jnp.zeros(shape, x.dtype), key, p, factor).mask, x.shape)
+        return _draw(x, key, p, factor, piece)
+    drawn = _draw(jnp.zeros(shape, x.dtype), key, p, factor, piece)
+    mask = jnp.broadcast_to(drawn.mask, x.shape)
     return Dropped(apply_mask(dtypes.widened(x), mask, p, training, mode).astype(x.dtype), mask)
 
 
@@ -58,7 +62,9 @@ def _dropout_grad_wins(
     return limits.at_least(_MIN_GRAD_ELEMENTS, x)
 
 
-@dropout.grad.def_kernel(fits=_dropout_grad_fits, wins=_dropout_grad_wins)
+@dropout.grad.def_kernel(
+    fits=_dropout_grad_fits, wins=_dropout_grad_wins, batch=batches.elementwise
+)
 def _dropout_grad(
     grad: Dropped,
     x: Spec,
@@ -74,7 +80,7 @@ def _dropout_grad(
     return {"x": _apply_mask(grad.y, mask, p.factor(np.float32, training, mode))}
 
 
-def _draw(x: Array, key: Array, p: Rate, factor: Array) -> Dropped:
+def _draw(x: Array, key: Array, p: Rate, factor: Array, piece: Array) -> Dropped:
     y, mask = library.call(
         "dropout",
         (x.ravel(), Spec((x.size,), np.uint8)),
@@ -82,6 +88,7 @@ def _draw(x: Array, key: Array, p: Rate, factor: Array) -> Dropped:
         jax.random.key_data(key) if dtypes.is_key(key.dtype) else key,
         p.keep_probability(),
         factor,
+        piece,
         uniform_bits=np.int32(_compat.uniform_float32_bits()),
     )
     return Dropped(y.reshape(x.shape), mask.reshape(x.shape))

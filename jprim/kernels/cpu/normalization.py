@@ -8,7 +8,7 @@ from jax import Array
 
 from jprim import checks, shapes
 from jprim.checks import Axes, Spec
-from jprim.kernels.cpu import library, limits
+from jprim.kernels.cpu import batches, library, limits
 from jprim.ops._common import Gradients, Names
 from jprim.ops.normalization import layer_norm
 
@@ -17,7 +17,7 @@ def _fits(x: Spec, *_: Any, axis: Axes, **__: Any) -> str | None:
     return limits.last_axes(x, axis) or limits.floats(x=x)
 
 
-@layer_norm.def_kernel(fits=_fits)
+@layer_norm.def_kernel(fits=_fits, batch=batches.rows)
 def _layer_norm(
     x: Array,
     scale: Array | None,
@@ -42,7 +42,7 @@ def _layer_norm(
     return (y, *(s.reshape(x.shape[:first_axis]) for s in stats)) if return_stats else y
 
 
-@layer_norm.grad.def_kernel(fits=limits.of_forward(_fits))
+@layer_norm.grad.def_kernel(fits=limits.of_forward(_fits), batch=batches.rows)
 def _layer_norm_grad(
     grad: Any,
     x: Array,

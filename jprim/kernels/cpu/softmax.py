@@ -9,7 +9,7 @@ from jax import Array, lax
 from jprim import checks, dtypes
 from jprim.checks import Axes, Spec
 from jprim.define import Op
-from jprim.kernels.cpu import library, limits
+from jprim.kernels.cpu import batches, library, limits
 from jprim.ops._common import Gradients, Names
 from jprim.ops.softmax import log_softmax, softmax
 
@@ -19,12 +19,12 @@ def _fits(x: Spec, axis: Axes, *_: Any, **__: Any) -> str | None:
 
 
 def _define_kernels(op: Op[..., Array]) -> None:
-    @op.def_kernel(fits=_fits)
+    @op.def_kernel(fits=_fits, batch=batches.masked_rows)
     def forward(x: Array, axis: Axes, where: Array | None) -> Array:
         rows = _as_rows(x, axis)
         return library.call(op.name, rows, rows, _row_mask(where, x, axis)).reshape(x.shape)
 
-    @op.grad.def_kernel(fits=limits.of_forward(_fits))
+    @op.grad.def_kernel(fits=limits.of_forward(_fits), batch=batches.masked_rows)
     def backward(
         grad: Array, x: Any, axis: Axes, where: Array | None, *, output: Array, needs: Names
     ) -> Gradients:
