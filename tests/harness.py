@@ -172,7 +172,7 @@ def kernels_in(compiled):
 
 def has_kernel(kernels, name):
     """Whether a kernel of this op ran. An op may have one for each of its forms."""
-    op, is_grad = name.removesuffix("_grad"), name.endswith("_grad")
+    op, is_grad = re.sub(r"(\dd)?(_grad)?$", "", name), name.endswith("_grad")
     return any(k.startswith(op) and k.endswith("_grad") == is_grad for k in kernels)
 
 

@@ -50,13 +50,16 @@ _PRECISION_NAMES = (
 )
 
 
+def is_algorithm(precision: Any) -> bool:
+    return isinstance(precision, (lax.DotAlgorithm, lax.DotAlgorithmPreset)) or (
+        precision in lax.DotAlgorithmPreset.__members__
+    )
+
+
 def check_precision(precision: Any, takes_algorithms: bool = True) -> None:
     """A level, a pair of levels, or for a matrix product one of `lax.dot_general`'s algorithms."""
     levels = precision if isinstance(precision, tuple) and len(precision) == 2 else (precision,)
-    is_algorithm = isinstance(precision, (lax.DotAlgorithm, lax.DotAlgorithmPreset)) or (
-        precision in lax.DotAlgorithmPreset.__members__
-    )
-    if precision is None or (is_algorithm and takes_algorithms):
+    if precision is None or (is_algorithm(precision) and takes_algorithms):
         return
     if not all(isinstance(level, lax.Precision) or level in _PRECISION_NAMES for level in levels):
         raise ValueError(

@@ -36,7 +36,7 @@ def _attention(
     precision: Any,
 ) -> Array:
     query, key, value = _promoted(query, key, value)
-    logits = _pair(query, key, precision) * _scale(scale, query)
+    logits = _pair(query, key, precision) * scale_of(scale, query)
     allowed = _allowed(logits, bias, mask, is_causal)
     weights = _weights(logits, value, bias, allowed, dropout_rate, dropout_key, broadcast_dropout)
     if allowed is not None:
@@ -137,7 +137,7 @@ def _attention_backward(
     precision: Any,
 ) -> Gradients:
     query, key, value = _promoted(query, key, value)
-    factor = _scale(scale, query)
+    factor = scale_of(scale, query)
     logits = _pair(query, key, precision) * factor
     allowed = _allowed(logits, bias, mask, is_causal)
     dropout = dropout_rate, dropout_key, broadcast_dropout
@@ -230,7 +230,7 @@ def _promoted(*operands: Array) -> list[Array]:
     return [dtypes.cast(x, dtype) for x in operands]
 
 
-def _scale(scale: Array | None, query: Array) -> Array:
+def scale_of(scale: Array | None, query: Array) -> Array:
     dtype = dtypes.compute_dtype(query.dtype)
     if scale is None:
         return 1 / jnp.sqrt(jnp.asarray(jax.core.max_dim(query.shape[-1], 1), dtype))

@@ -1,8 +1,10 @@
 """Batch normalization, on one device or across several."""
 
-from collections.abc import Hashable
-from typing import Any, Literal, TypeAlias
+import math
+from collections.abc import Callable, Hashable
+from typing import Any, Literal, NamedTuple, TypeAlias
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -10,12 +12,22 @@ from jax.typing import ArrayLike
 from jprim import checks, dtypes
 from jprim.checks import Spec
 from jprim.define import op
-from jprim.ops._common import Operand, along, other_axes
+from jprim.ops._common import Gradients, Names, Operand, along, other_axes
 from jprim.ops._moments import Moments, affine, inverse_std, measure, pool
 from jprim.ops.normalization import check_channels, check_norm
 
 # An op cannot hold a collective, so across devices "train" becomes "measure" and "normalize".
 Step: TypeAlias = Literal["infer", "train", "measure", "normalize"]
+MEASURING = ("train", "measure")
+
+
+class Normalized(NamedTuple):
+    """What a step gives: `y` unless it only measures, and the running statistics if it trains."""
+
+    y: Any = None
+    running_mean: Any = None
+    running_var: Any = None
+    moments: Any = None
 
 
 @op(name="batch_norm")
@@ -31,25 +43,16 @@ def _batch_norm(
     momentum: float,
     epsilon: float,
     channel_axis: int,
-) -> Any:
-    channel = (checks.one_axis(x, channel_axis),)
-    axes = other_axes(x, channel)
-
-    def normalized(centered: Array, variance: Array) -> Array:
-        factor = affine(inverse_std(variance, epsilon), scale, None, channel)
-        return affine(centered * factor, None, bias, channel)
-
-    if step == "infer":
-        return normalized(x - along(running_mean, x, channel), along(running_var, x, channel))
-    if step == "normalize":
-        moments = Moments(*(along(part, x, channel) for part in pooled))
-        return normalized(moments.center(x), moments.variance)
-    centered, moments = measure(x, axes)
-    batch = Moments(*(part.squeeze(axes) for part in moments))
+) -> Normalized:
+    channel, moments = checks.one_axis(x, channel_axis), None
+    if step in MEASURING:
+        axes = other_axes(x, [channel])
+        moments = Moments(*(part.squeeze(axes) for part in measure(x, axes)[1]))
     if step == "measure":
-        return batch
-    y = normalized(centered, moments.variance)
-    return y, *_updated(running_mean, running_var, batch, momentum)
+        return Normalized(moments=moments)
+    used = moments or pooled or running_moments(running_mean, running_var)
+    y = normalized(x, used, scale, bias, epsilon, channel)
+    return with_statistics(y, running_mean, running_var, moments, momentum)
 
 
 @_batch_norm.def_shape
@@ -65,20 +68,93 @@ def _batch_norm_shape(
     momentum: float,
     epsilon: float,
     channel_axis: int,
-) -> Any:
+) -> Normalized:
     channel = check_channels(x, channel_axis)
+    moments = Moments(*[Spec((x.shape[channel],), dtypes.compute_dtype(x.dtype))] * 3)
     if step == "measure":
-        return Moments(*[Spec((x.shape[channel],), dtypes.compute_dtype(x.dtype))] * 3)
+        return Normalized(moments=moments)
     running = {"running_mean": running_mean, "running_var": running_var}
     check_norm(x, channel_axis, epsilon, **running, **checks.present(scale=scale, bias=bias))
     checks.number(0, 1, momentum=momentum)
-    updated = (Spec(old.shape, dtypes.compute_dtype(old.dtype)) for old in running.values())
-    return (x, *updated) if step == "train" else x
+    mean, variance = (Spec(old.shape, dtypes.compute_dtype(old.dtype)) for old in running.values())
+    return Normalized(x, mean, variance, moments) if step == "train" else Normalized(x)
+
+
+@_batch_norm.def_backward(saves=("x", "running_mean", "running_var", "scale", "pooled", "moments"))
+def batch_norm_backward(
+    grad: Normalized,
+    x: Array,
+    running_mean: Array,
+    running_var: Array,
+    scale: Array | None,
+    bias: Spec | None,
+    pooled: Moments | None,
+    *,
+    moments: Moments | None,
+    needs: Names,
+    step: Step,
+    momentum: float,
+    epsilon: float,
+    channel_axis: int,
+    take_sums: Callable[[Moments], tuple[Array, Array]] | None = None,
+) -> Gradients:
+    """A kernel passes `take_sums`, which sums `grad.y` and `grad.y * (x - mean)` by channel."""
+    channel = checks.one_axis(x, channel_axis)
+    axes = other_axes(x, [channel])
+    used = moments or pooled or running_moments(running_mean, running_var)
+    centered, gradients = _centered(x, used, channel), dict[str, Any]()
+    grad_x, grad_mean, grad_variance = 0, 0, 0
+    if step != "measure":
+        total, correlation = (
+            take_sums(used) if take_sums else (grad.y.sum(axes), (grad.y * centered).sum(axes))
+        )
+        root = inverse_std(dtypes.cast(used.variance, x.dtype), epsilon)
+        factor = affine(root, scale, None, (0,))
+        grad_x = grad.y * along(factor, x, [channel])
+        # In this order, no product leaves the range of its result.
+        grad_mean, grad_variance = -total * factor, correlation * root * factor * (-0.5 * root)
+        gradients = {"scale": correlation * root, "bias": total}
+    if moments:
+        count = math.prod(x.shape[axis] for axis in axes)
+        shift = (grad_mean + grad.moments.offset) / count
+        slope = 2 * (grad_variance + grad.moments.variance) / count
+        grad_x += affine(centered, slope, shift, (channel,))
+    if step == "infer":
+        gradients |= {"running_mean": grad_mean, "running_var": grad_variance}
+    elif step != "measure":
+        gradients |= dict.fromkeys(("running_mean", "running_var"), jnp.zeros_like(grad_mean))
+    if step == "normalize":
+        gradients["pooled"] = Moments(jnp.zeros_like(grad_mean), grad_mean, grad_variance)
+    return {"x": grad_x, **gradients}
+
+
+def running_moments(mean: Array, variance: Array) -> Moments:
+    return Moments(None, mean, variance)
+
+
+def normalized(
+    x: Array, moments: Moments, scale: Array | None, bias: Array | None, epsilon: float, channel: int
+) -> Array:
+    factor = affine(inverse_std(dtypes.cast(moments.variance, x.dtype), epsilon), scale, None, (0,))
+    return affine(_centered(x, moments, channel), factor, bias, (channel,))
+
+
+def with_statistics(
+    y: Array, running_mean: Array, running_var: Array, batch: Moments | None, momentum: float
+) -> Normalized:
+    if batch is None:
+        return Normalized(y)
+    return Normalized(y, *_updated(running_mean, running_var, batch, momentum), batch)
+
+
+def _centered(x: Array, moments: Moments, channel: int) -> Array:
+    moments = jax.tree.map(lambda part: along(part, x, [channel]), moments)
+    return x - moments.offset if moments.origin is None else moments.center(x)
 
 
 def _updated(mean: Array, variance: Array, batch: Moments, momentum: float) -> tuple[Array, Array]:
     def blend(old: Array, new: Array) -> Array:
-        kept = float(momentum)
+        kept, old = float(momentum), dtypes.widened(old)
         return lax.stop_gradient(kept * old + (1 - kept) * dtypes.cast(new, old.dtype))
 
     return blend(mean, batch.mean), blend(variance, batch.variance)
@@ -153,13 +229,13 @@ def batch_norm(
     options: Any = {"momentum": momentum, "epsilon": epsilon, "channel_axis": channel_axis}
     # Results that must not vary with x are made outside the op, all of whose outputs do.
     if not training or 0 in getattr(x, "shape", ()):
-        y = _batch_norm(*operands, step="infer", **options)
+        y = _batch_norm(*operands, step="infer", **options).y
         return y, _statistic(running_mean), _statistic(running_var)
     if axis_name is None:
-        return _batch_norm(*operands, step="train", **options)
+        return _batch_norm(*operands, step="train", **options)[:3]
     names = _bound_names(axis_name)
-    batch = pool(_batch_norm(x, step="measure", **options), names)
-    y = _batch_norm(*operands, batch, step="normalize", **options)
+    batch = pool(_batch_norm(x, step="measure", **options).moments, names)
+    y = _batch_norm(*operands, batch, step="normalize", **options).y
     return y, *_updated(_statistic(running_mean), _statistic(running_var), batch, momentum)
 
 

@@ -25,7 +25,7 @@ from jprim.shapes import Shape, Size
 P = ParamSpec("P")
 
 
-class _Plan(NamedTuple):
+class Plan(NamedTuple):
     """A convolution's geometry. `axes` is for an `x` whose batch axes are merged into one."""
 
     layout: Layout
@@ -59,7 +59,7 @@ def _conv_shape(
 ) -> Spec:
     biases = checks.present(bias=bias)
     checks.numeric(x=x, kernel=kernel, **biases)
-    plan = _plan(rank, x, kernel, **options)
+    plan = plan_of(rank, x, kernel, **options)
     outputs = kernel.shape[plan.axes.rhs_spec[0]]
     checks.shape((outputs,), f"kernel has {outputs} outputs", **biases)
     check_precision(precision, takes_algorithms=False)
@@ -90,7 +90,7 @@ def _conv_backward(
     out_sharding: Any,
     **options: Any,
 ) -> Gradients:
-    plan = _plan(rank, x, kernel, **options)
+    plan = plan_of(rank, x, kernel, **options)
     gradients = {"bias": dtypes.widened(grad).sum(other_axes(grad, [plan.layout.channel]))}
     if 0 in (*x.shape, *grad.shape):
         return gradients | {"x": jnp.zeros_like(x), "kernel": jnp.zeros_like(kernel)}
@@ -127,7 +127,7 @@ def conv1d(
     >>> print(conv1d(x, jnp.ones((2, 1, 1)), padding=[(1, 0)])[:, 0])
     [1. 3. 5.]
     """
-    plan = _plan(1, x, kernel, stride, padding, dilation, groups, channel_axis)
+    plan = plan_of(1, x, kernel, stride, padding, dilation, groups, channel_axis)
     return _convolved(plan, x, kernel, bias, precision, out_sharding)
 
 
@@ -169,7 +169,7 @@ def conv2d(
     [[4. 6. 4.]
      [4. 6. 4.]]
     """
-    plan = _plan(2, x, kernel, stride, padding, dilation, groups, channel_axis)
+    plan = plan_of(2, x, kernel, stride, padding, dilation, groups, channel_axis)
     return _convolved(plan, x, kernel, bias, precision, out_sharding)
 
 
@@ -195,12 +195,12 @@ def conv3d(
     >>> conv3d(jnp.ones((4, 6, 8, 3)), jnp.ones((2, 2, 2, 3, 5)), stride=2).shape
     (2, 3, 4, 5)
     """
-    plan = _plan(3, x, kernel, stride, padding, dilation, groups, channel_axis)
+    plan = plan_of(3, x, kernel, stride, padding, dilation, groups, channel_axis)
     return _convolved(plan, x, kernel, bias, precision, out_sharding)
 
 
 def _convolved(
-    plan: _Plan, x: Operand, kernel: Operand, bias: Operand, precision: Any, out_sharding: Any
+    plan: Plan, x: Operand, kernel: Operand, bias: Operand, precision: Any, out_sharding: Any
 ) -> Array:
     dtype = jnp.result_type(x, kernel, *([] if bias is None else [bias]))
     filled = windows.exactly_filled(plan.slides)
@@ -223,7 +223,7 @@ def _convolved(
     return dtypes.cast(y, dtype)
 
 
-def _input_gradient(plan: _Plan, grad: Array, x: Array, kernel: Array, precision: Any) -> Array:
+def _input_gradient(plan: Plan, grad: Array, x: Array, kernel: Array, precision: Any) -> Array:
     """The mirrored kernel, from outputs to inputs, slid over `grad` spread out by the stride."""
     outputs, inputs, *taps = plan.axes.rhs_spec
     if plan.groups > 1:
@@ -243,7 +243,7 @@ def _input_gradient(plan: _Plan, grad: Array, x: Array, kernel: Array, precision
     return _split_batch(merged, x, plan.layout, None)
 
 
-def _kernel_gradient(plan: _Plan, grad: Array, x: Array, kernel: Array, precision: Any) -> Array:
+def _kernel_gradient(plan: Plan, grad: Array, x: Array, kernel: Array, precision: Any) -> Array:
     """`grad` slid over `x`, with the batch as the channels that are summed."""
     data, weights, _ = ((second, first, *rest) for first, second, *rest in plan.axes)
     sharding = gradient_sharding(kernel, grad)
@@ -350,7 +350,7 @@ def _merged_sharding(sharding: Any, layout: Layout) -> Any:
 # Checks
 
 
-def _plan(
+def plan_of(
     rank: int,
     x: Operand,
     kernel: Operand,
@@ -359,7 +359,7 @@ def _plan(
     dilation: PerAxis,
     groups: int,
     channel_axis: int,
-) -> _Plan:
+) -> Plan:
     """Checks the shapes and the options against each other."""
     layout, names = windows.layout_of(x, rank, channel_axis), windows.spatial_names(rank)
     if layout.channels_last:
@@ -385,4 +385,4 @@ def _plan(
     slides = windows.slides_of(
         x, layout, tuple(taps), described, stride=stride, padding=padding, dilation=dilation
     )
-    return _Plan(layout, slides, groups, lax.ConvDimensionNumbers(data, weights, data))
+    return Plan(layout, slides, groups, lax.ConvDimensionNumbers(data, weights, data))

@@ -81,8 +81,8 @@ CASES = [
                 is_causal=True,
             ),
             Sample(*heads(2, 1, "k", 1, 2), mask=Bools("k", 1)),
-            Sample(Floats(2, 1, 2), Floats(0, 1, 2), Floats(0, 1, 2), is_causal=True),
-            Sample(Floats(2, 1, 0), Floats(3, 1, 0), Floats(3, 1, 2)),
+            Sample(Floats(2, 1, 2), Floats(0, 1, 2), Floats(0, 1, 2), is_causal=True).no_kernel(),
+            Sample(Floats(2, 1, 0), Floats(3, 1, 0), Floats(3, 1, 2)).no_kernel(),
         ],
         [
             Rejected(Sample(*heads(3, 4)), ValueError, "rank 3 or more"),
@@ -99,6 +99,7 @@ CASES = [
             Rejected(Sample(QUERY, KEY, KEY, dropout_rate=0.1), ValueError, "dropout_key is None"),
         ],
         inner_roundings=2,
+        kernel=True,
     ),
     Case(
         jprim.rope,

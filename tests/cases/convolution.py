@@ -37,15 +37,16 @@ CASES = [
         [
             Sample(Floats("b", "w", "k"), Floats(3, "k", 2), Floats(2), stride=2, padding="SAME"),
             Sample(Floats("w", 4), Floats(2, 1, 4), groups=4, dilation=3, padding=[(5, 0)]),
-            Sample(Floats(0, 3, 2), Floats(2, 1, 4), Floats(4), groups=2),
-            Sample(Floats(2, 3, 0), Floats(2, 0, 2), Floats(2)),
-            Sample(Floats(2, 0, 1), Floats(3, 1, 2), Floats(2), padding="SAME"),
+            Sample(Floats(0, 3, 2), Floats(2, 1, 4), Floats(4), groups=2).no_kernel(),
+            Sample(Floats(2, 3, 0), Floats(2, 0, 2), Floats(2)).no_kernel(),
+            Sample(Floats(2, 0, 1), Floats(3, 1, 2), Floats(2), padding="SAME").no_kernel(),
         ],
         [
             rejected(r"padding is \(1, 2\)", (1, 4, 2), (3, 2, 4), padding=(1, 2)),
             rejected(r"\[batch, channels, length\]", (2, 4), (4, 2, 1), channel_axis=1),
         ],
         min_size=1,
+        kernel=True,
     ),
     Case(
         jprim.conv2d,
@@ -65,7 +66,9 @@ CASES = [
                 channel_axis=1,
             ),
             Sample(Floats(2, 2, 3, 2, 1), Floats(2, 2, 1, 2), padding="VALID", precision="highest"),
-            Sample(Floats(1, 2, 2, 1), Floats(1, 1, 1, 0), Floats(0)),
+            Sample(Floats("b", 2, "w", "k"), Floats(1, 1, "k", 2), Floats(2)),
+            Sample(Floats(1, 3, 3, 2), Floats(2, 2, 1, 4), Floats(4), groups=2, stride=2, padding=1),
+            Sample(Floats(1, 2, 2, 1), Floats(1, 1, 1, 0), Floats(0)).no_kernel(),
         ],
         [
             rejected(r"spans 5 along axis 1, but x of shape \(1, 4, 4, 2\) has only 4", dilation=2),
@@ -85,6 +88,7 @@ CASES = [
             rejected("precision is 'best'", precision="best"),
             rejected("out_sharding is 'data'", out_sharding="data"),
         ],
+        kernel=True,
     ),
     Case(
         jprim.conv3d,
@@ -102,5 +106,6 @@ CASES = [
             Sample(Floats(3, 2, "w", 2), Floats(2, 1, 3, 2, 1), padding="SAME", dilation=2),
         ],
         [rejected(r"\[depth, height, width, in / groups, out\]")],
+        kernel=True,
     ),
 ]

@@ -33,6 +33,7 @@ CASES = [
                 Sample(Floats(3), Floats(3, 2), precision="best"), ValueError, "precision is 'best'"
             ),
         ],
+        kernel=True,
     ),
     Case(
         jprim.matmul,
@@ -40,9 +41,9 @@ CASES = [
         [
             Sample(Floats("b", "m", "n"), Floats("b", "n", "k")),
             Sample(Floats(2, 1, 1, "n"), Floats("m", "n", "k"), precision="highest"),
-            Sample(Floats("n"), Floats("b", "n", "k")),
-            Sample(Floats("b", "m", "n"), Floats("n")),
-            Sample(Floats("n"), Floats("n")),
+            Sample(Floats("n"), Floats("b", "n", "k")).no_kernel(),
+            Sample(Floats("b", "m", "n"), Floats("n")).no_kernel(),
+            Sample(Floats("n"), Floats("n")).no_kernel(),
             Sample(Floats(1, 3, 0), Floats(2, 0, 2)),
             Sample(Floats(0, 3, 2), Floats(1, 2, 2)),
         ],
@@ -62,6 +63,7 @@ CASES = [
             ),
         ],
         linear_in=(0,),
+        kernel=True,
     ),
     Case(
         jprim.addmm,

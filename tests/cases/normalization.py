@@ -169,7 +169,7 @@ CASES = [
                 channel_axis=1,
             ),
             Sample(Floats("m"), *running("m")),
-            Sample(Floats(0, 3), *running(3), Floats(3), training=True),
+            Sample(Floats(0, 3), *running(3), Floats(3), training=True).no_kernel(),
         ],
         [
             Rejected(Sample(Floats(2, 3), *running(2)), ValueError, "running_mean has shape"),
@@ -194,5 +194,6 @@ CASES = [
         ],
         result_dtypes=with_statistics,
         detached=(1, 2),
+        kernel=True,
     ),
 ]

@@ -2,8 +2,6 @@
 #pragma once
 
 #include <array>
-#include <memory>
-#include <new>
 
 #include "loops.h"
 #include "parallel.h"
@@ -43,9 +41,8 @@ ffi::Future SumOverRows(ffi::ThreadPool& pool, RowGroups shape, std::array<float
   const int64_t blocks = std::min(rows, rows_per_task) > kRowsPerBlock ? tasks : 0;
   // The gap keeps two tasks' sums out of one cache line.
   const int64_t stride = columns + 16;
-  const std::shared_ptr<float[]> scratch(
-      new (std::nothrow) float[(partials + blocks) * N * stride]);
-  if (!scratch) return Failure({ffi::ErrorCode::kResourceExhausted, "jprim: out of memory"});
+  const auto scratch = Allocate((partials + blocks) * N * stride);
+  if (!scratch) return OutOfMemory();
 
   const auto scratch_slot = [=](int64_t slot) {
     std::array<float*, N> sums;

@@ -18,13 +18,21 @@ _MIN_ELEMENTS = 256
 _MIN_GRAD_ELEMENTS = 4096
 
 
+def can_draw(key: Spec, p: Rate) -> str | None:
+    if not (_compat.is_threefry(key.dtype) and _compat.config("jax_threefry_partitionable")):
+        return "the kernel draws from partitionable threefry keys only"
+    if jax.eval_shape(Rate.keep_probability, p).dtype != np.float32:
+        return "p is float64, and the kernel draws in float32 only"
+    return None
+
+
+def key_words(key: Array) -> Array:
+    return jax.random.key_data(key) if dtypes.is_key(key.dtype) else key
+
+
 def _dropout_fits(x: Spec, key: Spec | None, p: Rate, *, training: bool, **_: Any) -> str | None:
-    if training:
-        assert key is not None
-        if not (_compat.is_threefry(key.dtype) and _compat.config("jax_threefry_partitionable")):
-            return "the kernel draws from partitionable threefry keys only"
-        if jax.eval_shape(Rate.keep_probability, p).dtype != np.float32:
-            return "p is float64, and the kernel draws in float32 only"
+    if key is not None and (reason := can_draw(key, p)):
+        return reason
     return limits.floats(x=x)
 
 
@@ -85,7 +93,7 @@ def _draw(x: Array, key: Array, p: Rate, factor: Array, piece: Array) -> Dropped
         "dropout",
         (x.ravel(), Spec((x.size,), np.uint8)),
         x.ravel(),
-        jax.random.key_data(key) if dtypes.is_key(key.dtype) else key,
+        key_words(key),
         p.keep_probability(),
         factor,
         piece,

@@ -66,10 +66,12 @@ def runnable() -> dict[str, Path]:
     return {name: path for name, path in installed.items() if can_run(name.encode())}
 
 
-def call(name: str, outputs: Any, *operands: Any, **attributes: Any) -> Any:
+def call(
+    name: str, outputs: Any, *operands: Any, vmap_method: str = "broadcast_all", **attributes: Any
+) -> Any:
     """Runs the kernel `jprim_<name>`. `outputs` gives the shapes and dtypes of its results."""
     specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), outputs)
-    kernel = jax.ffi.ffi_call(f"jprim_{name}", specs, vmap_method="broadcast_all")
+    kernel = jax.ffi.ffi_call(f"jprim_{name}", specs, vmap_method=vmap_method)
     return kernel(*operands, **attributes)
 
 

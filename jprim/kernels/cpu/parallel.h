@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <atomic>
 #include <memory>
+#include <new>
 #include <utility>
 
 #include "handler.h"
@@ -16,6 +17,15 @@ namespace jprim {
 constexpr int64_t kElementsPerTask = 1 << 16;
 
 constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// Memory that tasks share, or null if there is not enough.
+inline std::shared_ptr<float[]> Allocate(int64_t floats) {
+  return std::shared_ptr<float[]>(new (std::nothrow) float[floats]);
+}
+
+inline ffi::Future OutOfMemory() {
+  return Failure({ffi::ErrorCode::kResourceExhausted, "jprim: out of memory"});
+}
 
 // Runs `task(i)` for each i below `count`, and then `finish()`. Both must capture by value.
 //
@@ -52,6 +62,19 @@ ffi::Future RunTasks(ffi::ThreadPool& pool, int64_t count, Task task, Finish fin
   for (int64_t helper = 1; helper < threads; ++helper) pool.Schedule([work] { work(); });
   work();
   return future;
+}
+
+// Runs `task(i, scratch)` for each i below `count`. Each thread has `floats` of scratch to itself.
+template <typename Task>
+ffi::Future RunWithScratch(ffi::ThreadPool& pool, int64_t count, int64_t floats, Task task) {
+  const int64_t threads = std::max<int64_t>(std::min(count, pool.num_threads()), 1);
+  const auto scratch = Allocate(threads * floats);
+  if (!scratch) return OutOfMemory();
+  const auto started = std::make_shared<std::atomic<int64_t>>(0);
+  const auto work = [=](int64_t thread) {
+    for (int64_t i; (i = (*started)++) < count;) task(i, scratch.get() + thread * floats);
+  };
+  return RunTasks(pool, threads, work, [] {});
 }
 
 // Runs `body(begin, end)` over ranges that cover `count` items of `item_size` elements each.

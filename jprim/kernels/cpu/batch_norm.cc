@@ -1,0 +1,148 @@
+// The sums that batch norm takes over the rows of an x of shape [rows, channels], and the step that
+// applies its statistics. A mean is an origin, which is the first row, plus a small offset.
+
+#include "column_sums.h"
+
+namespace jprim {
+namespace {
+
+// The offset, and the sum of squared deviations, of the rows that have been added so far.
+struct Tally {
+  float *offset, *squares;
+  int64_t rows = 0;
+
+  // Takes the mean and the deviations of kCount rows in registers, and merges them in by the formula
+  // of Chan, Golub and LeVeque. So x is read once, and no step subtracts two large sums.
+  template <int kCount, typename T>
+  void Add(const T* x, const T* origin, int64_t channels) {
+    const float share = 1.0f * kCount / (rows + kCount), weight = share * rows;
+    ForEachVector(0, channels, [=, offset = offset, squares = squares](auto at) JPRIM_BODY {
+      Vec distances[kCount], sum{}, own_squares{};
+      for (int i = 0; i < kCount; ++i) {
+        at.Prefetch(x + (kCount + i) * channels);
+        sum += distances[i] = at.Load(x + i * channels) - at.Load(origin);
+      }
+      const Vec mean = sum / float{kCount}, shift = mean - at.Load(offset);
+      for (const Vec distance : distances) own_squares += (distance - mean) * (distance - mean);
+      at.Store(offset, at.Load(offset) + shift * share);
+      at.Store(squares, at.Load(squares) + (own_squares + shift * weight * shift));
+    });
+    rows += kCount;
+  }
+};
+
+ffi::Future Moments(ffi::ThreadPool pool, Reals x_buffer, FloatsOut origin_buffer,
+                    FloatsOut offset_buffer, FloatsOut variance_buffer) {
+  const int64_t groups = OuterSize(x_buffer, 2);
+  const int64_t rows = AxisFromEnd(x_buffer, 1), channels = AxisFromEnd(x_buffer, 0);
+  JPRIM_REQUIRE(rows > 0);
+  JPRIM_REQUIRE(HaveSize(groups * channels, *origin_buffer, *offset_buffer, *variance_buffer));
+  float *origins = origin_buffer->typed_data(), *offsets = offset_buffer->typed_data();
+  float* variances = variance_buffer->typed_data();
+
+  // A tally's rounding errors grow with its rows, and the tallies' memory with their number.
+  constexpr int64_t kAtOnce = 8, kFewestRows = 64, kMostRows = 8192;
+  const int64_t wanted = std::max(rows / 32, kElementsPerTask / std::max<int64_t>(channels, 1));
+  const int64_t step = std::clamp(wanted / kAtOnce * kAtOnce, kFewestRows, kMostRows);
+  // The gap keeps two tasks' tallies out of one cache line.
+  const int64_t parts = CeilDiv(rows, step), stride = 2 * channels + 16;
+  const auto tallies = Allocate(groups * parts * stride);
+  if (!tallies) return OutOfMemory();
+
+  return WithElements(std::tie(x_buffer), [&](auto* xs) {
+    const auto tally_part = [=](int64_t task) {
+      const auto* x = xs + task / parts * rows * channels;
+      Tally tally{tallies.get() + task * stride, tallies.get() + task * stride + channels};
+      std::fill_n(tally.offset, 2 * channels, 0);
+      int64_t row = task % parts * step;
+      const int64_t end = std::min(row + step, rows);
+      for (; row + kAtOnce <= end; row += kAtOnce) tally.Add<kAtOnce>(x + row * channels, x, channels);
+      for (; row < end; ++row) tally.Add<1>(x + row * channels, x, channels);
+    };
+    const auto merge = [=] {
+      for (int64_t i = 0; i < groups * channels; ++i) {
+        const int64_t group = i / channels, channel = i % channels;
+        const float* first = tallies.get() + group * parts * stride + channel;
+        const auto mean_of = [=](auto term) {
+          double total = 0;
+          for (int64_t part = 0; part < parts; ++part) {
+            total += term(std::min(step, rows - part * step), first + part * stride);
+          }
+          return total / rows;
+        };
+        const double offset = mean_of([](double count, const float* tally) { return count * *tally; });
+        variances[i] = mean_of([=](double count, const float* tally) {
+          return tally[channels] + count * (*tally - offset) * (*tally - offset);
+        });
+        offsets[i] = offset;
+        origins[i] = ToFloat(xs[group * rows * channels + channel]);
+      }
+    };
+    return RunTasks(pool, groups * parts, tally_part, merge);
+  });
+}
+
+// (x - origin - offset) * factor + bias. The four are the rows of `terms`.
+ffi::Future Normalize(ffi::ThreadPool pool, Reals x_buffer, Floats terms_buffer, RealsOut y_buffer) {
+  const int64_t groups = OuterSize(x_buffer, 2);
+  const int64_t rows = AxisFromEnd(x_buffer, 1), n = AxisFromEnd(x_buffer, 0);
+  JPRIM_REQUIRE(HaveSize(groups * 4 * n, terms_buffer) && HaveSize(Size(x_buffer), *y_buffer));
+  return WithElements(std::tie(x_buffer, y_buffer), [&](auto* x, auto* y) {
+    return ParallelRows(pool, groups * rows, n, [=, all = terms_buffer.typed_data()](int64_t row) {
+      const float* terms = all + row / rows * 4 * n;
+      ForEachVector(0, n, [=](auto at) JPRIM_BODY {
+        const Vec centered = at.Load(x + row * n) - at.Load(terms) - at.Load(terms + n);
+        at.Store(y + row * n, centered * at.Load(terms + 2 * n) + at.Load(terms + 3 * n));
+      });
+    });
+  });
+}
+
+template <int kCount, typename T>
+void AddProducts(const T* dy, const T* x, const float* origin, const float* offset, int64_t channels,
+                 std::array<float*, 2> sums) {
+  ForEachVector(0, channels, [=](auto at) JPRIM_BODY {
+    Vec total{}, correlation{};
+    for (int i = 0; i < kCount; ++i) {
+      at.Prefetch(dy + (kCount + i) * channels);
+      at.Prefetch(x + (kCount + i) * channels);
+      const Vec g = at.Load(dy + i * channels);
+      total += g;
+      correlation += g * (at.Load(x + i * channels) - at.Load(origin) - at.Load(offset));
+    }
+    at.Store(sums[0], at.Load(sums[0]) + total);
+    at.Store(sums[1], at.Load(sums[1]) + correlation);
+  });
+}
+
+// The sums of dy, and of dy * (x - origin - offset).
+ffi::Future GradientSums(ffi::ThreadPool pool, Reals dy_buffer, Reals x_buffer, Floats origin_buffer,
+                         Floats offset_buffer, FloatsOut total, FloatsOut correlation) {
+  const int64_t groups = OuterSize(x_buffer, 2);
+  const int64_t rows = AxisFromEnd(x_buffer, 1), n = AxisFromEnd(x_buffer, 0);
+  JPRIM_REQUIRE(HaveSize(Size(x_buffer), dy_buffer));
+  JPRIM_REQUIRE(HaveSize(groups * n, origin_buffer, offset_buffer, *total, *correlation));
+  const float *origins = origin_buffer.typed_data(), *offsets = offset_buffer.typed_data();
+
+  return WithElements(std::tie(dy_buffer, x_buffer), [&](auto* dy, auto* x) {
+    const auto add_rows = [=](int64_t group, int64_t row, int64_t end, std::array<float*, 2> sums) {
+      constexpr int kAtOnce = 4;
+      const float *origin = origins + group * n, *offset = offsets + group * n;
+      for (; row + kAtOnce <= end; row += kAtOnce) {
+        AddProducts<kAtOnce>(dy + row * n, x + row * n, origin, offset, n, sums);
+      }
+      for (; row < end; ++row) AddProducts<1>(dy + row * n, x + row * n, origin, offset, n, sums);
+    };
+    return SumOverRows<2>(pool, {groups, rows, n, 2 * n},
+                          {total->typed_data(), correlation->typed_data()}, add_rows);
+  });
+}
+
+JPRIM_KERNEL(batch_norm_moments, Moments,
+             WithPool().Arg<Reals>().Ret<Floats>().Ret<Floats>().Ret<Floats>());
+JPRIM_KERNEL(batch_norm, Normalize, WithPool().Arg<Reals>().Arg<Floats>().Ret<Reals>());
+JPRIM_KERNEL(batch_norm_grad, GradientSums,
+             WithPool().Arg<Reals>().Arg<Reals>().Arg<Floats>().Arg<Floats>().Ret<Floats>().Ret<Floats>());
+
+}  // namespace
+}  // namespace jprim

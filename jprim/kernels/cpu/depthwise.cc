@@ -1,0 +1,193 @@
+// Convolutions in which each channel is a group of its own. Channels lie along the vector.
+
+#include <vector>
+
+#include "column_sums.h"
+#include "stencil.h"
+
+namespace jprim {
+namespace {
+
+// Pixels of one line are taken together, so that each tap's weights are loaded once for all.
+constexpr int kPixelsForward = 8, kPixelsBack = 4;
+// Lines are cut into strips, so that one long line can still be shared out.
+constexpr int64_t kStripPixels = 256;
+
+// Evenly spaced pixels that have the same taps. All positions count floats.
+struct PixelGroup {
+  struct Tap {
+    int64_t weights, partner;
+  };
+  const Tap *begin, *end;
+  int64_t own, own_step;
+  // Is added to each tap's partner, to give that of the first pixel.
+  int64_t other, other_step;
+};
+
+class Strips {
+ public:
+  Strips(const Stencil& stencil, int64_t channels)
+      : stencil_(stencil), channels_(channels), per_line_(CeilDiv(Last().own, kStripPixels)) {
+    // Between these, no tap falls off the other side.
+    const auto [own, other, taps, stride, dilation, before, forward] = Last();
+    const int64_t reach = (taps - 1) * dilation;
+    inner_begin_ = forward ? CeilDiv(before, stride) : reach - before;
+    inner_end_ = forward ? CeilDiv(other + before - reach, stride) : other * stride - before;
+  }
+
+  int64_t Count() const { return stencil_.Lines() * per_line_; }
+  int64_t Cost() const {
+    return std::min(Last().own, kStripPixels) * channels_ * CeilDiv(stencil_.Taps(), 8);
+  }
+
+  // Runs `body(size, group)` over the pixels of some strips. The size is a compile-time constant.
+  template <int kMost, typename Body>
+  void ForEachGroup(int64_t first_strip, int64_t last_strip, Body body) const {
+    // Going back, only every stride-th pixel has the same taps.
+    const int64_t own_step = Last().forward ? 1 : Last().stride;
+    const int64_t other_step = Last().forward ? Last().stride : 1;
+    std::vector<PixelGroup::Tap> rows, taps;
+    for (int64_t strip = first_strip; strip < last_strip; ++strip) {
+      const int64_t line = strip / per_line_, begin = strip % per_line_ * kStripPixels;
+      const int64_t end = std::min(begin + kStripPixels, Last().own);
+      ListTapRows(line, rows);
+      for (int64_t phase = begin; phase < std::min(begin + own_step, end); ++phase) {
+        for (int64_t i = phase; i < end;) {
+          const bool is_inner = i >= inner_begin_ && i < inner_end_;
+          const int64_t count = is_inner ? CeilDiv(std::min(end, inner_end_) - i, own_step) : 1;
+          ListTaps(rows, i, taps);
+          InGroups<kMost>(count, body,
+                          {taps.data(), taps.data() + taps.size(), (line * Last().own + i) * channels_,
+                           own_step * channels_, 0, other_step * channels_});
+          i += count * own_step;
+        }
+      }
+    }
+  }
+
+ private:
+  const Stencil::Axis& Last() const { return stencil_.axes[2]; }
+
+  void ListTapRows(int64_t line, std::vector<PixelGroup::Tap>& rows) const {
+    rows.clear();
+    for (int64_t row = 0; row < stencil_.TapRows(); ++row) {
+      const int64_t partner = stencil_.PartnerLine(line, row);
+      if (partner >= 0) rows.push_back({row * Last().taps, partner * Last().other});
+    }
+  }
+
+  void ListTaps(const std::vector<PixelGroup::Tap>& rows, int64_t pixel,
+                std::vector<PixelGroup::Tap>& taps) const {
+    taps.clear();
+    for (int64_t tap = 0; tap < Last().taps; ++tap) {
+      const int64_t partner = Last().Partner(pixel, tap);
+      if (partner < 0) continue;
+      for (const auto& row : rows) {
+        taps.push_back({(row.weights + tap) * channels_, (row.partner + partner) * channels_});
+      }
+    }
+  }
+
+  template <int kSize, typename Body>
+  static void InGroups(int64_t count, const Body& body, PixelGroup group) {
+    for (; count >= kSize; count -= kSize) {
+      body(std::integral_constant<int, kSize>(), group);
+      group.own += kSize * group.own_step;
+      group.other += kSize * group.other_step;
+    }
+    if constexpr (kSize > 1) InGroups<kSize / 2>(count, body, group);
+  }
+
+  Stencil stencil_;
+  int64_t channels_, per_line_, inner_begin_, inner_end_;
+};
+
+bool IsDepthwise(const Floats& x, const Floats& kernel) {
+  return AxisFromEnd(kernel, 1) == 1 && AxisFromEnd(kernel, 0) == AxisFromEnd(x, 0);
+}
+
+template <int kSize>
+void ConvolveGroup(PixelGroup group, int64_t channels, const float* x, const float* kernel,
+                   const float* bias, float* y) {
+  ForEachVector(0, channels, [=](auto at) JPRIM_BODY {
+    Vec sums[kSize];
+    for (Vec& sum : sums) sum = bias ? at.Load(bias) : Vec{};
+    for (const auto* tap = group.begin; tap != group.end; ++tap) {
+      const Vec weight = at.Load(kernel + tap->weights);
+      const float* partners = x + group.other + tap->partner;
+      for (int p = 0; p < kSize; ++p) sums[p] += weight * at.Load(partners + p * group.other_step);
+    }
+    for (int p = 0; p < kSize; ++p) at.Store(y + group.own + p * group.own_step, sums[p]);
+  });
+}
+
+// Both gradients need the same elements of dy, so one pass makes both.
+template <int kSize>
+void DifferentiateGroup(PixelGroup group, int64_t channels, const float* dy, const float* x,
+                        const float* kernel, float* dx, float* dkernel) {
+  ForEachVector(0, channels, [=](auto at) JPRIM_BODY {
+    Vec inputs[kSize], sums[kSize] = {};
+    for (int p = 0; p < kSize; ++p) inputs[p] = at.Load(x + group.own + p * group.own_step);
+    for (const auto* next = group.begin; next != group.end; ++next) {
+      const PixelGroup::Tap tap = *next;
+      const Vec weight = at.Load(kernel + tap.weights);
+      Vec dweight = at.Load(dkernel + tap.weights);
+      for (int p = 0; p < kSize; ++p) {
+        const Vec g = at.Load(dy + group.other + tap.partner + p * group.other_step);
+        sums[p] += weight * g;
+        dweight += inputs[p] * g;
+      }
+      at.Store(dkernel + tap.weights, dweight);
+    }
+    for (int p = 0; p < kSize; ++p) at.Store(dx + group.own + p * group.own_step, sums[p]);
+  });
+}
+
+// The bias is [channels], or empty.
+ffi::Future Depthwise(ffi::ThreadPool pool, Floats x, Floats kernel, Floats bias, Steps steps,
+                      FloatsOut y_buffer) {
+  const Floats y = *y_buffer;
+  JPRIM_REQUIRE(Stencil::Fits(x, kernel, y, steps) && IsDepthwise(x, kernel));
+  const int64_t channels = AxisFromEnd(x, 0);
+  JPRIM_REQUIRE(Size(bias) == 0 || Size(bias) == channels);
+  const auto convolve = [channels, x = x.typed_data(), kernel = kernel.typed_data(),
+                         bias = Size(bias) > 0 ? bias.typed_data() : nullptr,
+                         y = y.typed_data()](auto size, PixelGroup group) {
+    ConvolveGroup<size>(group, channels, x, kernel, bias, y);
+  };
+  const Strips strips(Stencil(y, kernel, x, steps, true), channels);
+  return ParallelRanges(pool, strips.Count(), strips.Cost(), [=](int64_t begin, int64_t end) {
+    strips.ForEachGroup<kPixelsForward>(begin, end, convolve);
+  });
+}
+
+ffi::Future DepthwiseGrad(ffi::ThreadPool pool, Floats dy, Floats x, Floats kernel, Steps steps,
+                          FloatsOut dx, FloatsOut dkernel) {
+  JPRIM_REQUIRE(Stencil::Fits(x, kernel, dy, steps) && IsDepthwise(x, kernel));
+  JPRIM_REQUIRE(HaveSize(Size(x), *dx) && HaveSize(Size(kernel), *dkernel));
+  const int64_t channels = AxisFromEnd(x, 0);
+  const Strips strips(Stencil(x, kernel, dy, steps, false), channels);
+  const auto add_strips = [strips, channels, dy = dy.typed_data(), x = x.typed_data(),
+                           kernel = kernel.typed_data(), dx = dx->typed_data()](
+                              int64_t, int64_t begin, int64_t end, std::array<float*, 1> sums) {
+    strips.ForEachGroup<kPixelsBack>(begin, end, [&](auto size, PixelGroup group) {
+      DifferentiateGroup<size>(group, channels, dy, x, kernel, dx, sums[0]);
+    });
+  };
+  return SumOverRows<1>(pool, {1, strips.Count(), Size(kernel), strips.Cost()},
+                        {dkernel->typed_data()}, add_strips);
+}
+
+JPRIM_KERNEL(conv_depthwise, Depthwise,
+             WithPool().Arg<Floats>().Arg<Floats>().Arg<Floats>().Attr<Steps>("steps").Ret<Floats>());
+JPRIM_KERNEL(conv_depthwise_grad, DepthwiseGrad,
+             WithPool()
+                 .Arg<Floats>()
+                 .Arg<Floats>()
+                 .Arg<Floats>()
+                 .Attr<Steps>("steps")
+                 .Ret<Floats>()
+                 .Ret<Floats>());
+
+}  // namespace
+}  // namespace jprim

@@ -1,0 +1,255 @@
+// A block of b is packed into panels that stay in the second-level cache. A few rows of a stay in
+// the first, and meet each panel in a tile of c that stays in registers.
+
+#include "gemm.h"
+
+#include <utility>
+
+namespace jprim {
+namespace {
+
+// A tile takes 24 of 32 vector registers, or 12 of 16.
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int kTileRows = 8, kTileVectors = 3;
+#else
+constexpr int kTileRows = 6, kTileVectors = 2;
+#endif
+constexpr int kPanel = kTileVectors * kLanes;
+
+constexpr int64_t kMaxDepth = 384, kMaxColumns = 768;
+constexpr int64_t kPackedFloats = kMaxDepth * 144;
+// A transposed a is copied this many rows at a time: whole tiles, and whole cache lines.
+constexpr int kStrip = 48;
+
+struct alignas(64) Workspace {
+  float b[kPackedFloats];
+  float a[kMaxDepth * kStrip];
+  // Takes the rows of a tile that lie past the end of c.
+  float spill[kMaxColumns];
+};
+
+constexpr float kZeros[kMaxColumns] = {};
+
+constexpr int64_t RoundUp(int64_t x, int64_t unit) { return CeilDiv(x, unit) * unit; }
+
+// The step, a multiple of `unit`, that cuts `total` into the fewest and most even pieces.
+constexpr int64_t EvenStep(int64_t total, int64_t limit, int64_t unit) {
+  total = std::max<int64_t>(total, 1);
+  return RoundUp(CeilDiv(total, CeilDiv(total, limit / unit * unit)), unit);
+}
+
+int64_t DepthStep(int64_t k) { return EvenStep(k, kMaxDepth, kLanes); }
+
+int64_t ColumnStep(int64_t n, int64_t k) {
+  return EvenStep(n, std::min(kMaxColumns, kPackedFloats / DepthStep(k)), kPanel);
+}
+
+// Packing
+
+// Exchanges the odd runs of kRun lanes in `low` with the even runs in `high`.
+template <int kRun, size_t... kLane>
+JPRIM_INLINE void Exchange(Vec& low, Vec& high, std::index_sequence<kLane...>) {
+#if defined(__clang__)
+#define JPRIM_SHUFFLE(...) __builtin_shufflevector(low, high, __VA_ARGS__)
+#else
+#define JPRIM_SHUFFLE(...) __builtin_shuffle(low, high, Ints{__VA_ARGS__})
+#endif
+  const Vec even = JPRIM_SHUFFLE((kLane & kRun ? kLanes + kLane - kRun : kLane)...);
+  high = JPRIM_SHUFFLE((kLane & kRun ? kLanes + kLane : kLane + kRun)...);
+  low = even;
+#undef JPRIM_SHUFFLE
+}
+
+template <int kRun = kLanes / 2>
+JPRIM_INLINE void Transpose(Vec (&square)[kLanes]) {
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) {
+    if (!(i & kRun)) Exchange<kRun>(square[i], square[i + kRun], std::make_index_sequence<kLanes>());
+  }
+  if constexpr (kRun > 1) Transpose<kRun / 2>(square);
+}
+
+// Copies `count` rows of `width` floats into panels of shape [count, kWidth].
+template <int kWidth>
+void PackRows(RowsOf<const float> rows, int64_t count, int64_t width, float* panels) {
+  constexpr int64_t kRowsAhead = 8;
+  for (int64_t i = 0; i < count; ++i) {
+    const float *row = rows[i], *later = rows[std::min(i + kRowsAhead, count - 1)];
+    float* packed = panels + i * kWidth;
+    int64_t column = 0;
+    for (; column + kWidth <= width; column += kWidth, packed += count * kWidth) {
+      for (int j = 0; j < kWidth; j += kLanes) {
+        __builtin_prefetch(later + column + j);
+        Full{j}.Store(packed, Full{j}.Load(row + column));
+      }
+    }
+    ForEachVector(0, width - column,
+                  [=](auto at) JPRIM_BODY { Full{at.offset}.Store(packed, at.Load(row + column)); });
+  }
+}
+
+// The same panels, from the transposed matrix. Columns past the end repeat the last one.
+void PackColumns(RowsOf<const float> columns, int64_t count, int64_t width, float* panels) {
+  for (int64_t first = 0; first < width; first += kLanes) {
+    const float *sources[kLanes], *later[kLanes];
+    for (int j = 0; j < kLanes; ++j) {
+      sources[j] = columns[std::min(first + j, width - 1)];
+      later[j] = columns[std::min(first + kLanes + j, width - 1)];
+    }
+    float* packed = panels + first / kPanel * count * kPanel + first % kPanel;
+    ForEachVector(0, count, [&](auto at) JPRIM_BODY {
+      Vec square[kLanes];
+#pragma GCC unroll 16
+      for (int j = 0; j < kLanes; ++j) {
+        at.Prefetch(later[j]);
+        square[j] = at.Load(sources[j]);
+      }
+      Transpose(square);
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) {
+        if (at.offset + i < count) Full{(at.offset + i) * kPanel}.Store(packed, square[i]);
+      }
+    });
+  }
+}
+
+// Tiles
+
+struct TileRows {
+  const float* a[kTileRows];
+  // What the product is added to.
+  const float* base[kTileRows];
+  float* c[kTileRows];
+};
+
+// The next element along a row of a lies kStep floats on. `last` is the tile's last vector.
+template <int kStep, int kVectors, typename Position>
+JPRIM_INLINE void Tile(const TileRows& rows, const float* panel, int64_t depth, Position last) {
+  const int64_t column = last.offset - (kVectors - 1) * kLanes;
+  Vec sums[kTileRows][kVectors] = {};
+#pragma GCC unroll 8
+  for (int i = 0; i < kTileRows; ++i) last.Prefetch(rows.c[i]);
+#pragma GCC unroll 4
+  for (int64_t p = 0; p < depth; ++p) {
+#pragma GCC unroll 8
+    for (int i = 0; i < kTileRows; ++i) {
+      const Vec a = Splat(rows.a[i][p * kStep]);
+#pragma GCC unroll 3
+      for (int v = 0; v < kVectors; ++v) sums[i][v] += a * Full{v * kLanes}.Load(panel + p * kPanel);
+    }
+  }
+#pragma GCC unroll 8
+  for (int i = 0; i < kTileRows; ++i) {
+    const float* base = rows.base[i];
+    float* c = rows.c[i];
+    const auto finish = [=](auto at, Vec sum) JPRIM_BODY { at.Store(c, at.Load(base) + sum); };
+#pragma GCC unroll 3
+    for (int v = 0; v < kVectors - 1; ++v) finish(Full{column + v * kLanes}, sums[i][v]);
+    finish(last, sums[i][kVectors - 1]);
+  }
+}
+
+// A tile for the columns that do not fill a panel.
+template <int kStep, int kVectors = kTileVectors>
+void NarrowTile(const TileRows& rows, const float* panel, int64_t depth, Range columns) {
+  constexpr int kBeforeLast = (kVectors - 1) * kLanes;
+  const int64_t offset = columns.begin + kBeforeLast;
+  const int lanes = columns.size - kBeforeLast;
+  if (lanes == kLanes) return Tile<kStep, kVectors>(rows, panel, depth, Full{offset});
+  if (lanes > 0) return Tile<kStep, kVectors>(rows, panel, depth, Tail{offset, lanes});
+  if constexpr (kVectors > 1) NarrowTile<kStep, kVectors - 1>(rows, panel, depth, columns);
+}
+
+// Multiplies rows of a by the packed block of b. It is not inlined, so that tiles get the registers.
+template <int kStep>
+__attribute__((noinline)) void Sweep(const Product& block, Workspace& space) {
+  const RowsOf<const float> a = block.a.stored;
+  const int64_t m = block.m, n = block.n, depth = block.k;
+  for (int64_t first = 0; first < m; first += kTileRows) {
+    TileRows rows;
+    for (int i = 0; i < kTileRows; ++i) {
+      rows.a[i] = a[std::min(first + i, m - 1)];
+      rows.c[i] = first + i < m ? block.c[first + i] : space.spill;
+      rows.base[i] = block.accumulates ? rows.c[i] : block.bias ? block.bias : kZeros;
+    }
+    int64_t column = 0, upcoming = first + kTileRows;
+    for (; column + kPanel <= n; column += kPanel) {
+      if (kStep == 1 && upcoming < std::min(m, first + 2 * kTileRows)) {
+        const float* row = a[upcoming++];
+        for (int64_t p = 0; p < depth; p += 16) __builtin_prefetch(row + p, 0, 2);
+      }
+      Tile<kStep, kTileVectors>(rows, space.b + column * depth, depth,
+                                Full{column + kPanel - kLanes});
+    }
+    if (column < n) NarrowTile<kStep>(rows, space.b + column * depth, depth, {column, n - column});
+  }
+}
+
+// A product whose b fits in the workspace.
+void MultiplyBlock(const Product& block, Workspace& space) {
+  (block.b.transposed ? PackColumns : PackRows<kPanel>)(block.b.stored, block.k, block.n, space.b);
+  if (!block.a.transposed) return Sweep<1>(block, space);
+  for (int64_t first = 0; first < block.m; first += kStrip) {
+    Product strip = block;
+    strip.m = std::min<int64_t>(kStrip, block.m - first);
+    strip.a = {{space.a, 1}};
+    strip.c = block.c.From(first, 0);
+    PackRows<kStrip>(block.a.stored.From(0, first), block.k, strip.m, space.a);
+    Sweep<kStrip>(strip, space);
+  }
+}
+
+}  // namespace
+
+void Multiply(const Product& whole) {
+  if (whole.m == 0) return;
+  static thread_local Workspace space;
+  const int64_t depth = DepthStep(whole.k), width = ColumnStep(whole.n, whole.k);
+  for (int64_t column = 0; column < whole.n; column += width) {
+    // An empty sum still has to set c.
+    for (int64_t p = 0; p == 0 || p < whole.k; p += depth) {
+      MultiplyBlock({whole.m, std::min(width, whole.n - column), std::min(depth, whole.k - p),
+                     whole.a.From(0, p), whole.b.From(p, column), whole.c.From(0, column),
+                     whole.accumulates || p > 0, whole.bias ? whole.bias + column : nullptr},
+                    space);
+    }
+  }
+}
+
+Tasks::Tasks(int64_t count, int64_t m, int64_t n, int64_t k, std::optional<int64_t> terms)
+    : count_(count),
+      m_(m),
+      n_(n),
+      k_(k),
+      rows_(EvenStep(m, kMaxRows, kTileRows)),
+      columns_(ColumnStep(n, k)),
+      depth_(std::max<int64_t>(k, 1)) {
+  // Each task packs its own operands, which a small block does not repay.
+  constexpr int64_t kMinRows = 192, kMinColumns = 48, kMinDepth = 384, kEnoughTasks = 16;
+  constexpr int64_t kMaxPartialFloats = 1 << 19;
+  const auto is_too_coarse = [&] {
+    const double multiply_adds = 1.0 * rows_ * columns_ * depth_ * terms.value_or(1);
+    const double cost = multiply_adds / 16 + rows_ * columns_ + (rows_ + columns_) * depth_;
+    return Blocks() * Parts() < kEnoughTasks && cost > 2 * kElementsPerTask;
+  };
+  while (is_too_coarse()) {
+    if (rows_ >= 2 * kMinRows) {
+      rows_ = RoundUp(rows_ / 2, kTileRows);
+    } else if (!terms && depth_ >= 2 * kMinDepth && Parts() * count * m * n <= kMaxPartialFloats) {
+      depth_ = CeilDiv(depth_, 2);
+    } else if (columns_ >= 2 * kMinColumns) {
+      columns_ = RoundUp(columns_ / 2, kPanel);
+    } else {
+      break;
+    }
+  }
+}
+
+Tasks::Task Tasks::At(int64_t block, int64_t part) const {
+  const int64_t down = CeilDiv(m_, rows_), across = CeilDiv(n_, columns_);
+  // Consecutive tasks share their rows of a, and one thread's block of c is far from the next's.
+  return {block / across / down, Piece(block / across % down, rows_, m_),
+          Piece(block % across, columns_, n_), Piece(part, depth_, k_)};
+}
+
+}  // namespace jprim

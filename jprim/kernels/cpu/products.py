@@ -1,0 +1,139 @@
+"""Kernels for `linear` and `matmul`, and what all users of the matrix product share."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jprim import _compat, dtypes
+from jprim.checks import Spec
+from jprim.kernels.cpu import library, limits
+from jprim.ops._common import Gradients, Names
+from jprim.ops._products import is_algorithm, summed_to
+from jprim.ops.linear_algebra import linear, matmul
+
+# The kernel packs the right operand, which fewer rows than this do not repay.
+_MIN_ROWS = 16
+_MIN_MULTIPLY_ADDS = 2**17
+# An operand of `matmul` is often transposed first, and XLA does that for free in its own product.
+_MIN_MATMUL_ROWS = 128
+
+
+def product_fits(precision: Any, **operands: Spec | None) -> str | None:
+    """Half types fit too: they are widened first, as XLA widens them on the CPU."""
+    if is_algorithm(precision or _compat.config("jax_default_matmul_precision")):
+        return "precision names an algorithm, and the kernel multiplies in float32"
+    return limits.floats(**operands)
+
+
+def wide(x: Array | None) -> Array:
+    """`x` as the kernels take it. An absent bias is empty."""
+    return jnp.zeros(0, np.float32) if x is None else dtypes.cast(x, np.float32)
+
+
+def bias_gradient(grad: Array) -> Array:
+    """The sum of `grad` over all axes but the last."""
+    rows = _as_matrix(grad)[..., None]
+    return library.call("add_grad", Spec(grad.shape[-1:], np.float32), rows)
+
+
+def dense(name: str, x: Array, kernel: Array, bias: Array | None) -> Array:
+    y = _multiply(name, _as_matrix(x), kernel, bias)
+    return y.reshape(*x.shape[:-1], kernel.shape[-1])
+
+
+def dense_gradients(name: str, grad: Array, x: Array, kernel: Array) -> tuple[Array, Array]:
+    grad_x, grad_kernel = _gradients(name, _as_matrix(grad), _as_matrix(x), kernel)
+    return grad_x.reshape(x.shape), grad_kernel
+
+
+def _as_matrix(x: Array) -> Array:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _multiply(
+    name: str,
+    a: Array,
+    b: Array,
+    bias: Array | None = None,
+    *,
+    a_transposed: bool = False,
+    b_transposed: bool = False,
+) -> Array:
+    batch = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    shape = (*batch, a.shape[-1 if a_transposed else -2], b.shape[-2 if b_transposed else -1])
+    return library.call(
+        name,
+        Spec(shape, np.float32),
+        *(lax.broadcast_to_rank(wide(x), len(shape)) for x in (a, b, bias)),
+        vmap_method="expand_dims",
+        a_transposed=a_transposed,
+        b_transposed=b_transposed,
+    )
+
+
+def _gradients(name: str, grad: Array, a: Array, b: Array) -> tuple[Array, Array]:
+    return (
+        summed_to(_multiply(name, grad, b, b_transposed=True), a),
+        summed_to(_multiply(name, a, grad, a_transposed=True), b),
+    )
+
+
+def _is_large(rows: int, least_rows: int, matrix: tuple[int, ...]) -> str | None:
+    if rows < least_rows:
+        return f"below {least_rows} rows, XLA's product is as fast"
+    if rows * math.prod(matrix) < _MIN_MULTIPLY_ADDS or min(matrix) < 4:
+        return "the product is so small or so thin that XLA's is as fast"
+    return None
+
+
+def _linear_fits(
+    x: Spec, kernel: Spec, bias: Spec | None, *, precision: Any, **_: Any
+) -> str | None:
+    return product_fits(precision, x=x, kernel=kernel, bias=bias)
+
+
+def _linear_wins(x: Spec, kernel: Spec, *_: Any, **__: Any) -> str | None:
+    return _is_large(math.prod(x.shape[:-1]), _MIN_ROWS, kernel.shape)
+
+
+@linear.def_kernel(fits=_linear_fits, wins=_linear_wins)
+def _linear(x: Array, kernel: Array, bias: Array | None, **_: Any) -> Array:
+    dtype = jnp.result_type(x, kernel, *([] if bias is None else [bias]))
+    return dtypes.cast(dense("linear", x, kernel, bias), dtype)
+
+
+@linear.grad.def_kernel(fits=limits.of_forward(_linear_fits), wins=limits.of_forward(_linear_wins))
+def _linear_grad(grad: Array, x: Array, kernel: Array, *_: Any, **__: Any) -> Gradients:
+    grad_x, grad_kernel = dense_gradients("linear_grad", grad, x, kernel)
+    return {"x": grad_x, "kernel": grad_kernel, "bias": bias_gradient(grad)}
+
+
+def _matmul_fits(
+    a: Spec, b: Spec, *, precision: Any, preferred_element_type: Any, **_: Any
+) -> str | None:
+    if min(a.ndim, b.ndim) < 2:
+        return "an operand is a vector, and the kernel takes matrices"
+    result = None if preferred_element_type is None else Spec((), preferred_element_type)
+    return product_fits(precision, a=a, b=b, preferred_element_type=result)
+
+
+def _matmul_wins(a: Spec, b: Spec, **_: Any) -> str | None:
+    if b.ndim > 2 and a.shape[:-2] != b.shape[:-2]:
+        return "a batch axis is broadcast, and XLA folds that into its product"
+    rows = a.shape[-2] if b.ndim > 2 else math.prod(a.shape[:-1])
+    return _is_large(rows, _MIN_MATMUL_ROWS, b.shape[-2:])
+
+
+@matmul.def_kernel(fits=_matmul_fits, wins=_matmul_wins)
+def _matmul(a: Array, b: Array, *, preferred_element_type: Any, **_: Any) -> Array:
+    product = dense("matmul", a, b, None) if b.ndim == 2 else _multiply("matmul", a, b)
+    return dtypes.cast(product, preferred_element_type or jnp.result_type(a, b))
+
+
+@matmul.grad.def_kernel(fits=limits.of_forward(_matmul_fits), wins=limits.of_forward(_matmul_wins))
+def _matmul_grad(grad: Array, a: Array, b: Array, *, needs: Names, **_: Any) -> Gradients:
+    grad_a, grad_b = (dense_gradients if b.ndim == 2 else _gradients)("matmul_grad", grad, a, b)
+    return {"a": grad_a, "b": grad_b}

@@ -1,0 +1,68 @@
+// Which pixels a convolution's taps join. Images are [batch, depth, height, width, channels], and
+// kernels are [depth, height, width, in / groups, out].
+#pragma once
+
+#include <array>
+
+#include "handler.h"
+
+namespace jprim {
+
+// A stride, a dilation and the padding before the data, for each of the three axes.
+using Steps = ffi::Span<const int64_t>;
+
+// Seen from one side of a convolution, its own: the output going forward, the input going back.
+class Stencil {
+ public:
+  struct Axis {
+    int64_t own, other, taps, stride, dilation, before;
+    bool forward;
+
+    // The other side's coordinate that `tap` joins to `i`, or -1.
+    int64_t Partner(int64_t i, int64_t tap) const {
+      const int64_t shift = tap * dilation - before;
+      int64_t j = forward ? i * stride + shift : i - shift;
+      if (!forward && stride > 1) j = j % stride == 0 ? j / stride : -1;
+      return j >= 0 && j < other ? j : -1;
+    }
+  };
+
+  // Whether the constructor can take these, and no index will overflow.
+  static bool Fits(const Floats& x, const Floats& kernel, const Floats& y, Steps steps) {
+    bool fits = steps.size() == 9 && Size(x) > 0 && Size(kernel) > 0 && Size(y) > 0;
+    for (const Floats* buffer : {&x, &kernel, &y}) fits &= buffer->dimensions().size() == 5;
+    for (size_t i = 0; i < steps.size(); ++i) fits &= steps[i] >= (i % 3 < 2) && steps[i] < 1ll << 31;
+    return fits && AxisFromEnd(x, 4) == AxisFromEnd(y, 4) &&
+           AxisFromEnd(kernel, 0) == AxisFromEnd(y, 0);
+  }
+
+  Stencil(const Floats& own, const Floats& kernel, const Floats& other, Steps steps, bool forward)
+      : images_(own.dimensions()[0]) {
+    for (int a = 0; a < 3; ++a) {
+      axes[a] = {own.dimensions()[a + 1], other.dimensions()[a + 1], kernel.dimensions()[a],
+                 steps[3 * a],            steps[3 * a + 1],          steps[3 * a + 2],
+                 forward};
+    }
+  }
+
+  // A line is a run of pixels along the last axis, and a row of taps likewise.
+  int64_t Lines() const { return images_ * axes[0].own * axes[1].own; }
+  int64_t Pixels() const { return Lines() * axes[2].own; }
+  int64_t TapRows() const { return axes[0].taps * axes[1].taps; }
+  int64_t Taps() const { return TapRows() * axes[2].taps; }
+
+  // The other side's line that a row of taps joins to `line`, or -1.
+  int64_t PartnerLine(int64_t line, int64_t tap_row) const {
+    const int64_t plane = line / axes[1].own, image = plane / axes[0].own;
+    const int64_t z = axes[0].Partner(plane % axes[0].own, tap_row / axes[1].taps);
+    const int64_t y = axes[1].Partner(line % axes[1].own, tap_row % axes[1].taps);
+    return z < 0 || y < 0 ? -1 : (image * axes[0].other + z) * axes[1].other + y;
+  }
+
+  std::array<Axis, 3> axes;
+
+ private:
+  int64_t images_;
+};
+
+}  // namespace jprim
