@@ -171,8 +171,9 @@ def kernels_in(compiled):
 
 
 def has_kernel(kernels, name):
-    """Whether a kernel of this op ran. An op may have one for each of its forms."""
-    op, is_grad = re.sub(r"(\dd)?(_grad)?$", "", name), name.endswith("_grad")
+    """Whether a kernel of this op ran. An op may have several, or share them with its kin."""
+    op, is_grad = name.removesuffix("_grad"), name.endswith("_grad")
+    op = re.sub(r"\dd$", "", op).replace("instance_norm", "group_norm")
     return any(k.startswith(op) and k.endswith("_grad") == is_grad for k in kernels)
 
 

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jprim import checks, dtypes
 from jprim.checks import Spec
 from jprim.define import op
-from jprim.ops._common import Fold, Names, Operand, masked, wide_indices
+from jprim.ops._common import Fold, Gradients, Names, Operand, masked, wide_indices
 from jprim.ops._products import check_out_sharding
 from jprim.ops.layout import inserted, new_axis, requested_dtype
 from jprim.rules.sharding import explicit_sharding
@@ -24,6 +24,10 @@ from jprim.rules.sharding import explicit_sharding
 def _embedding(
     ids: Operand, table: Operand, *, padding_idx: int | None, out_sharding: Any
 ) -> Array:
+    return _look_up(ids, table, padding_idx, out_sharding)
+
+
+def _look_up(ids: Array, table: Array, padding_idx: int | None, out_sharding: Any) -> Array:
     rows = _take_slices(table, ids, 0, out_sharding)
     if padding_idx is None:
         return rows
@@ -48,6 +52,21 @@ def _embedding_fold(
     mapped: Names, ids: Spec, table: Spec, *, padding_idx: int | None, out_sharding: Any
 ) -> Fold:
     return {} if mapped == {"ids"} and out_sharding is None else None
+
+
+# Only the table's type is read, which holds its sharding.
+@_embedding.def_backward
+def _embedding_backward(
+    grad: Array,
+    ids: Array,
+    table: Array,
+    *,
+    needs: Names,
+    padding_idx: int | None,
+    out_sharding: Any,
+) -> Gradients:
+    _, pullback = jax.vjp(lambda table: _look_up(ids, table, padding_idx, out_sharding), table)
+    return {"table": pullback(grad)[0]}
 
 
 @_embedding.def_front

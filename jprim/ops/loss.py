@@ -103,26 +103,35 @@ def _targets(
     classes, dtype = logits.shape[axis], logits.dtype
     if dtypes.is_inexact(labels.dtype):
         targets = dtypes.cast(labels, dtype)
-        counted = is_valid = jnp.ones(reduced_shape(logits, [axis], keepdims=True), bool)
+        counted = jnp.ones(reduced_shape(logits, [axis], keepdims=True), bool)
+        weights = _shares(counted, dtype, reduction)
     else:
         labels = lax.expand_dims(wide_indices(labels), [axis])
         class_numbers = jnp.arange(classes, dtype=labels.dtype)
-        targets = (labels == lax.expand_dims(class_numbers, other_axes(logits, [axis]))).astype(
-            dtype
-        )
-        is_valid = (labels >= 0) & (labels < classes)
-        limits = jnp.iinfo(labels.dtype)
-        can_match = limits.min <= ignore_index <= limits.max
-        counted = labels != int(ignore_index) if can_match else jnp.ones_like(is_valid)
+        is_label = labels == lax.expand_dims(class_numbers, other_axes(logits, [axis]))
+        targets = is_label.astype(dtype)
+        counted, weights = row_weights(labels, classes, dtype, ignore_index, reduction)
     if smoothing:
         targets = targets * (1 - float(smoothing)) + float(smoothing) / jnp.asarray(classes, dtype)
+    return targets, counted, weights
+
+
+def row_weights(
+    labels: Array, classes: int, dtype: Any, ignore_index: int, reduction: Reduction
+) -> tuple[Array, Array]:
+    """Whether each class number counts, and its row's weight in the result: NaN for a bad one."""
+    labels = wide_indices(labels)
+    is_valid = (labels >= 0) & (labels < classes)
+    limits = jnp.iinfo(labels.dtype)
+    can_match = limits.min <= ignore_index <= limits.max
+    counted = labels != int(ignore_index) if can_match else jnp.ones_like(is_valid)
+    return counted, jnp.where(counted & ~is_valid, jnp.nan, _shares(counted, dtype, reduction))
+
+
+def _shares(counted: Array, dtype: Any, reduction: Reduction) -> Array:
     # Dividing before the sum keeps a mean finite whenever its terms are.
-    share = (
-        1 / jnp.maximum(counted.sum(), 1).astype(dtype)
-        if reduction == "mean"
-        else jnp.ones((), dtype)
-    )
-    return targets, counted, jnp.where(counted, jnp.where(is_valid, share, jnp.nan), 0)
+    rows = jnp.maximum(counted.sum(), 1) if reduction == "mean" else 1
+    return jnp.where(counted, 1 / jnp.asarray(rows, dtype), 0)
 
 
 @_cross_entropy.def_front

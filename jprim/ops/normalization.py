@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -140,12 +141,29 @@ def _rms_norm_shape(x: Spec, scale: Spec | None, *, axis: Axes, epsilon: float) 
     return x
 
 
-def _inverse_rms(x: Array, axes: tuple[int, ...], epsilon: float) -> Array:
-    # Squares far below epsilon cannot change the result, so they may underflow. Shrinking x by a
-    # power of two gives their range to large values: float32 then reaches 1e30, not 1e19.
-    limits = jnp.finfo(x.dtype)
+@rms_norm.def_backward
+def _rms_norm_backward(
+    grad: Array, x: Array, scale: Array | None, *, needs: Names, axis: Axes, epsilon: float
+) -> Gradients:
+    axes = checks.axes(x, axis)
+    return _affine_gradients(
+        lambda x: _over_rms(x, axes, float(epsilon)), grad, x, scale, axes, needs
+    )
+
+
+def shrink_for(dtype: Any, epsilon: float) -> float:
+    """A power of two to multiply x by before it is squared.
+
+    Squares far below epsilon cannot change the result, so they may underflow. This gives their
+    range to large values: float32 then reaches 1e30, not 1e19.
+    """
+    limits = jnp.finfo(dtype)
     least_epsilon = 8 * float(limits.tiny) / float(limits.eps)
-    shrink = 2.0 ** (math.frexp(least_epsilon / max(epsilon, least_epsilon))[1] // 2)
+    return 2.0 ** (math.frexp(least_epsilon / max(epsilon, least_epsilon))[1] // 2)
+
+
+def _inverse_rms(x: Array, axes: tuple[int, ...], epsilon: float) -> Array:
+    shrink = shrink_for(x.dtype, epsilon)
     mean_square = jnp.mean(lax.square(x * shrink), axes, keepdims=True)
     return inverse_std(mean_square, epsilon * shrink * shrink) * shrink
 
@@ -195,8 +213,7 @@ def group_norm(
     """
     x = jnp.asarray(x)
     channel = checks.one_axis(x, channel_axis)
-    y = _standardized(_grouped(x, channel, int(num_groups)), channel, batch_dims, epsilon)
-    y = lax.reshape(y, x.shape, out_sharding=explicit_sharding(x))
+    y = _standardized_in_groups(x, num_groups, channel, batch_dims, epsilon)
     return affine(y, scale, bias, (channel,))
 
 
@@ -213,6 +230,27 @@ def _group_norm_shape(
             f"axis {options['channel_axis']}."
         )
     return x
+
+
+@group_norm.def_backward(saves=("x", "scale"))
+def _group_norm_backward(
+    grad: Array,
+    x: Array,
+    num_groups: int,
+    scale: Array | None,
+    bias: Spec | None,
+    *,
+    needs: Names,
+    epsilon: float,
+    channel_axis: int,
+    batch_dims: int,
+) -> Gradients:
+    channel = checks.one_axis(x, channel_axis)
+
+    def normalize(x: Array) -> Array:
+        return _standardized_in_groups(x, num_groups, channel, batch_dims, epsilon)
+
+    return _affine_gradients(normalize, grad, x, scale, (channel,), needs)
 
 
 @op
@@ -259,6 +297,24 @@ def _instance_norm_shape(
     return x
 
 
+@instance_norm.def_backward(saves=("x", "scale"))
+def _instance_norm_backward(
+    grad: Array,
+    x: Array,
+    scale: Array | None,
+    bias: Spec | None,
+    *,
+    needs: Names,
+    epsilon: float,
+    channel_axis: int,
+    batch_dims: int,
+) -> Gradients:
+    channel = checks.one_axis(x, channel_axis)
+    return _affine_gradients(
+        lambda x: _standardized(x, channel, batch_dims, epsilon), grad, x, scale, (channel,), needs
+    )
+
+
 @group_norm.def_fold
 @instance_norm.def_fold
 def _fold_examples(
@@ -271,6 +327,28 @@ def _fold_examples(
 def _standardized(x: Array, kept_axis: int, batch_dims: int, epsilon: float) -> Array:
     centered, moments = measure(x, other_axes(x, (*range(batch_dims), kept_axis)))
     return centered * inverse_std(moments.variance, epsilon)
+
+
+def _standardized_in_groups(
+    x: Array, groups: int, channel: int, batch_dims: int, epsilon: float
+) -> Array:
+    y = _standardized(_grouped(x, channel, int(groups)), channel, batch_dims, epsilon)
+    return lax.reshape(y, x.shape, out_sharding=explicit_sharding(x))
+
+
+def _affine_gradients(
+    normalize: Callable[[Array], Array],
+    grad: Array,
+    x: Array,
+    scale: Array | None,
+    axes: tuple[int, ...],
+    needs: Names,
+) -> Gradients:
+    """The gradients of `affine(normalize(x), scale, bias, axes)`."""
+    normalized, pullback = jax.vjp(normalize, x)
+    (grad_x,), others = pullback(affine(grad, scale, None, axes)), other_axes(x, axes)
+    gradients = {"x": grad_x, "scale": jnp.sum(grad * normalized, others), "bias": grad.sum(others)}
+    return {name: gradients[name] for name in needs}
 
 
 def _grouped(x: Array, axis: int, groups: int) -> Array:

@@ -29,10 +29,10 @@ def _max_pool(rank: int) -> Callable[[Callable[P, Array]], Op[P, Array]]:
 
     def shape_rule(x: Spec, window: PerAxis, **options: Any) -> Spec:
         checks.real(x=x)
-        return Spec(windows.output_shape(x, _slides(rank, x, window, **options)), x.dtype)
+        return Spec(windows.output_shape(x, pool_slides(rank, x, window, **options)), x.dtype)
 
     def backward(grad: Array, x: Array, window: PerAxis, needs: Names, **options: Any) -> Gradients:
-        slides = _slides(rank, x, window, **options)
+        slides = pool_slides(rank, x, window, **options)
         if any(slide.stride < slide.span for slide in slides):
             # One element can be the maximum of many windows, whose gradients are then summed.
             x, grad = dtypes.widened(x), dtypes.widened(grad)
@@ -55,11 +55,21 @@ def _avg_pool(rank: int) -> Callable[[Callable[P, Array]], Op[P, Array]]:
     def shape_rule(x: Spec, window: PerAxis, *, count_include_pad: bool, **options: Any) -> Spec:
         checks.numeric(x=x)
         checks.flag(count_include_pad=count_include_pad)
-        slides = _slides(rank, x, window, **options)
+        slides = pool_slides(rank, x, window, **options)
         return Spec(windows.output_shape(x, slides), dtypes.inexact_dtype(x.dtype))
+
+    def backward(
+        grad: Array, x: Spec, window: PerAxis, needs: Names, count_include_pad: bool, **options: Any
+    ) -> Gradients:
+        slides = pool_slides(rank, x, window, **options)
+        # The mean is linear, so its derivative at zero serves for any x.
+        zeros = lax.full_like(grad, 0, shape=x.shape, sharding=explicit_sharding(grad))
+        _, pullback = jax.vjp(lambda x: _window_means(x, slides, count_include_pad), zeros)
+        return {"x": pullback(grad)[0]}
 
     def define(body: Callable[P, Array]) -> Op[P, Array]:
         pool = op(body, static="window")
+        pool.def_backward(backward, saves=())
         pool.def_shape(shape_rule)
         pool.def_fold(functools.partial(_pool_fold, rank))
         return pool
@@ -86,7 +96,7 @@ def max_pool1d(
     >>> print(max_pool1d(jnp.array([[1], [5], [3]]), 2, ceil_mode=True)[:, 0])
     [5 3]
     """
-    slides = _slides(1, x, window, stride, padding, ceil_mode, channel_axis)
+    slides = pool_slides(1, x, window, stride, padding, ceil_mode, channel_axis)
     return _window_maxima(x, slides)
 
 
@@ -114,7 +124,7 @@ def max_pool2d(
     >>> print(max_pool2d(jnp.arange(8).reshape(2, 4, 1), 2)[..., 0])
     [[5 7]]
     """
-    slides = _slides(2, x, window, stride, padding, ceil_mode, channel_axis)
+    slides = pool_slides(2, x, window, stride, padding, ceil_mode, channel_axis)
     return _window_maxima(x, slides)
 
 
@@ -135,7 +145,7 @@ def max_pool3d(
     >>> print(max_pool3d(jnp.arange(8).reshape(2, 2, 2, 1), 2))
     [[[[7]]]]
     """
-    slides = _slides(3, x, window, stride, padding, ceil_mode, channel_axis)
+    slides = pool_slides(3, x, window, stride, padding, ceil_mode, channel_axis)
     return _window_maxima(x, slides)
 
 
@@ -155,7 +165,7 @@ def avg_pool1d(
     >>> print(avg_pool1d(jnp.array([[2], [4], [8]]), 2, padding=1)[:, 0])
     [2. 6.]
     """
-    slides = _slides(1, x, window, stride, padding, ceil_mode, channel_axis)
+    slides = pool_slides(1, x, window, stride, padding, ceil_mode, channel_axis)
     return _window_means(floated(x), slides, count_include_pad)
 
 
@@ -185,7 +195,7 @@ def avg_pool2d(
     >>> print(avg_pool2d(jnp.arange(8).reshape(2, 4, 1), 2)[..., 0])
     [[2.5 4.5]]
     """
-    slides = _slides(2, x, window, stride, padding, ceil_mode, channel_axis)
+    slides = pool_slides(2, x, window, stride, padding, ceil_mode, channel_axis)
     return _window_means(floated(x), slides, count_include_pad)
 
 
@@ -207,11 +217,11 @@ def avg_pool3d(
     >>> print(avg_pool3d(jnp.arange(8).reshape(2, 2, 2, 1), 2))
     [[[[3.5]]]]
     """
-    slides = _slides(3, x, window, stride, padding, ceil_mode, channel_axis)
+    slides = pool_slides(3, x, window, stride, padding, ceil_mode, channel_axis)
     return _window_means(floated(x), slides, count_include_pad)
 
 
-def _slides(
+def pool_slides(
     rank: int,
     x: Operand,
     window: PerAxis,
@@ -256,8 +266,12 @@ def _lowest(dtype: Any) -> Any:
 
 
 def _window_means(x: Array, slides: Sequence[Slide], count_include_pad: bool) -> Array:
-    lengths = {slide.axis: _counted(slide, count_include_pad) for slide in slides}
-    return _divided(_reduce_windows(x, slides, lax.add, 0), lengths)
+    return over_counts(_reduce_windows(x, slides, lax.add, 0), slides, count_include_pad)
+
+
+def over_counts(sums: Array, slides: Sequence[Slide], count_include_pad: bool) -> Array:
+    """Each window's sum over the number of elements that it averages."""
+    return _divided(sums, {slide.axis: _counted(slide, count_include_pad) for slide in slides})
 
 
 def _counted(slide: Slide, count_include_pad: bool) -> Any:

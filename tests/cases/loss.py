@@ -31,13 +31,18 @@ CASES = [
         cross_entropy,
         [
             Sample(Floats("b", "m", 6), Ints("b", "m", below=6, extra=-100)),
-            Sample(Floats("b", 6, "m"), Ints("b", "m", below=6), axis=1, reduction="none"),
+            Sample(
+                Floats("b", 6, "m"), Ints("b", "m", below=6), axis=1, reduction="none"
+            ).no_kernel(),
             Sample(
                 Floats("b", 3), Ints("b", below=3, extra=1), ignore_index=1, label_smoothing=0.2
             ),
-            Sample(Floats("b", 6), soft("b", 6)),
-            Sample(Floats(6, "b"), soft(6, "b"), axis=0, label_smoothing=0.1, reduction="sum"),
+            Sample(Floats("b", 6), soft("b", 6)).no_kernel(),
+            Sample(
+                Floats(6, "b"), soft(6, "b"), axis=0, label_smoothing=0.1, reduction="sum"
+            ).no_kernel(),
             Sample(Floats(6), Ints(below=6)),
+            Sample(Floats("b", 6), Ints("b", below=6), label_smoothing=1, reduction="none"),
             Sample(Floats(1, 6), Ints(1, below=6, extra=-100)),
             Sample(Floats(0, 6), Ints(0, below=6)),
         ],
@@ -55,6 +60,7 @@ CASES = [
             Rejected(Sample(Floats(3), 0, label_smoothing=2), ValueError, "label_smoothing is 2"),
             Rejected(Sample(Floats(3), 0, reduction="avg"), ValueError, "reduction is 'avg'"),
         ],
+        kernel=True,
         result_dtypes=lambda dtype: (at_least_float32(dtype),),
     )
 ]

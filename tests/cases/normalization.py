@@ -106,7 +106,7 @@ CASES = [
         [
             Sample(Floats("b", "m", "n"), Floats("n")),
             Sample(Floats("b", "m", "n"), axis=(1, 2), epsilon=0.1),
-            Sample(Floats(3, 4, 2), Floats(3, 2), axis=(0, -1), epsilon=0),
+            Sample(Floats(3, 4, 2), Floats(3, 2), axis=(0, -1), epsilon=0).no_kernel(),
             Sample(Floats()),
             Sample(Floats(0, 3), Floats(3)),
         ],
@@ -116,6 +116,7 @@ CASES = [
             Rejected(Sample(Floats(2, 3), axis=2), ValueError, "axis is 2"),
             Rejected(Sample(Floats(2, 3), epsilon=None), ValueError, "epsilon is None"),
         ],
+        kernel=True,
     ),
     Case(
         jprim.group_norm,
@@ -135,6 +136,7 @@ CASES = [
             Rejected(Sample(Floats(6), 2), ValueError, "batch_dims is 1, but must be at most 0"),
             Rejected(Sample(Ints(2, 6, below=9), 2), TypeError, "x has dtype int32"),
         ],
+        kernel=True,
     ),
     Case(
         jprim.instance_norm,
@@ -153,6 +155,7 @@ CASES = [
             Rejected(Sample(Floats(2, 3), channel_axis=0), ValueError, "batch_dims is 1"),
             Rejected(Sample(Floats(2, 3), batch_dims=-1), ValueError, "batch_dims is -1"),
         ],
+        kernel=True,
     ),
     Case(
         jprim.batch_norm,

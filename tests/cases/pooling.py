@@ -101,7 +101,13 @@ def rejected(rank, **bad_options):
 
 CASES = [
     *(
-        Case(op, functools.partial(max_pool, rank), samples(rank, Distinct), rejected(rank))
+        Case(
+            op,
+            functools.partial(max_pool, rank),
+            samples(rank, Distinct),
+            rejected(rank),
+            kernel=True,
+        )
         for rank, op in enumerate([jprim.max_pool1d, jprim.max_pool2d, jprim.max_pool3d], 1)
     ),
     *(
@@ -111,6 +117,7 @@ CASES = [
             samples(rank, Floats, count_include_pad=True),
             rejected(rank, count_include_pad=1),
             linear_in=(0,),
+            kernel=True,
         )
         for rank, op in enumerate([jprim.avg_pool1d, jprim.avg_pool2d, jprim.avg_pool3d], 1)
     ),

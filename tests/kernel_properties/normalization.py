@@ -11,4 +11,28 @@ def layer_norm(draw):
     return fn, draw.floats(rows, n), draw.parameter(n), draw.parameter(n)
 
 
-PROPERTIES = {"layer_norm": Property(layer_norm, ("layer_norm", "layer_norm_grad"))}
+def rms_norm(draw):
+    rows, n = draw.shape(40, 300)
+    return partial(jprim.rms_norm, epsilon=0.01), draw.floats(rows, n), draw.parameter(n)
+
+
+def group_norm(channel_axes, draw):
+    batch, groups, width, *spatial = draw.shape(4, 9, 9, 12, 12)
+    shape, channels = [batch, *spatial], groups * width
+    channel_axis = draw.choice(channel_axes)
+    shape.insert(channel_axis, channels)
+    options = {"epsilon": 0.01, "channel_axis": channel_axis}
+    op = jprim.instance_norm if width == 1 else jprim.group_norm
+    counts = [] if width == 1 else [max(groups, 1)]
+    fn = lambda x, scale, bias: op(x, *counts, scale, bias, **options)
+    return fn, draw.floats(*shape), draw.parameter(channels), draw.parameter(channels)
+
+
+PROPERTIES = {
+    "layer_norm": Property(layer_norm, ("layer_norm", "layer_norm_grad")),
+    "rms_norm": Property(rms_norm, ("rms_norm", "rms_norm_grad")),
+    "group_norm, channels last": Property(
+        partial(group_norm, [3]), ("group_norm", "group_norm_grad")
+    ),
+    "group_norm": Property(partial(group_norm, [1, 1, 2]), ("group_norm", "group_norm_grad")),
+}

@@ -1,6 +1,35 @@
 """C++ kernels for the CPU. Each module says when its family's kernels fit, and when they win."""
 
-from jprim.kernels.cpu import activation, arithmetic, attention, batch_norm, convolution, products, dropout, normalization, softmax
+from jprim.kernels.cpu import (
+    activation,
+    arithmetic,
+    attention,
+    batch_norm,
+    convolution,
+    dropout,
+    embedding,
+    group_norm,
+    loss,
+    normalization,
+    pooling,
+    products,
+    softmax,
+)
 from jprim.kernels.cpu.library import load_kernels
 
-__all__ = ["activation", "arithmetic", "attention", "batch_norm", "convolution", "products", "dropout", "load_kernels", "normalization", "softmax"]
+__all__ = [
+    "activation",
+    "arithmetic",
+    "attention",
+    "batch_norm",
+    "convolution",
+    "dropout",
+    "embedding",
+    "group_norm",
+    "load_kernels",
+    "loss",
+    "normalization",
+    "pooling",
+    "products",
+    "softmax",
+]

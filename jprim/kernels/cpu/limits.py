@@ -31,6 +31,12 @@ def last_axes(x: Spec, axis: Axes) -> str | None:
     return None
 
 
+def indexable(size: int) -> str | None:
+    if size >= 2**31:
+        return f"an indexed axis has size {size}, and the kernel takes 32-bit indices"
+    return None
+
+
 def at_least(elements: int, x: Spec) -> str | None:
     if x.size < elements:
         return f"below {elements} elements, XLA's fused code is as fast"

@@ -18,6 +18,8 @@ namespace jprim {
 struct Full {
   int64_t offset;
 
+  JPRIM_INLINE Full Moved(int64_t by) const { return {offset + by}; }
+
   // memcpy, because the data need not be aligned.
   template <typename T>
   JPRIM_INLINE auto Load(const T* run) const {
@@ -46,6 +48,7 @@ struct Tail {
   int64_t offset;
   int count;
 
+  JPRIM_INLINE Tail Moved(int64_t by) const { return {offset + by, count}; }
   JPRIM_INLINE Ints Active() const { return LaneNumbers() < count; }
 
   template <typename T>
@@ -123,22 +126,21 @@ JPRIM_INLINE void ForEachVector(int64_t begin, int64_t end, Body body) {
 template <size_t N, typename Combine, typename Terms>
 JPRIM_INLINE std::array<float, N> Reduce(int64_t begin, int64_t end, float identity,
                                          Combine combine, Terms terms) {
-  // Independent accumulators hide the latency of `combine`.
-  constexpr int kChains = N == 1 ? 4 : 2;
-  std::array<Vec, N> chains[kChains];
-  for (auto& chain : chains) chain.fill(Splat(identity));
-  auto take = [&](std::array<Vec, N>& chain, auto at) JPRIM_BODY {
-    const std::array<Vec, N> values{terms(at)};
-    for (size_t k = 0; k < N; ++k) chain[k] = combine(chain[k], at.PaddedWith(identity, values[k]));
-  };
-
-  int64_t i = begin;
-  for (; i + kChains * kLanes <= end; i += kChains * kLanes) {
-#pragma GCC unroll 4
-    for (int c = 0; c < kChains; ++c) take(chains[c], Full{i + c * kLanes});
+  // Independent accumulators hide the latency of `combine`. They take turns by changing places, so
+  // that `terms` is compiled once and not for each of them.
+  constexpr int kChains = N == 1 ? 4 : N == 2 ? 2 : 1;
+  Vec chains[kChains][N];
+  for (auto& chain : chains) {
+    for (Vec& total : chain) total = Splat(identity);
   }
-  for (; i + kLanes <= end; i += kLanes) take(chains[0], Full{i});
-  if (i < end) take(chains[1], Tail{i, static_cast<int>(end - i)});
+  ForEachVector(begin, end, [&](auto at) JPRIM_BODY {
+    const std::array<Vec, N> values{terms(at)};
+    for (size_t k = 0; k < N; ++k) {
+      const Vec total = combine(chains[0][k], at.PaddedWith(identity, values[k]));
+      for (int c = 1; c < kChains; ++c) chains[c - 1][k] = chains[c][k];
+      chains[kChains - 1][k] = total;
+    }
+  });
 
   std::array<float, N> results;
   for (size_t k = 0; k < N; ++k) {

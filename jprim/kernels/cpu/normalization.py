@@ -1,5 +1,6 @@
-"""Normalization kernels. They are at least level with XLA at every size."""
+"""Kernels for layer_norm and rms_norm."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jprim import checks, shapes
 from jprim.checks import Axes, Spec
 from jprim.kernels.cpu import batches, library, limits
 from jprim.ops._common import Gradients, Names
-from jprim.ops.normalization import layer_norm
+from jprim.ops.normalization import layer_norm, rms_norm, shrink_for
 
 
 def _fits(x: Spec, *_: Any, axis: Axes, **__: Any) -> str | None:
@@ -27,19 +28,8 @@ def _layer_norm(
     epsilon: float,
     return_stats: bool,
 ) -> Any:
-    first_axis = x.ndim - len(checks.axes(x, axis))
-    rows = x.reshape(shapes.flatten_2d(x.shape, first_axis))
-    statistic = Spec(rows.shape[:1], np.float32)
-    y, *stats = library.call(
-        "layer_norm",
-        (rows, statistic, statistic),
-        rows,
-        _parameter(scale, rows, default=1),
-        _parameter(bias, rows, default=0),
-        epsilon=np.float32(epsilon),
-    )
-    y = y.reshape(x.shape)
-    return (y, *(s.reshape(x.shape[:first_axis]) for s in stats)) if return_stats else y
+    y, *stats = _normalize("layer_norm", x, scale, bias, axis, epsilon)
+    return (y, *stats) if return_stats else y
 
 
 @layer_norm.grad.def_kernel(fits=limits.of_forward(_fits), batch=batches.rows)
@@ -54,29 +44,77 @@ def _layer_norm_grad(
     epsilon: float,
     return_stats: bool,
 ) -> Gradients:
-    absent = jnp.zeros(0, np.float32)
-    grad, grad_mean, grad_variance = grad if return_stats else (grad, absent, absent)
+    grads = grad if return_stats else (grad,)
+    return _gradients("layer_norm_grad", grads, x, scale, axis, epsilon)
+
+
+@rms_norm.def_kernel(fits=_fits)
+def _rms_norm(x: Array, scale: Array | None, *, axis: Axes, epsilon: float) -> Array:
+    return _normalize("rms_norm", x, scale, None, axis, epsilon, shrink_for(np.float32, epsilon))[0]
+
+
+@rms_norm.grad.def_kernel(fits=limits.of_forward(_fits))
+def _rms_norm_grad(
+    grad: Array, x: Array, scale: Array | None, *, needs: Names, axis: Axes, epsilon: float
+) -> Gradients:
+    shrink = shrink_for(np.float32, epsilon)
+    gradients = _gradients("rms_norm_grad", (grad,), x, scale, axis, epsilon, shrink)
+    return {name: gradients[name] for name in needs}
+
+
+def _normalize(
+    name: str,
+    x: Array,
+    scale: Array | None,
+    bias: Array | None,
+    axis: Axes,
+    epsilon: float,
+    shrink: float = 1,
+) -> tuple[Array, ...]:
+    """y, the mean and the variance."""
     first_axis = x.ndim - len(checks.axes(x, axis))
     rows = x.reshape(shapes.flatten_2d(x.shape, first_axis))
-    scale = _parameter(scale, rows, default=1)
-    grad_x, grad_scale, grad_bias = library.call(
-        "layer_norm_grad",
-        (rows, scale, scale),
-        grad.reshape(rows.shape),
-        grad_mean.ravel(),
-        grad_variance.ravel(),
+    statistic = Spec(x.shape[:first_axis], np.float32)
+    return library.call(
+        name,
+        (x, statistic, statistic),
         rows,
-        scale,
+        parameter(scale, rows.shape[1], default=1),
+        parameter(bias, rows.shape[1], default=0),
         epsilon=np.float32(epsilon),
+        shrink=np.float32(shrink),
     )
-    return {
-        "x": grad_x.reshape(x.shape),
-        "scale": grad_scale.reshape(x.shape[first_axis:]),
-        "bias": grad_bias.reshape(x.shape[first_axis:]),
-    }
 
 
-def _parameter(values: Array | None, rows: Array, default: float) -> Array:
+def _gradients(
+    name: str,
+    grads: Sequence[Array],
+    x: Array,
+    scale: Array | None,
+    axis: Axes,
+    epsilon: float,
+    shrink: float = 1,
+) -> Gradients:
+    """`grads` has the gradient of y, and may go on with those of the mean and the variance."""
+    grad, *grad_stats = grads
+    first_axis = x.ndim - len(checks.axes(x, axis))
+    rows = x.reshape(shapes.flatten_2d(x.shape, first_axis))
+    row = Spec(x.shape[first_axis:], np.float32)
+    results = library.call(
+        name,
+        (x, row, row),
+        grad,
+        *(grad_stats or [jnp.zeros(0, np.float32)] * 2),
+        rows,
+        parameter(scale, rows.shape[1], default=1),
+        epsilon=np.float32(epsilon),
+        shrink=np.float32(shrink),
+    )
+    return dict(zip(("x", "scale", "bias"), results, strict=True))
+
+
+def parameter(values: Array | None, size: int, default: float) -> Array:
+    """A scale or a bias as the kernels take it: present, flat and float32."""
     if values is None:
-        return jnp.full(rows.shape[1], default, np.float32)
+        return jnp.full(size, default, np.float32)
     return values.astype(np.float32).ravel()

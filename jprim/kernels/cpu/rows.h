@@ -14,6 +14,7 @@ constexpr int64_t kMinLongRow = 40;
 struct LongRow {
   using Statistic = float;
 
+  static constexpr int count = 1;
   int64_t first, n;
 
   template <typename T>
@@ -28,6 +29,13 @@ struct LongRow {
   template <typename Term>
   JPRIM_INLINE float Sum(Term term) const {
     return jprim::Sum(n, term);
+  }
+  template <size_t N, typename Terms>
+  JPRIM_INLINE std::array<float, N> Sums(Terms terms) const {
+    const std::array<double, N> wide = jprim::Sums<N>(n, terms);
+    std::array<float, N> totals;
+    for (size_t k = 0; k < N; ++k) totals[k] = wide[k];
+    return totals;
   }
   template <typename Term>
   JPRIM_INLINE float Maximum(Term term) const {
@@ -46,7 +54,7 @@ class ShortRows {
  public:
   using Statistic = Vec;
 
-  JPRIM_INLINE ShortRows(int64_t first, int count, int64_t n) : first(first), n(n), count_(count) {
+  JPRIM_INLINE ShortRows(int64_t first, int count, int64_t n) : first(first), n(n), count(count) {
     for (int lane = 0; lane < kLanes; ++lane) starts_[lane] = std::min(lane, count - 1) * n;
   }
 
@@ -84,9 +92,16 @@ class ShortRows {
   }
   template <typename Term>
   JPRIM_INLINE Vec Sum(Term term) const {
-    Vec total{};
-    ForEach([&](Column at) JPRIM_BODY { total += term(at); });
-    return total;
+    return Sums<1>(term)[0];
+  }
+  template <size_t N, typename Terms>
+  JPRIM_INLINE std::array<Vec, N> Sums(Terms terms) const {
+    std::array<Vec, N> totals{};
+    ForEach([&](Column at) JPRIM_BODY {
+      const std::array<Vec, N> values{terms(at)};
+      for (size_t k = 0; k < N; ++k) totals[k] += values[k];
+    });
+    return totals;
   }
   template <typename Term>
   JPRIM_INLINE Vec Maximum(Term term) const {
@@ -101,20 +116,22 @@ class ShortRows {
     return statistic;
   }
   JPRIM_INLINE void Save(float* statistics, Vec value) const {
-    Tail{first, count_}.Store(statistics, value);
+    Tail{first, count}.Store(statistics, value);
   }
 
   const int64_t first, n;
+  const int count;
 
  private:
-  const int count_;
   int64_t starts_[kLanes];
 };
 
 // Runs `body(rows)` over `count` rows of length `n`, in whichever layout suits that length.
+// `one_by_one` is for rows that differ in more than their values, and so cannot share a vector.
 template <typename Body>
-ffi::Future ForEachRow(ffi::ThreadPool& pool, int64_t count, int64_t n, Body body) {
-  if (n == 0 || n >= kMinLongRow) {
+ffi::Future ForEachRow(ffi::ThreadPool& pool, int64_t count, int64_t n, Body body,
+                       bool one_by_one = false) {
+  if (one_by_one || n == 0 || n >= kMinLongRow) {
     return ParallelRows(pool, count, n, [=](int64_t row) { body(LongRow{row, n}); });
   }
   // Moving one element at a time makes a short row cost as much as a longer one.

@@ -13,20 +13,16 @@ namespace {
 
 using Predicates = ffi::Buffer<ffi::PRED>;
 
-struct NoMask {
-  template <typename Position>
-  JPRIM_INLINE Vec Or(Position, Vec value, float) const {
-    return value;
-  }
-};
-
 struct RowMask {
-  const uint8_t* keep;
+  const uint8_t* keep;  // Null if there is no mask. Testing that costs less than a second kernel.
 
   // `value`, or `fill` where masked out.
   template <typename Position>
   JPRIM_INLINE Vec Or(Position at, Vec value, float fill) const {
-    return IsNonzero(at.Load(keep)) ? value : Splat(fill);
+    if constexpr (!std::is_same_v<Position, ShortRows::Column>) {
+      if (keep) return IsNonzero(at.Load(keep)) ? value : Splat(fill);
+    }
+    return value;
   }
 };
 
@@ -35,36 +31,34 @@ template <typename Body>
 ffi::Future ForEachMaskedRow(ffi::ThreadPool& pool, const Reals& x, const Predicates& mask,
                              Body body) {
   const int64_t rows = OuterSize(x, 1), n = AxisFromEnd(x, 0);
-  if (Size(mask) == 0) {
-    return ForEachRow(pool, rows, n, [=](const auto& row) { body(row, NoMask{}); });
-  }
-
   const size_t rank = x.dimensions().size();
-  JPRIM_REQUIRE(mask.dimensions().size() == rank && AxisFromEnd(mask, 0) == n);
+  const bool has_mask = Size(mask) > 0;
+  JPRIM_REQUIRE(!has_mask || (mask.dimensions().size() == rank && AxisFromEnd(mask, 0) == n));
   struct Axis {
     int64_t size, mask_stride;
   };
   std::vector<Axis> axes;
-  for (int64_t back = 1, stride = n; back < static_cast<int64_t>(rank); ++back) {
+  for (int64_t back = 1, stride = n; has_mask && back < static_cast<int64_t>(rank); ++back) {
     const int64_t size = AxisFromEnd(x, back), mask_size = AxisFromEnd(mask, back);
     JPRIM_REQUIRE(mask_size == size || mask_size == 1);
     axes.push_back({size, mask_size == 1 ? 0 : stride});
     stride *= mask_size;
   }
-  const auto* first = static_cast<const uint8_t*>(mask.untyped_data());
-  return ParallelRows(pool, rows, n, [=](int64_t row) {
+  const auto* first = has_mask ? static_cast<const uint8_t*>(mask.untyped_data()) : nullptr;
+  const auto with_mask = [=](const auto& row) {
     const uint8_t* keep = first;
-    int64_t rest = row;
+    int64_t rest = row.first;
     for (const Axis& axis : axes) {
       keep += rest % axis.size * axis.mask_stride;
       rest /= axis.size;
     }
-    body(LongRow{row, n}, RowMask{keep});
-  });
+    body(row, RowMask{keep});
+  };
+  return ForEachRow(pool, rows, n, with_mask, /*one_by_one=*/has_mask);
 }
 
-template <bool kLog, typename Rows, typename Mask, typename T>
-JPRIM_INLINE void SoftmaxOfRows(const Rows& row, Mask mask, const T* x, T* y) {
+template <bool kLog, typename Rows, typename T>
+JPRIM_INLINE void SoftmaxOfRows(const Rows& row, RowMask mask, const T* x, T* y) {
   // A half type would round the weights on their way through y, so they are computed twice.
   constexpr bool kKeepsWeights = !kLog && !kIsHalf<T>;
   const int64_t n = row.n;
@@ -100,15 +94,15 @@ ffi::Future Softmax(ffi::ThreadPool pool, Reals x_buffer, Predicates mask_buffer
                     RealsOut y_buffer) {
   JPRIM_REQUIRE(HaveSize(Size(x_buffer), *y_buffer));
   return WithElements(std::tie(x_buffer, y_buffer), [&](auto* x, auto* y) {
-    return ForEachMaskedRow(pool, x_buffer, mask_buffer, [=](const auto& row, auto mask) {
+    return ForEachMaskedRow(pool, x_buffer, mask_buffer, [=](const auto& row, RowMask mask) {
       SoftmaxOfRows<kLog>(row, mask, x + row.first * row.n, y + row.first * row.n);
     });
   });
 }
 
 // A function from a position to its probability, given what the gradient's kernel is handed.
-template <bool kLog, typename Rows, typename Mask, typename T>
-JPRIM_INLINE auto Probabilities(const Rows& row, Mask mask, const T* saved) {
+template <bool kLog, typename Rows, typename T>
+JPRIM_INLINE auto Probabilities(const Rows& row, RowMask mask, const T* saved) {
   if constexpr (kIsHalf<T>) {
     const auto logit = [=](auto at) JPRIM_BODY { return mask.Or(at, at.Load(saved), -kInfinity); };
     const auto peak = row.Maximum(logit);
@@ -128,7 +122,7 @@ ffi::Future SoftmaxGrad(ffi::ThreadPool pool, Reals dy_buffer, Reals saved_buffe
   JPRIM_REQUIRE(HaveSize(Size(saved_buffer), dy_buffer, *dx_buffer));
   const auto buffers = std::tie(dy_buffer, saved_buffer, dx_buffer);
   return WithElements(buffers, [&](auto* dys, auto* saveds, auto* dxs) {
-    return ForEachMaskedRow(pool, saved_buffer, mask_buffer, [=](const auto& row, auto mask) {
+    return ForEachMaskedRow(pool, saved_buffer, mask_buffer, [=](const auto& row, RowMask mask) {
       const int64_t n = row.n, offset = row.first * n;
       const auto *dy = dys + offset, *saved = saveds + offset;
       auto* dx = dxs + offset;

@@ -89,6 +89,13 @@ JPRIM_INLINE float Across(V x, Combine combine) {
   }
 }
 
+JPRIM_INLINE void AddInDouble(double* totals, Vec terms) {
+  VectorOf<double, kLanes>::type sums;
+  std::memcpy(&sums, totals, sizeof sums);
+  sums += __builtin_convertvector(terms, decltype(sums));
+  std::memcpy(totals, &sums, sizeof sums);
+}
+
 // Compilers convert between bytes and 32-bit lanes one lane at a time on AVX2.
 JPRIM_INLINE Ints IsNonzero(Bytes bytes) {
 #if defined(__AVX2__) && !defined(__AVX512F__)

@@ -1,0 +1,50 @@
+"""Kernels for embedding. The gradient's writes each row of the table once."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jprim.checks import Spec
+from jprim.kernels.cpu import library, limits
+from jprim.ops._common import Gradients, Names
+from jprim.ops.indexing import embedding
+
+
+def _fits(ids: Spec, table: Spec, *, out_sharding: Any, **_: Any) -> str | None:
+    if out_sharding is not None:
+        return "out_sharding is given, and the kernel runs on one device"
+    return limits.indexable(table.shape[0]) or limits.floats(table=table)
+
+
+@embedding.def_kernel(fits=_fits)
+def _embedding(ids: Array, table: Array, *, padding_idx: int | None, out_sharding: None) -> Array:
+    result = Spec((*ids.shape, table.shape[1]), table.dtype)
+    padding = _padding_row(padding_idx, table)
+    return library.call("embedding", result, _flat_ids(ids, table), table, padding=padding)
+
+
+@embedding.grad.def_kernel(fits=limits.of_forward(_fits))
+def _embedding_grad(
+    grad: Array,
+    ids: Array,
+    table: Array,
+    *,
+    needs: Names,
+    padding_idx: int | None,
+    out_sharding: None,
+) -> Gradients:
+    ids, padding = _flat_ids(ids, table), _padding_row(padding_idx, table)
+    return {"table": library.call("embedding_grad", table, grad, ids, padding=padding)}
+
+
+def _flat_ids(ids: Array, table: Array) -> Array:
+    """The ids in 32 bits. One that is outside the table stays outside it."""
+    if ids.dtype.itemsize > 4:
+        ids = jnp.where((ids >= 0) & (ids < len(table)), ids.astype(np.int32), -1)
+    return ids.astype(np.int32).ravel()
+
+
+def _padding_row(padding_idx: int | None, table: Array) -> np.int32:
+    return np.int32(-1 if padding_idx is None else int(padding_idx) % len(table))

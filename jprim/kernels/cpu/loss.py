@@ -1,0 +1,70 @@
+"""Kernels for cross_entropy with class numbers. Neither stores a softmax."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jprim import dtypes
+from jprim.checks import Spec
+from jprim.kernels.cpu import library, limits
+from jprim.ops._common import Gradients, Names
+from jprim.ops.loss import Reduction, cross_entropy, row_weights
+
+
+def _fits(logits: Spec, labels: Spec, *, axis: int, **_: Any) -> str | None:
+    if dtypes.is_inexact(labels.dtype):
+        return "labels are probabilities, and the kernel takes class numbers"
+    return (
+        limits.last_axes(logits, axis)
+        or limits.indexable(logits.shape[-1])
+        or limits.floats(logits=logits)
+    )
+
+
+@cross_entropy.def_kernel(fits=_fits)
+def _cross_entropy(
+    logits: Array,
+    labels: Array,
+    *,
+    axis: int,
+    ignore_index: int,
+    label_smoothing: float,
+    reduction: Reduction,
+) -> Array:
+    counted, weights = row_weights(labels, logits.shape[-1], np.float32, ignore_index, reduction)
+    losses = _measure(logits, _classes(labels, counted, weights), label_smoothing)[0] * weights
+    return losses if reduction == "none" else losses.sum()
+
+
+@cross_entropy.grad.def_kernel(fits=limits.of_forward(_fits))
+def _cross_entropy_grad(
+    grad: Array,
+    logits: Array,
+    labels: Array,
+    *,
+    needs: Names,
+    axis: int,
+    ignore_index: int,
+    label_smoothing: float,
+    reduction: Reduction,
+) -> Gradients:
+    counted, weights = row_weights(labels, logits.shape[-1], np.float32, ignore_index, reduction)
+    classes = _classes(labels, counted, weights)
+    # XLA merges this call with the forward one, where that is in the same computation.
+    _, *statistics = _measure(logits, classes, label_smoothing)
+    operands = jnp.where(counted, weights * grad, 0), logits, classes, *statistics
+    smoothing = np.float32(label_smoothing)
+    return {"logits": library.call("cross_entropy_grad", logits, *operands, smoothing=smoothing)}
+
+
+def _classes(labels: Array, counted: Array, weights: Array) -> Array:
+    """The labels in 32 bits, with -1 for those that are ignored or bad."""
+    return jnp.where(counted & ~jnp.isnan(weights), labels.astype(np.int32), -1)
+
+
+def _measure(logits: Array, classes: Array, smoothing: float) -> list[Array]:
+    """Each row's loss, largest logit and log total."""
+    outputs = [Spec(classes.shape, np.float32)] * 3
+    return library.call("cross_entropy", outputs, logits, classes, smoothing=np.float32(smoothing))
