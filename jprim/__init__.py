@@ -58,11 +58,12 @@ __version__ = "0.1.0"
 if typing.TYPE_CHECKING:
     from jprim import linen as linen
     from jprim import nnx as nnx
+    from jprim import testing as testing
 else:
 
     def __getattr__(name):
         """Loads on first use the modules that most programs do not need. Flax is optional."""
-        if name not in ("linen", "nnx"):
+        if name not in ("linen", "nnx", "testing"):
             raise AttributeError(f"module 'jprim' has no attribute {name!r}")
         return importlib.import_module(f"jprim.{name}")
 

@@ -13,6 +13,8 @@ import numpy as np
 import pytest
 from jax.extend.core import jaxprs_in_params
 
+import jprim
+from jprim.testing.numerics import as_float64, is_float, slope
 from tests import cases
 
 # Relative and absolute. A half type is computed in float32 and rounded once, so it may be off by
@@ -34,14 +36,6 @@ def differentiable(case):
     return case.differentiable
 
 
-def is_float(x):
-    return jnp.issubdtype(jnp.result_type(x), jnp.floating)
-
-
-def as_float64(arrays):
-    return [np.asarray(x, np.float64) if is_float(x) else np.asarray(x) for x in arrays]
-
-
 def expected(case, sample, arrays):
     """The reference's outputs, flat."""
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
@@ -51,6 +45,17 @@ def expected(case, sample, arrays):
 def flat(case, sample):
     """The op as a function from the sample's arrays to a list of outputs."""
     return lambda *arrays: jax.tree.leaves(sample.bind(case.op)(*arrays))
+
+
+def check_op(case, sample, arrays, *names, **options):
+    """Runs these of `check_op`'s checks, with the case's reference, and none of its default slack."""
+    rtol, atol = TOLERANCES["float32"]
+    options = {"reference": case.reference, "rtol": rtol, "atol": atol, **options}
+    skip = set(jprim.testing._CHECKS) - set(names)
+    check = lambda *args, **kwargs: jprim.testing.check_op(
+        case.op, args, kwargs, skip=skip, **options
+    )
+    assert set(sample.bind(check)(*arrays)) == set(names)
 
 
 def weights_like(output):
@@ -97,20 +102,6 @@ def expected_score(case, sample):
     return lambda *arrays: score(
         map(np.asarray, attached(case, expected(case, sample, arrays))), np
     )
-
-
-def moved(arrays, directions, step):
-    """`arrays` in float64, with `directions`, a dict by position, added `step` times."""
-    return [
-        x + step * directions[i] if i in directions else x for i, x in enumerate(as_float64(arrays))
-    ]
-
-
-def slope(fn, arrays, directions, step=1e-6):
-    """The derivative of a NumPy function along `directions`, by central differences."""
-    ahead, behind = fn(*moved(arrays, directions, step)), fn(*moved(arrays, directions, -step))
-    with np.errstate(invalid="ignore"):
-        return jax.tree.map(lambda a, b: np.where(a == b, 0, (a - b) / (2 * step)), ahead, behind)
 
 
 def numerical_gradients(fn, arrays, positions):

@@ -2,7 +2,6 @@
 
 import random
 
-import jax
 import pytest
 
 import jprim
@@ -23,10 +22,7 @@ def random_calls(case, samples, count, largest):
 @for_each_case()
 def test_shape_rule(case):
     for sample, arrays in random_calls(case, case.samples, count=10, largest=7):
-        # Tracing raises if the shape rule and the decomposition disagree.
-        outputs = jax.eval_shape(harness.flat(case, sample), *arrays)
-        wanted = harness.expected(case, sample, arrays)
-        assert [y.shape for y in outputs] == [y.shape for y in wanted]
+        harness.check_op(case, sample, arrays, "shape")
 
 
 @pytest.mark.parametrize("number", range(5))
@@ -34,19 +30,9 @@ def test_shape_rule(case):
 def test_kernel_is_the_decomposition(case, number):
     samples = [sample for sample in case.samples[:4] if sample.fits_kernel]
     sample, arrays = list(random_calls(case, samples, count=5, largest=60))[number]
-    fn = harness.flat(case, sample)
-
-    def both_ways(*operands):
-        results = []
-        for implementation in ("native", "decomposition"):
-            with jprim.implementation(implementation):
-                gradients = jax.grad(harness.scored(case, sample), sample.float_positions)(
-                    *operands
-                )
-                results.append((fn(*operands), gradients))
-        return results
-
-    (native, decomposed), kernels = harness.run(both_ways, *arrays)
-    assert harness.has_kernel(kernels, case.op.name) or native[0][0].size == 0
-    assert_close(native[0], harness.expected(case, sample, arrays))
-    harness.assert_close_to_scale(native, decomposed)
+    with jprim.implementation("native"):
+        outputs, kernels = harness.run(harness.flat(case, sample), *arrays)
+    assert harness.has_kernel(kernels, case.op.name) or outputs[0].size == 0
+    assert_close(outputs, harness.expected(case, sample, arrays))
+    # A gradient is a sum, whose error follows the size of its terms.
+    harness.check_op(case, sample, arrays, "kernel", atol=None)

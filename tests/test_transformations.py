@@ -1,10 +1,7 @@
 """Every op under every transformation, on the first sample of its case record."""
 
-import functools
-
 import chex
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
@@ -18,11 +15,6 @@ from tests.harness import assert_close, for_each_case
 def first(case):
     sample = case.samples[0]
     return sample, harness.flat(case, sample), sample.arrays()
-
-
-def directions_for(sample):
-    arrays = sample.arrays(seed=1)
-    return {i: np.cos(arrays[i] * 7) for i in sample.float_positions}
 
 
 def of_floats(fn, arrays, positions):
@@ -71,39 +63,8 @@ def test_new_values_do_not_retrace(case):
 @pytest.mark.thorough
 @for_each_case()
 def test_vmap_over_any_operand(case):
-    sample, fn, arrays = first(case)
-    examples = [arrays, sample.arrays(seed=1), sample.arrays(seed=2)]
-    everything = tuple(range(len(arrays)))
-    subsets = list(dict.fromkeys([everything, *((i,) for i in everything)]))
-    positions = sample.float_positions if case.differentiable else ()
-
-    def example(index, subset):
-        return [examples[index if i in subset else 0][i] for i in everything]
-
-    def evaluate(inputs):
-        results = []
-        for subset, operands in zip(subsets, inputs, strict=True):
-            axes = [-1 if i in subset else None for i in everything]
-            total = lambda *a, axes=axes: jax.vmap(harness.scored(case, sample), axes)(*a).sum()
-            results.append(
-                (jax.vmap(fn, axes)(*operands), harness.gradient(case, sample, total)(*operands))
-            )
-        return results
-
-    inputs = [
-        [np.stack([e[i] for e in examples], -1) if i in subset else arrays[i] for i in everything]
-        for subset in subsets
-    ]
-    gradient = jax.jit(harness.gradient(case, sample))
-    for subset, (outputs, gradients) in zip(subsets, jax.jit(evaluate)(inputs), strict=True):
-        looped = [harness.expected(case, sample, example(index, subset)) for index in range(3)]
-        assert_close(outputs, [np.stack(parts) for parts in zip(*looped, strict=True)])
-        each = zip(*(gradient(*example(index, subset)) for index in range(3)), strict=True)
-        joined = [
-            np.stack(parts, -1) if i in subset else np.sum(parts, 0)
-            for i, parts in zip(positions, each, strict=True)
-        ]
-        assert_close(gradients, joined)
+    sample, _, arrays = first(case)
+    harness.check_op(case, sample, arrays, "vmap")
 
 
 @for_each_case(lambda case: case.kernel)
@@ -128,39 +89,9 @@ def test_kernels_keep_running_under_vmap(case):
 
 @pytest.mark.thorough
 @for_each_case(harness.differentiable)
-def test_forward_mode_and_second_derivatives(case):
-    sample = case.samples[0]
-    directions = directions_for(sample)
-    positions, tangents = tuple(directions), tuple(harness.as_float64(directions.values()))
-    with jax.enable_x64():
-        arrays = sample.arrays(np.float64)
-        fn = harness.flat(case, sample)
-        floats = lambda ys: list(filter(harness.is_float, harness.attached(case, ys)))
-        outputs = of_floats(lambda *a: floats(fn(*a)), arrays, positions)
-        # Squaring makes the second derivative of a linear op depend on the op.
-        loss = of_floats(lambda *a: harness.scored(case, sample)(*a) ** 2, arrays, positions)
-        numbers = tuple(range(len(positions)))
-
-        def along(gradients):
-            return sum(map(jnp.vdot, gradients, tangents))
-
-        def forward(fn):
-            return lambda *x: jax.jvp(fn, x, tangents)[1]
-
-        def reverse(fn):
-            return lambda *x: along(jax.grad(fn, numbers)(*x))
-
-        def evaluate(*x):
-            orders = [forward(forward(loss)), forward(reverse(loss)), reverse(forward(loss))]
-            return forward(outputs)(*x), [fn(*x) for fn in [*orders, reverse(reverse(loss))]]
-
-        first_order, second_orders = jax.jit(evaluate)(*(arrays[i] for i in positions))
-
-        reference = lambda *a: floats(harness.expected(case, sample, a))
-        assert_close(first_order, harness.slope(reference, arrays, directions), floor=1e-6)
-        squared = lambda *a: harness.expected_score(case, sample)(*a) ** 2
-        once = lambda *a: harness.slope(squared, a, directions, 1e-4)
-        assert_close(second_orders, [harness.slope(once, arrays, directions, 1e-4)] * 4, floor=1e-4)
+def test_derivatives_of_both_modes_and_orders(case):
+    sample, _, arrays = first(case)
+    harness.check_op(case, sample, arrays, "gradients", "higher_order", rtol=1e-6, atol=1e-6)
 
 
 @for_each_case(lambda case: case.linear_in)
@@ -195,25 +126,13 @@ def test_gradient_through_checkpoint_scan_and_cond(case):
 
 @for_each_case()
 def test_exports_with_symbolic_sizes(case):
-    sample, fn, arrays = first(case)
+    sample, _, arrays = first(case)
     bounds = [f"{letter} >= {MIN_SPATIAL}" for letter in SPATIAL if letter in sample.letters]
     symbols = dict(
         zip(SIZES, jax.export.symbolic_shape(", ".join(SIZES), constraints=bounds), strict=True)
     )
-    specs = [
-        jax.ShapeDtypeStruct(operand.concrete_shape(symbols), x.dtype)
-        for operand, x in zip(sample.operands, arrays, strict=True)
-    ]
-
-    outputs_and_gradients = harness.outputs_and_gradients(case, sample, fn)
-    export = functools.partial(jax.export.export, platforms=("cpu", "cuda", "tpu"))
-    exported = export(jax.jit(outputs_and_gradients))(*specs)
-    assert "@jprim_" not in exported.mlir_module()
-    for sizes in ({}, {"b": 2, "m": 6, "n": 9, "k": 3, "h": 8, "w": 7}):
-        operands = sample.arrays(**sizes)
-        outputs, gradients = exported.call(*operands)
-        assert_close(outputs, harness.expected(case, sample, operands))
-    assert_close(gradients, jax.jit(outputs_and_gradients)(*operands)[1])
+    shapes = [operand.concrete_shape(symbols) for operand in sample.operands]
+    harness.check_op(case, sample, arrays, "export", symbolic_shapes=shapes)
 
 
 @pytest.mark.parametrize("implementation", ["auto", "decomposition"])

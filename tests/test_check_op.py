@@ -1,0 +1,210 @@
+"""`check_op` passes a right op, and names each fault of a wrong one."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jprim
+from jprim.testing import check_op
+
+RNG = np.random.default_rng(0)
+X, GAIN = RNG.standard_normal((2, 3), np.float32), RNG.standard_normal(3, np.float32)
+CHECKS = ["shape", "values", "gradients", "higher_order", "vmap", "export", "kernel"]
+
+
+def reference(x, gain, *, shift=0.0):
+    return np.tanh(x + shift) * gain
+
+
+def backward(grad, x, gain, *, needs, shift):
+    squashed = jnp.tanh(x + shift)
+    rows = tuple(range(x.ndim - 1))
+    return {"x": grad * gain * (1 - squashed**2), "gain": (grad * squashed).sum(rows)}
+
+
+def kernel(x, gain, *, shift):
+    return (2 * jax.nn.sigmoid(2 * (x + shift)) - 1) * gain
+
+
+def squash(shape=lambda x, gain, *, shift: x, rule=backward, forward=kernel, grad=backward):
+    @jprim.op(name="squash")
+    def op(x, gain, *, shift=0.0):
+        return jnp.tanh(x + shift) * gain
+
+    op.def_shape(shape)
+    op.def_backward(rule)
+    op.def_kernel(forward, wins=lambda *_, **__: "it is never faster")
+    op.grad.def_kernel(grad)
+    return op
+
+
+def wrong_shape(x, gain, *, shift):
+    return gain
+
+
+def wrong_backward(*args, **kwargs):
+    gradients = backward(*args, **kwargs)
+    return gradients | {"gain": 1.001 * gradients["gain"]}
+
+
+def wrong_kernel(x, gain, *, shift):
+    return kernel(x, gain, shift=0.0)
+
+
+def only(*names):
+    return [name for name in CHECKS if name not in names]
+
+
+def failures(op, args=(X, GAIN), kwargs=None, **options):
+    """What the error says of each check that it lists."""
+    with pytest.raises(AssertionError, match=f"^{op.name} failed") as caught:
+        check_op(op, args, {"shift": 0.5} if kwargs is None else kwargs, **options)
+    _, *parts = re.split(r"^- (\w+): ", str(caught.value), flags=re.MULTILINE)
+    return dict(zip(parts[::2], parts[1::2], strict=True))
+
+
+def test_a_right_op_passes_every_check():
+    assert check_op(squash(), (X,), {"gain": GAIN, "shift": 0.5}, reference=reference) == CHECKS
+
+
+def test_three_faults_are_all_reported_and_fail_only_their_own_checks():
+    op = squash(wrong_shape, wrong_backward, wrong_kernel, wrong_backward)
+    found = failures(op, reference=reference)
+    assert list(found) == ["shape", "gradients", "higher_order", "kernel"]
+    assert "the shape rule gives float32[3], but the decomposition gives" in found["shape"]
+    assert found["gradients"].startswith("the gradient of gain differs from finite differences")
+    assert "gradient of x" not in found["gradients"]
+    assert "forward over forward" not in found["higher_order"]
+    assert "squash's kernel wrong_kernel: 6 of 6 elements are off" in found["kernel"]
+    assert "squash_grad" not in found["kernel"]
+    with pytest.raises(ValueError, match="the shape rule gives"):
+        op(X, GAIN)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        lambda x, gain, *, shift: jax.ShapeDtypeStruct((x.shape[0], 3), x.dtype),
+        lambda x, gain, *, shift: x.update(shape=tuple(map(int, x.shape))),
+    ],
+    ids=["a fixed size", "int of a size"],
+)
+def test_a_shape_rule_that_is_wrong_only_for_other_sizes(shape):
+    assert list(failures(squash(shape), skip=only("shape", "export"))) == ["export"]
+
+
+def test_a_body_that_takes_no_symbol():
+    @jprim.op(name="unrolled")
+    def unrolled(x):
+        return sum(x[i] for i in range(len(x)))
+
+    assert (
+        "no size can be symbolic" in failures(unrolled, (GAIN,), {}, skip=only("export"))["export"]
+    )
+    assert check_op(unrolled, (X,), skip=only("export")) == ["export"]
+
+
+def test_a_body_that_differs_from_the_reference():
+    found = failures(squash(), reference=lambda x, gain, shift: x * gain, skip=only("values"))
+    assert found["values"].startswith("the output differs from the reference")
+
+
+def test_tolerances():
+    options = {"reference": lambda x, gain: reference(x, gain) + 1e-3, "skip": only("values")}
+    assert list(failures(squash(), kwargs={}, **options)) == ["values"]
+    assert check_op(squash(), (X, GAIN), atol=2e-3, **options) == ["values"]
+    assert check_op(squash(), (X, GAIN), rtol=0.5, **options) == ["values"]
+
+
+def test_a_wrong_gradient_kernel():
+    found = failures(squash(grad=wrong_backward), skip=only("kernel"))["kernel"]
+    assert "gradient of gain differs from the decomposition with squash_grad's kernel" in found
+
+
+def test_a_kernel_that_raises_hides_no_other():
+    op = squash(forward=lambda x, gain, *, shift: gain)
+    op.def_kernel(wrong_kernel)
+    found = failures(op, skip=only("kernel"))["kernel"]
+    assert "raises ValueError: squash: the kernel gives float32[3]" in found
+    assert "wrong_kernel" in found
+
+
+def test_a_kernel_that_does_not_fit_is_not_counted_as_checked():
+    assert check_op(jprim.layer_norm, (X,), {"axis": 0}, skip=only("kernel")) == []
+
+
+def test_a_kernel_that_is_wrong_only_under_vmap():
+    def flat(x, gain, *, shift):
+        first_axis = lambda x, gain: np.tanh(x + shift) * gain.reshape(-1, 3)[0]
+        return jax.pure_callback(first_axis, x, x, gain, vmap_method="broadcast_all")
+
+    found = failures(squash(forward=flat), skip=only("kernel", "vmap"))
+    assert list(found) == ["kernel"]
+    assert "kernel flat under vmap" in found["kernel"]
+
+
+def test_a_wrong_fold_rule():
+    @jprim.op(name="centered")
+    def centered(x):
+        return x - x.mean(0)
+
+    centered.def_fold(lambda mapped, x: {})
+    assert "when x is mapped" in failures(centered, (X,), {}, skip=only("vmap"))["vmap"]
+
+
+def test_a_wrong_custom_jvp_in_the_body():
+    inner = jax.custom_jvp(jnp.sin)
+    inner.defjvps(lambda tangent, y, x: tangent * y)
+    op = jprim.op(lambda x: inner(x), name="sine")
+    found = failures(op, (X,), {}, skip=only("gradients", "higher_order"))
+    assert "differs in its tangent" in found["higher_order"]
+    assert "gradient of x" in found["gradients"]
+
+
+def test_an_op_without_float64_is_held_to_autodiff():
+    @jprim.op(name="single")
+    def single(x):
+        return jnp.sin(x.astype(jnp.float32))
+
+    derivatives = ["gradients", "higher_order"]
+    single.def_backward(lambda grad, x, needs: {"x": grad * jnp.cos(x)})
+    assert check_op(single, (X,), skip=only(*derivatives)) == derivatives
+    single.def_backward(lambda grad, x, needs: {"x": grad * jnp.sin(x)})
+    assert list(failures(single, (X,), {}, skip=only(*derivatives))) == derivatives
+
+
+@pytest.mark.thorough
+def test_pytrees_keys_integers_half_types_and_a_detached_output():
+    @jprim.op(name="mixed")
+    def mixed(layer, rows, key):
+        y = jnp.exp(layer["x"][rows]) * layer["gain"]
+        return {"y": y, "mean": lax.stop_gradient(y.mean()), "bits": jax.random.key_data(key)}
+
+    layer = {"x": X.astype(jnp.bfloat16), "gain": jnp.asarray(GAIN, jnp.bfloat16)}
+    ran = check_op(mixed, (layer, np.array([1, 0, 1, 1]), jax.random.key(0)))
+    assert ran == only("values", "kernel")
+
+
+def test_an_op_without_gradients():
+    assert check_op(jprim.any, (X > 0,), reference=np.any) == ["shape", "values", "vmap", "export"]
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: check_op(jnp.tanh, (X,)), TypeError, "check_op: op is .* decorate it"),
+        (lambda: check_op(jprim.sqrt, X), TypeError, r"check_op: args is a ndarray.* \(x,\)"),
+        (lambda: check_op(jprim.sqrt, (2.0,)), ValueError, "check_op: the arguments hold no array"),
+        (lambda: check_op(jprim.sqrt, (X,), skip="grad"), ValueError, "skip is 'grad'.*gradients"),
+        (lambda: check_op(jprim.sqrt, (X,), rtol=-1), ValueError, "check_op: rtol is -1"),
+        (lambda: check_op(jprim.sqrt, (X,), symbolic_shapes=[]), ValueError, "one for each"),
+        (lambda: check_op(jprim.add, (X, X.T)), ValueError, "^add: "),
+    ],
+)
+def test_bad_arguments(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
