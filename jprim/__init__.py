@@ -51,6 +51,7 @@ from jprim.ops.reduction import any, equal_all, mean, p_norm, squared_l2_norm
 from jprim.ops.softmax import log_softmax, softmax
 from jprim.passes.decompose import decompose
 from jprim.passes.explain import explain
+from jprim.passes.recompose import recompose
 from jprim.settings import implementation
 
 __version__ = "0.1.0"
@@ -125,6 +126,7 @@ __all__ = [
     "op",
     "p_norm",
     "reciprocal",
+    "recompose",
     "relu",
     "relu6",
     "rms_norm",

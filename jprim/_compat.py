@@ -3,13 +3,15 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import os
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 from jax.extend import core as jex
+from jax.extend import source_info_util
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 from jax.interpreters import ad, batching, mlir, partial_eval
@@ -68,6 +70,15 @@ def register_rules(
 def varying_axes(x: Any) -> frozenset[str]:
     """The manual mesh axes along which `x` differs from device to device."""
     return frozenset(jax.typeof(x).manual_axis_type.varying)
+
+
+def is_reference(aval: Aval) -> bool:
+    return isinstance(aval, jax.ref.AbstractRef)
+
+
+def is_typing_error(error: Exception) -> bool:
+    """Whether `error` is JAX's for shardings that do not combine, or for undecidable sizes."""
+    return isinstance(error, Inconclusive) or type(error).__name__ == "ShardingTypeError"
 
 
 def is_zero(tangent: Any) -> bool:
@@ -295,6 +306,68 @@ def inner_jaxprs(equation: Equation) -> Iterator[Jaxpr]:
 
 def equation_context(equation: Equation) -> AbstractContextManager[Any]:
     return equation.ctx.manager
+
+
+def in_same_context(first: Equation, second: Equation) -> bool:
+    """Whether two equations have the same mesh, PRNG flags, device and XLA metadata."""
+    return first.ctx is second.ctx or repr(first.ctx) == repr(second.ctx)
+
+
+def written_at(*nested: Equation) -> AbstractContextManager[Any]:
+    """Gives new equations the traceback of the last of some nested ones, and the scopes of all."""
+    scopes = source_info_util.current_name_stack()
+    for equation in nested:
+        scopes += equation.source_info.name_stack
+    return source_info_util.user_context(nested[-1].source_info.traceback, name_stack=scopes)
+
+
+@contextlib.contextmanager
+def default_semantics() -> Iterator[None]:
+    """Undoes the caller's strictness and precision, for code that stands in for traced equations."""
+    with (
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.default_matmul_precision(None),
+    ):
+        yield
+
+
+def is_plain_jit(equation: Equation) -> bool:
+    """Whether an equation is a jit that means no more than the equations in it."""
+    if equation.primitive.name != "jit":
+        return False
+    params = equation.params
+    shardings = (*params["in_shardings"], *params["out_shardings"])
+    inner = opened(params["jaxpr"]).eqns
+    return (
+        not any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
+        and not any((*params["in_layouts"], *params["out_layouts"]))
+        and not params["compiler_options_kvs"]
+        and (not inner or in_same_context(equation, inner[0]))
+    )
+
+
+def is_softmax_call(equation: Equation) -> bool:
+    """Whether an equation is `jax.nn.softmax` with its own derivative rule, as in JAX 0.12."""
+    if equation.primitive.name != "custom_jvp_call":
+        return False
+    rule = equation.params["jvp_jaxpr_fun"].debug_info.func_src_info
+    return bool(rule.startswith(f"_softmax_jvp at {os.path.dirname(jax.__file__)}{os.sep}"))
+
+
+def is_positional_sum(equation: Equation) -> bool:
+    """Whether a psum is along axes of its operand alone, as vmap leaves it."""
+    params = equation.params
+    return params["axis_index_groups"] is None and all(type(x) is int for x in params["axes"])
+
+
+def comparable_params(equation: Equation) -> Hashable:
+    """The parameters, with a jaxpr as its text, and without a custom derivative's untraced rule."""
+    return tuple(
+        (name, str(value) if is_jaxpr(value) else value)
+        for name, value in equation.params.items()
+        if name != "jvp_jaxpr_fun"
+    )
 
 
 def rebind(equation: Equation, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:

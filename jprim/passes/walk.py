@@ -36,10 +36,14 @@ def trace(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
         copy = rebuild_arguments(tracers)
         before = jax.tree.leaves(copy)
         outputs, found["rebuild_result"] = _split_arrays(fn(*copy[0], **copy[1]))
-        found["changes_arguments"] = list(map(id, before)) != list(map(id, jax.tree.leaves(copy)))
+        found["changes_arguments"] = not are_same(before, jax.tree.leaves(copy))
         return outputs
 
     return Program(jax.make_jaxpr(flat_fn)(*inputs), inputs, **found)
+
+
+def are_same(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    return list(map(id, first)) == list(map(id, second))
 
 
 def _split_arrays(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
@@ -80,23 +84,41 @@ def rewrite(jaxpr: Jaxpr, replacement: Replacement, *inputs: Any) -> list[Any]:
 
 
 def _rewrite_inside(equation: Equation, replacement: Replacement, *operands: Any) -> Sequence[Any]:
-    def rewritten(param: Any) -> Any:
+    def evaluate(body: Jaxpr, *inputs: Any) -> list[Any]:
+        return rewrite(body, replacement, *inputs)
+
+    def rewritten(body: Jaxpr) -> Jaxpr:
+        is_affected = any(map(replacement, equations(body)))
+        return retraced(body, functools.partial(evaluate, body)) if is_affected else body
+
+    return with_new_bodies(equation, operands, rewritten, evaluate)
+
+
+def with_new_bodies(
+    equation: Equation,
+    operands: Sequence[Any],
+    rewritten: Callable[[Jaxpr], Jaxpr],
+    evaluate: Callable[..., Sequence[Any]],
+) -> Sequence[Any]:
+    """Applies an equation with its jaxprs `rewritten`, or else run by `evaluate(jaxpr, *inputs)`."""
+
+    def new(param: Any) -> Any:
         if type(param) is tuple:
-            return tuple(map(rewritten, param))
-        if not _compat.is_jaxpr(param) or not any(map(replacement, equations(param))):
-            return param
-        avals = [variable.aval for variable in _compat.opened(param).invars]
-        fn = functools.partial(rewrite, param, replacement)
-        closed = jax.make_jaxpr(fn)(*avals)
-        if _compat.constants(closed) and not _compat.constants(param):
-            # Some primitives, such as remat, cannot hold constants. An inner jit can.
-            closed = jax.make_jaxpr(jax.jit(fn))(*avals)
-        return _compat.in_same_form(param, closed)
+            return tuple(map(new, param))
+        return rewritten(param) if _compat.is_jaxpr(param) else param
 
     if equation.primitive.name == "shard_map":
         # Its body can be traced only inside its own mesh.
         (body,) = _compat.inner_jaxprs(equation)
-        return _compat.shard_map_like(equation, functools.partial(rewrite, body, replacement))(
-            *operands
-        )
-    return _compat.rebind(equation, operands, {k: rewritten(v) for k, v in equation.params.items()})
+        return _compat.shard_map_like(equation, functools.partial(evaluate, body))(*operands)
+    return _compat.rebind(equation, operands, {k: new(v) for k, v in equation.params.items()})
+
+
+def retraced(body: Jaxpr, fn: Callable[..., Any]) -> Jaxpr:
+    """`fn` as a jaxpr that can take the place of an equation's `body`."""
+    avals = [variable.aval for variable in _compat.opened(body).invars]
+    closed = jax.make_jaxpr(fn)(*avals)
+    if _compat.constants(closed) and not _compat.constants(body):
+        # Some primitives, such as remat, cannot hold constants. An inner jit can.
+        closed = jax.make_jaxpr(jax.jit(fn))(*avals)
+    return _compat.in_same_form(body, closed)

@@ -1,0 +1,227 @@
+"""Finding a site's backward pass, in a program that has been differentiated already.
+
+No pattern describes one. The site's own equations are differentiated again, and the program is
+searched for exactly the equations that come out.
+"""
+
+import collections
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from jprim import _compat
+from jprim.passes.raising.graph import FLOATS, Graph, Node, Value
+from jprim.passes.raising.site import Site
+
+# Autodiff adds up the gradients of a value's uses with this, and nothing else uses it.
+SUM = "add_any"
+
+
+class Gradient(NamedTuple):
+    """An operand's gradient. It is `value` itself, or else some `terms` of that sum."""
+
+    value: Value
+    terms: list[Value]
+
+
+class Backward(NamedTuple):
+    cotangent: Value
+    gradients: dict[Value, Gradient]
+    # The values on the way from the site and the cotangent to the gradients.
+    values: set[Value]
+
+
+def terms_of(value: Value) -> list[Value]:
+    """The terms of a sum, through the partial sums that nothing else reads."""
+    if value.node is None or value.node.kind != SUM:
+        return [value]
+    return [
+        term
+        for addend in value.node.inputs
+        for term in (terms_of(addend) if len(addend.live_users) == 1 else [addend])
+    ]
+
+
+def total_of(node: Node) -> Value:
+    """The whole sum that an addition is part of."""
+    users = node.outputs[0].live_users
+    return total_of(users[0]) if len(users) == 1 and users[0].kind == SUM else node.outputs[0]
+
+
+class Finder:
+    """Finds backward passes, and differentiates the equations of a repeated layer only once."""
+
+    def __init__(self) -> None:
+        self._differentiated: dict[Hashable, Graph] = {}
+
+    def candidates(self, site: Site) -> list[Backward]:
+        """The passes through `site`, with the most gradients first."""
+        if not _is_read_later(site):
+            return []
+        key = _structure(site)
+        if key not in self._differentiated:
+            self._differentiated[key] = _differentiated(site)
+        search = _Search(site, self._differentiated[key])
+        passes = [search.starting_from(cotangent) for cotangent in search.cotangents()]
+        return sorted(passes, key=lambda found: -len(found.gradients))
+
+
+def _is_read_later(site: Site) -> bool:
+    """A backward pass reads something that the forward pass had."""
+    result = site.result.value
+    values = [*site.ports, *(value for node in site.nodes[:-1] for value in node.outputs)]
+    return len(result.live_users) > 1 or any(
+        user.position > result.position for value in values for user in value.live_users
+    )
+
+
+def _structure(site: Site) -> Hashable:
+    values = [*site.ports, *(value for node in site.nodes for value in node.outputs)]
+    numbers = {value: number for number, value in enumerate(values)}
+
+    def described(value: Value) -> Hashable:
+        if value in numbers:
+            return numbers[value]
+        return value.aval, repr(value.constant)
+
+    equations = [(_operation(node), *map(described, node.inputs)) for node in site.nodes]
+    return *(port.aval for port in site.ports), *equations
+
+
+def _operation(node: Node) -> Hashable:
+    return node.equation.primitive, _compat.comparable_params(node.equation)
+
+
+def _differentiated(site: Site) -> Graph:
+    """From the cotangent and the ports to the ports' gradients, and each node's output."""
+    floats = [port for port in site.ports if port.dtype in FLOATS]
+
+    def forward(values: dict[Value, Any]) -> tuple[Any, list[Any]]:
+        for node in site.nodes:
+            inputs = [values.get(value, value.given) for value in node.inputs]
+            (values[node.outputs[0]],) = _compat.rebind(node.equation, inputs, node.params)
+        return values[site.result.value], [values[node.outputs[0]] for node in site.nodes]
+
+    def both(cotangent: Any, *arrays: Any) -> list[Any]:
+        ports = dict(zip(site.ports, arrays, strict=True))
+        _, pullback, outputs = jax.vjp(
+            lambda *varied: forward(ports | dict(zip(floats, varied, strict=True))),
+            *(ports[port] for port in floats),
+            has_aux=True,
+        )
+        return [*pullback(cotangent), *outputs]
+
+    cotangent = _compat.cotangent_aval(site.result.value.aval)
+    with _compat.equation_context(site.result.node.equation):
+        return Graph(jax.make_jaxpr(both)(cotangent, *(port.aval for port in site.ports)))
+
+
+class _Search:
+    """Looks up the values of a differentiated site in the program, from the inputs onward."""
+
+    def __init__(self, site: Site, expected: Graph) -> None:
+        self.site = site
+        self.cotangent, *ports = expected.inputs
+        floats = [port for port in site.ports if port.dtype in FLOATS]
+        self.gradients = dict(zip(floats, expected.outputs, strict=False))
+        forward = [*ports, *expected.outputs[len(floats) :]]
+        originals = [*site.ports, *(node.outputs[0] for node in site.nodes)]
+        # The program may compute one value several times.
+        self.known: dict[Value, list[Value]] = collections.defaultdict(list)
+        for value, original in zip(forward, originals, strict=True):
+            self.known[value].append(original)
+
+        self.linear: list[Node] = []
+        self.dependent = {self.cotangent}
+        for node in expected.nodes:
+            if not self.dependent.isdisjoint(node.inputs):
+                self.linear.append(node)
+                self.dependent.update(node.outputs)
+            elif node.outputs[0] not in self.known:
+                self._look_up(node, self.known)
+
+    def cotangents(self) -> list[Value]:
+        """What the program combines with the forward values, as the cotangent is expected to be."""
+        guesses: list[Value | None] = []
+        for node in self.linear:
+            place = self._linear_place(node)
+            for value in node.inputs:
+                for user in (user for x in self.known.get(value, ()) for user in x.users):
+                    if user.is_live and user.kind == node.kind:
+                        guesses.append(self._traced_back(node.inputs[place], user.inputs[place]))
+        aval = self.cotangent.aval
+        return [x for x in dict.fromkeys(guesses) if x and _same_type(x.aval, aval)]
+
+    def _linear_place(self, node: Node) -> int:
+        return next(i for i, value in enumerate(node.inputs) if value in self.dependent)
+
+    def _traced_back(self, expected: Value, found: Value) -> Value | None:
+        while expected.node:
+            if found.node is None or found.kind != expected.kind:
+                return None
+            place = self._linear_place(expected.node)
+            expected, found = expected.node.inputs[place], found.node.inputs[place]
+        return found
+
+    def starting_from(self, cotangent: Value) -> Backward:
+        known = collections.defaultdict(list, self.known)
+        known[self.cotangent] = [cotangent]
+        for node in self.linear:
+            self._look_up(node, known)
+
+        gradients = {}
+        for port, expected in self.gradients.items():
+            if expected.kind == SUM:
+                options = self._sums_with(terms_of(expected), known)
+            elif expected in self.dependent and expected is not self.cotangent:
+                options = (Gradient(x, []) for x in known[expected] if x.live_users)
+            else:
+                continue
+            for gradient in itertools.islice(options, 1):
+                if gradient.value.position > self.site.result.value.position:
+                    gradients[port] = gradient
+        return Backward(cotangent, gradients, set().union(*known.values()))
+
+    def _look_up(self, node: Node, known: dict[Value, list[Value]]) -> None:
+        if node.kind == SUM:
+            sums = self._sums_with(terms_of(node.outputs[0]), known)
+            whole = (total for total, terms in sums if len(terms) == len(terms_of(total)))
+            known[node.outputs[0]] = list(whole)
+            return
+        anchor = next((x for x in node.inputs if x.constant is None), None)
+        users = (user for found in known.get(anchor, ()) for user in found.users) if anchor else ()
+        twins = [
+            user
+            for user in dict.fromkeys(users)
+            if user.kind == node.kind
+            and len(user.inputs) == len(node.inputs)
+            and all(_is(x, y, known) for x, y in zip(node.inputs, user.inputs, strict=True))
+            and _operation(user) == _operation(node)
+        ]
+        for place, output in enumerate(node.outputs):
+            known[output] = [twin.outputs[place] for twin in twins]
+
+    @staticmethod
+    def _sums_with(terms: Sequence[Value], known: dict[Value, list[Value]]) -> Iterator[Gradient]:
+        """The program's sums that have all of `terms`, in whatever order and company."""
+        users = (user for first in known.get(terms[0], ()) for user in first.live_users)
+        for total in dict.fromkeys(total_of(user) for user in users if user.kind == SUM):
+            left, taken = terms_of(total), []
+            for term in terms:
+                if found := next((x for x in left if x in known.get(term, ())), None):
+                    left.remove(found)
+                    taken.append(found)
+            if len(taken) == len(terms):
+                yield Gradient(total, taken)
+
+
+def _same_type(a: Any, b: Any) -> bool:
+    return bool(a.shape == b.shape and a.dtype == b.dtype)
+
+
+def _is(expected: Value, found: Value, known: dict[Value, list[Value]]) -> bool:
+    if expected.constant is None or found.constant is None:
+        return found in known.get(expected, ())
+    return _same_type(expected.aval, found.aval) and expected.constant == found.constant

@@ -1,0 +1,255 @@
+"""A jaxpr as a dataflow graph, in which equations that compute nothing can be seen through."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal
+
+from jprim import _compat
+from jprim._compat import Aval, Equation, Jaxpr
+
+# The types that ops are raised in.
+FLOATS = frozenset(map(np.dtype, (jnp.bfloat16, np.float16, np.float32, np.float64)))
+
+_LAYOUTS = frozenset({"broadcast_in_dim", "copy", "reshape", "squeeze", "transpose"})
+_KEEP_A_CONSTANT = _LAYOUTS | {"convert_element_type", "pvary", "stop_gradient"}
+_FOLDS: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "div": np.divide,
+    "gt": np.greater,
+    "mul": np.multiply,
+    "neg": np.negative,
+    "sqrt": np.sqrt,
+    "sub": np.subtract,
+}
+# A constant that leaves the other operand as it is, and the places where it does.
+_NEUTRAL = {"and": (True, (0, 1)), "max": (-np.inf, (0, 1)), "sub": (0, (1,))}
+
+
+@dataclasses.dataclass(eq=False, slots=True, repr=False)
+class Value:
+    """An array in a graph.
+
+    Attributes:
+        node: What computes it. Inputs, literals and closed-over arrays have none.
+        given: The literal or closed-over array.
+        constant: The NumPy scalar that every element is known to be.
+        source: If this is a view, what it shows: the same numbers, in another layout or type.
+        base: The end of the chain of sources, which is the value itself if it is no view.
+    """
+
+    aval: Aval
+    node: "Node | None" = None
+    given: Any = None
+    constant: Any = None
+    source: "Value | None" = None
+    base: "Value" = dataclasses.field(init=False)
+    users: list["Node"] = dataclasses.field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.base = self
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return self.aval.shape
+
+    @property
+    def dtype(self) -> Any:
+        return getattr(self.aval, "dtype", None)
+
+    @property
+    def kind(self) -> str | None:
+        return self.node.kind if self.node else None
+
+    @property
+    def position(self) -> int:
+        return self.node.position if self.node else -1
+
+    @property
+    def live_users(self) -> list["Node"]:
+        return [user for user in self.users if user.is_live]
+
+    def views(self) -> list["Value"]:
+        """This value, its source, and so on down to its base."""
+        return [self, *(self.source.views() if self.source else ())]
+
+
+@dataclasses.dataclass(eq=False, slots=True, repr=False)
+class Node:
+    """An equation in a graph.
+
+    Attributes:
+        kind: The primitive's name, but "mean" for the division that turns a sum into one.
+        callers: The inlined jit equations around it.
+        depth: The length of the longest chain of computations that ends with it.
+        is_hidden: Whether it lies inside another node, and is there only to be matched.
+        run: Computes the outputs in the equation's place.
+    """
+
+    kind: str
+    equation: Equation
+    inputs: list[Value]
+    position: int
+    callers: tuple[Equation, ...] = ()
+    outputs: list[Value] = dataclasses.field(default_factory=list)
+    depth: int = 0
+    is_hidden: bool = False
+    is_live: bool = False
+    run: Callable[..., Sequence[Any]] | None = None
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.equation.params
+
+
+class Graph:
+    """A jaxpr's equations in order, with those of its plain jit calls in line."""
+
+    def __init__(self, jaxpr: Jaxpr, inline: bool = True) -> None:
+        self.nodes: list[Node] = []
+        self._inline = inline
+        self.inputs = [Value(variable.aval) for variable in _compat.opened(jaxpr).invars]
+        self.outputs = self._add_jaxpr(jaxpr, self.inputs, (), is_hidden=False)
+        end = Node("return", None, self.outputs, len(self.nodes), is_live=True)
+        for node in (*self.nodes, end):
+            for value in node.inputs:
+                value.users.append(node)
+        for node in self.live_nodes():
+            node.is_live = True
+
+    def live_nodes(self) -> set[Node]:
+        roots = [node for node in self.nodes if node.equation.effects]
+        return ancestors([*roots, *(value.node for value in self.outputs if value.node)])
+
+    def _add_jaxpr(
+        self, jaxpr: Jaxpr, inputs: Sequence[Value], callers: tuple[Equation, ...], is_hidden: bool
+    ) -> list[Value]:
+        body = _compat.opened(jaxpr)
+        values = dict(zip(body.invars, inputs, strict=True))
+        for variable, array in zip(body.constvars, _compat.constants(jaxpr), strict=True):
+            values[variable] = _given(variable.aval, array)
+
+        def read(atom: Any) -> Value:
+            return _given(atom.aval, atom.val) if isinstance(atom, Literal) else values[atom]
+
+        for equation in body.eqns:
+            operands = [read(atom) for atom in equation.invars]
+            if self._inline and _compat.is_plain_jit(equation):
+                inner = equation.params["jaxpr"]
+                outputs = self._add_jaxpr(inner, operands, (*callers, equation), is_hidden)
+            else:
+                outputs = self._add_node(equation, operands, callers, is_hidden)
+            values.update(zip(equation.outvars, outputs, strict=True))
+        return [read(atom) for atom in body.outvars]
+
+    def _add_node(
+        self,
+        equation: Equation,
+        inputs: list[Value],
+        callers: tuple[Equation, ...],
+        is_hidden: bool,
+    ) -> list[Value]:
+        node = Node(_kind(equation, inputs), equation, inputs, len(self.nodes), callers)
+        node.outputs = [Value(variable.aval, node) for variable in equation.outvars]
+        node.is_hidden = is_hidden
+        node.depth = 1 + max((x.base.node.depth for x in inputs if x.base.node), default=0)
+        if len(node.outputs) == 1:
+            (output,) = node.outputs
+            output.constant = _constant(node, output.dtype)
+            # Any other custom derivative stays shut, for its rule may differ from an op's.
+            if _compat.is_softmax_call(equation):
+                body = equation.params["call_jaxpr"]
+                (output.source,) = self._add_jaxpr(body, inputs, callers, is_hidden=True)
+            elif output.constant is None:
+                output.source = _source(node, output)
+            if output.source:
+                output.base = output.source.base
+        if not is_hidden:
+            self.nodes.append(node)
+        return node.outputs
+
+
+def ancestors(nodes: Iterable[Node], stops: Iterable[Value] = ()) -> set[Node]:
+    """`nodes`, and all that they need, short of `stops`."""
+    found, stops = set(nodes), set(stops)
+    pending = list(found)
+    while pending:
+        for value in pending.pop().inputs:
+            if value.node and value.node not in found and value not in stops:
+                found.add(value.node)
+                pending.append(value.node)
+    return found
+
+
+def rounded(number: Any, dtype: Any) -> Any:
+    with np.errstate(all="ignore"):
+        return np.asarray(number).astype(dtype)[()]
+
+
+def holds(wide: Any, narrow: Any) -> bool:
+    """Whether the float type `wide` has every value of `narrow`."""
+    return bool(wide == narrow or wide.itemsize > narrow.itemsize)
+
+
+def _is_number_type(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and (dtype in FLOATS or dtype.kind in "biu")
+
+
+def _given(aval: Aval, array: Any) -> Value:
+    value = Value(aval, given=array)
+    is_readable = isinstance(array, (int, float)) or not (
+        isinstance(array, jax.core.Tracer) or _compat.is_reference(aval)
+    )
+    if is_readable and _is_number_type(value.dtype) and value.shape == ():
+        value.constant = rounded(array, value.dtype)
+    return value
+
+
+def _kind(equation: Equation, inputs: Sequence[Value]) -> str:
+    name = equation.primitive.name
+    # vmap turns a collective into a sum along an axis of the array.
+    if name == "psum" and len(inputs) == 1 and _compat.is_positional_sum(equation):
+        return "reduce_sum"
+    if name == "div" and inputs[1].constant is not None and inputs[0].base.kind == "reduce_sum":
+        total = inputs[0].base.node
+        assert total
+        count = math.prod(total.inputs[0].shape[axis] for axis in total.params["axes"])
+        if isinstance(count, int) and inputs[1].constant == rounded(count, inputs[1].dtype):
+            return "mean"
+    return name
+
+
+def _constant(node: Node, dtype: Any) -> Any:
+    numbers = [value.constant for value in node.inputs]
+    if not numbers or any(number is None for number in numbers) or not _is_number_type(dtype):
+        return None
+    if node.kind in _KEEP_A_CONSTANT:
+        # NumPy and XLA disagree on a float that is out of an integer's range.
+        is_truncated = node.inputs[0].dtype in FLOATS and dtype.kind in "iu"
+        return None if is_truncated else rounded(numbers[0], dtype)
+    if node.kind in _FOLDS and node.inputs[0].dtype in FLOATS:
+        with np.errstate(all="ignore"):
+            return rounded(_FOLDS[node.kind](*numbers), dtype)
+    return None
+
+
+def _source(node: Node, output: Value) -> Value | None:
+    kind, inputs = node.kind, node.inputs
+    if kind in _LAYOUTS:
+        is_permuted = kind == "reshape" and node.params["dimensions"] is not None
+        return None if is_permuted else inputs[0]
+    if kind == "convert_element_type" and {inputs[0].dtype, output.dtype} <= FLOATS:
+        return inputs[0]
+    if kind == "select_n" and isinstance(inputs[0].constant, np.bool_):
+        return inputs[1 + int(inputs[0].constant)]
+    if kind in _NEUTRAL and (kind != "and" or output.dtype == np.bool_):
+        neutral, places = _NEUTRAL[kind]
+        for place in places:
+            if inputs[place].constant == neutral:
+                return inputs[1 - place]
+    return None

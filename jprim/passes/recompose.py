@@ -1,0 +1,111 @@
+"""`recompose`: raises plain JAX into ops."""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+from jprim import _compat, checks
+from jprim._compat import Jaxpr
+from jprim.passes import state, walk
+from jprim.passes.raising.graph import Graph, Node, Value
+from jprim.passes.raising.rewriting import raise_patterns
+from jprim.passes.selection import Ops, Selection
+from jprim.settings import Settings
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# The primitives whose bodies are ordinary JAX. That of a Pallas kernel, say, could not run an op.
+_ENTERED = frozenset({*_compat.WRAPPERS, "cond", "scan", "shard_map", "while"})
+
+
+def recompose(fn: Callable[P, R], *, only: Ops | None = None, keep: Ops = ()) -> Callable[P, R]:
+    """Returns `fn` with the layers that it spells out in plain JAX raised into ops.
+
+    It finds convolutions, pooling, dense layers, embedding look-ups, dropout, attention, gelu,
+    silu, softmax, log_softmax, and layer, RMS, batch and group norm, inside jit, scan, remat and
+    the like too. Where `fn` takes a gradient, their backward passes are raised with them. Results
+    change only by rounding, and whatever differs from an op in any other way stays as it is.
+
+    Only the arrays among the arguments are traced, on every call: put `jax.jit` around the result.
+    Flax NNX objects among the arguments are updated as `fn` updates them.
+
+    Args:
+        fn: A function that JAX can trace.
+        only: The ops to raise, by name or by op; by default all.
+        keep: Ops whose patterns stay plain JAX. This wins over `only`.
+
+    >>> import jax
+    >>> jaxpr = jax.make_jaxpr(recompose(jax.nn.gelu))(jax.numpy.ones(2))
+    >>> [eqn.primitive.name for eqn in jaxpr.eqns]
+    ['jprim.gelu']
+    """
+    with checks.naming("recompose"):
+        if not callable(fn):
+            raise TypeError(f"fn is {fn!r}, but must be a function.")
+        recomposition = _Recomposition(Selection.of(only, keep))
+
+    @functools.wraps(fn, updated=())
+    def recomposed(*args: P.args, **kwargs: P.kwargs) -> R:
+        return state.call_with_state("recompose", recomposition.evaluate, fn, args, kwargs)
+
+    return recomposed
+
+
+class _Recomposition:
+    def __init__(self, selection: Selection) -> None:
+        self.selection = selection
+        # A jit finds its compiled code only if it is given the same body again.
+        self._bodies: weakref.WeakKeyDictionary[Jaxpr, dict[Settings, Jaxpr | None]]
+        self._bodies = weakref.WeakKeyDictionary()
+
+    def evaluate(self, jaxpr: Jaxpr, *inputs: Any) -> list[Any]:
+        return self._run(self._raised(jaxpr)[0], *inputs)
+
+    def _raised(self, jaxpr: Jaxpr) -> tuple[Graph, bool]:
+        """The graph with ops in it, and whether it differs or has bodies that may."""
+        # A pattern may span several jit calls. A lone one is kept, so that it is still compiled.
+        graph = Graph(jaxpr, inline=len(_compat.opened(jaxpr).eqns) > 1)
+        is_changed = raise_patterns(graph, self.selection)
+        return graph, is_changed or any(node.kind in _ENTERED for node in graph.nodes)
+
+    def _body(self, jaxpr: Jaxpr) -> Jaxpr:
+        versions, settings = self._bodies.setdefault(jaxpr, {}), Settings.current()
+        if settings not in versions:
+            graph, may_differ = self._raised(jaxpr)
+            run = functools.partial(self._run, graph)
+            versions[settings] = walk.retraced(jaxpr, run) if may_differ else None
+        return versions[settings] or jaxpr
+
+    def _run(self, graph: Graph, *inputs: Any) -> list[Any]:
+        arrays: dict[Value, Any] = dict(zip(graph.inputs, inputs, strict=True))
+        pending = graph.live_nodes()
+
+        def read(value: Value) -> Any:
+            # An op that provides a value early needs its other operands early too.
+            if value.node in pending:
+                run(value.node)
+            return arrays.get(value, value.given)
+
+        def run(node: Node) -> None:
+            pending.remove(node)
+            operands = [read(value) for value in node.inputs]
+            with (
+                _compat.equation_context(node.equation),
+                _compat.written_at(*node.callers, node.equation),
+            ):
+                arrays.update(zip(node.outputs, self._outputs(node, operands), strict=True))
+
+        for node in graph.nodes:
+            for current in (node, *(value.node for value in node.outputs)):
+                if current in pending:
+                    run(current)
+        return [read(value) for value in graph.outputs]
+
+    def _outputs(self, node: Node, operands: Sequence[Any]) -> Sequence[Any]:
+        if node.run:
+            return node.run(*operands)
+        if node.kind in _ENTERED:
+            return walk.with_new_bodies(node.equation, operands, self._body, self.evaluate)
+        return _compat.rebind(node.equation, operands, node.params)
