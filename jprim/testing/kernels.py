@@ -81,7 +81,7 @@ def _with_kernel(
     def replacement(equation: Equation) -> Callable[..., list[Any]] | None:
         call = call_of(equation)
         if call and call.op is definition and choice.choose(trial(call), target).kernel:
-            return choice.chosen_function(trial(call), target)
+            return choice.kernel_function(call, kernel)
         return None
 
     if not any(map(replacement, walk.equations(jaxpr))):

@@ -113,7 +113,7 @@ def _grown(x: Any, shape: Shape) -> Any:
     sizes = [
         n + _GROWTH * jax.export.is_symbolic_dim(s) for n, s in zip(x.shape, shape, strict=True)
     ]
-    return (jnp if is_key(x) else np).resize(x, sizes)
+    return (jnp if is_key(x) else np).resize(x, tuple(sizes))
 
 
 def _symbolic_shapes(subject: Subject) -> list[Shape]:
