@@ -1,7 +1,6 @@
 """A BERT sentence encoder written with jprim's ops, with weights from the Hugging Face hub."""
 
 import json
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
@@ -72,8 +71,9 @@ def embed(
     layers, heads = config["num_hidden_layers"], config["num_attention_heads"]
     keys = iter(() if key is None else jax.random.split(key, 1 + 3 * layers))
 
-    def dropout(x: Array, rate: str = "hidden_dropout_prob") -> Array:
-        return ops.dropout(x, next(keys, None), config[rate], training=key is not None)
+    def dropout(x: Array) -> Array:
+        rate = config["hidden_dropout_prob"]
+        return ops.dropout(x, next(keys, None), rate, training=key is not None)
 
     def dense(x: Array, name: str) -> Array:
         return ops.linear(x, weights[f"{name}.weight"], weights[f"{name}.bias"])
@@ -83,14 +83,14 @@ def embed(
         return ops.layer_norm(x, scale, bias, epsilon=config["layer_norm_eps"])
 
     def attention(x: Array, name: str) -> Array:
-        query, keys, values = (
-            dense(x, f"{name}.{part}").reshape(*ids.shape, heads, -1).swapaxes(1, 2)
-            for part in ("query", "key", "value")
+        parts = (dense(x, f"{name}.{part}") for part in ("query", "key", "value"))
+        mixed = ops.dot_product_attention(
+            *(part.reshape(*ids.shape, heads, -1) for part in parts),
+            mask=is_token[:, None, None, :],
+            dropout_rate=0 if key is None else config["attention_probs_dropout_prob"],
+            dropout_key=next(keys, None),
         )
-        scores = query / math.sqrt(query.shape[-1]) @ keys.mT
-        shares = ops.softmax(scores, where=is_token[:, None, None, :])
-        mixed = dropout(shares, "attention_probs_dropout_prob") @ values
-        return mixed.swapaxes(1, 2).reshape(x.shape)
+        return mixed.reshape(x.shape)
 
     def add_and_norm(x: Array, update: Array, name: str) -> Array:
         return norm(ops.add(x, dropout(dense(update, f"{name}.dense"))), name)

@@ -6,15 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.nn import dot_product_attention, relu, relu6
+from jax.nn import relu, relu6
 
-from jprim._demo.plain import cross_entropy, embedding
+from jprim._demo.plain import cross_entropy, dot_product_attention, embedding, linear
 
-__all__ = ["cross_entropy", "dot_product_attention", "embedding", "relu", "relu6"]
-
-
-def linear(x: Array, kernel: Array, bias: Array | None = None) -> Array:
-    return x @ kernel if bias is None else x @ kernel + bias
+__all__ = ["cross_entropy", "dot_product_attention", "embedding", "linear", "relu", "relu6"]
 
 
 def conv2d(

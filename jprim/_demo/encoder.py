@@ -1,6 +1,5 @@
 """A small transformer encoder that learns to fill the gaps in runs of consecutive numbers."""
 
-import math
 from types import ModuleType
 from typing import Any, TypeAlias
 
@@ -55,9 +54,10 @@ def loss(ops: ModuleType, weights: Weights, tokens: Array, targets: Array, key: 
 
     def attention(x: Array, layer: Weights) -> Array:
         heads = ops.linear(x, *layer["query_key_value"]).reshape(*x.shape[:2], 3, HEADS, -1)
-        query, key, value = heads.transpose(2, 0, 3, 1, 4)
-        shares = dropped(ops.softmax(query / math.sqrt(WIDTH / HEADS) @ key.mT))
-        return ops.linear((shares @ value).swapaxes(1, 2).reshape(x.shape), *layer["attention_out"])
+        mixed = ops.dot_product_attention(
+            *jnp.unstack(heads, axis=2), dropout_rate=DROPOUT, dropout_key=next(keys)
+        )
+        return ops.linear(mixed.reshape(x.shape), *layer["attention_out"])
 
     def feed_forward(x: Array, layer: Weights) -> Array:
         return ops.linear(ops.gelu(ops.linear(x, *layer["up"])), *layer["down"])

@@ -9,6 +9,7 @@ from jax.numpy import add
 __all__ = [
     "add",
     "cross_entropy",
+    "dot_product_attention",
     "dropout",
     "embedding",
     "gelu",
@@ -23,8 +24,8 @@ def embedding(ids: Array, table: Array) -> Array:
     return table[ids]
 
 
-def linear(x: Array, kernel: Array, bias: Array) -> Array:
-    return x @ kernel + bias
+def linear(x: Array, kernel: Array, bias: Array | None = None) -> Array:
+    return x @ kernel if bias is None else x @ kernel + bias
 
 
 def layer_norm(x: Array, scale: Array, bias: Array, *, epsilon: float = 1e-5) -> Array:
@@ -37,6 +38,27 @@ def dropout(x: Array, key: Array | None, p: float, *, training: bool = True) -> 
         return x
     assert key is not None
     return jnp.where(jax.random.bernoulli(key, 1 - p, x.shape), x / (1 - p), 0)
+
+
+def dot_product_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    *,
+    mask: Array | None = None,
+    is_causal: bool = False,
+    dropout_rate: float = 0,
+    dropout_key: Array | None = None,
+) -> Array:
+    # jax.nn's has no dropout, and is slower than products with the heads in front.
+    group = query.shape[-2] // key.shape[-2]
+    key, value = (jnp.repeat(x, group, -2) for x in (key, value))
+    query, key, value = (x.swapaxes(-2, -3) for x in (query, key, value))
+    logits = query * query.shape[-1] ** -0.5 @ key.mT
+    if is_causal:
+        logits = jnp.where(jnp.tri(*logits.shape[-2:], dtype=bool), logits, -jnp.inf)
+    shares = dropout(softmax(logits, where=mask), dropout_key, dropout_rate, training=dropout_rate > 0)
+    return (shares @ value).swapaxes(-2, -3)
 
 
 def cross_entropy(logits: Array, labels: Array) -> Array:

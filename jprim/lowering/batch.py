@@ -50,6 +50,16 @@ class Shard(NamedTuple):
         return lax.psum(values, self.axes, axis_index_groups=groups)
 
 
+@dataclasses.dataclass(frozen=True)
+class Coupled:
+    """A batch rule for a kernel that sums over the shards itself, and so gives whole results."""
+
+    rule: Hook
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.rule(*args, **kwargs)
+
+
 _WHOLE = Shard()
 _shard = contextvars.ContextVar("shard", default=_WHOLE)
 

@@ -35,7 +35,8 @@ def on_shards(call: Call, kernel: Kernel, *leaves: Any) -> list[Any]:
 def _per_shard(call: Call, kernel: Kernel, flags: Flags, shard: Shard) -> Callable[..., list[Any]]:
     """The kernel on one shard. The outputs that do not carry the batch are summed over all."""
     local = batch.on_one_shard(call, kernel.batch, shard.shards)
-    summed = [not flag for flag in flags[len(call.in_avals) :]]
+    is_coupled = isinstance(kernel.batch, batch.Coupled)
+    summed = [not (flag or is_coupled) for flag in flags[len(call.in_avals) :]]
 
     def run(*leaves: Any) -> list[Any]:
         with batch.tracing_for(call, shard):

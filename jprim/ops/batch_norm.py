@@ -97,8 +97,12 @@ def batch_norm_backward(
     epsilon: float,
     channel_axis: int,
     take_sums: Callable[[Moments], tuple[Array, Array]] | None = None,
+    shards: int = 1,
 ) -> Gradients:
-    """A kernel passes `take_sums`, which sums `grad.y` and `grad.y * (x - mean)` by channel."""
+    """A kernel passes `take_sums`, which sums `grad.y` and `grad.y * (x - mean)` by channel.
+
+    Its `x` may be one of several `shards` of the batch, and the sums then cover them all.
+    """
     channel = checks.one_axis(x, channel_axis)
     axes = other_axes(x, [channel])
     used = moments or pooled or running_moments(running_mean, running_var)
@@ -115,7 +119,7 @@ def batch_norm_backward(
         grad_mean, grad_variance = -total * factor, correlation * root * factor * (-0.5 * root)
         gradients = {"scale": correlation * root, "bias": total}
     if moments:
-        count = math.prod(x.shape[axis] for axis in axes)
+        count = shards * math.prod(x.shape[axis] for axis in axes)
         shift = (grad_mean + grad.moments.offset) / count
         slope = 2 * (grad_variance + grad.moments.variance) / count
         grad_x += affine(centered, slope, shift, (channel,))

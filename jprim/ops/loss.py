@@ -1,5 +1,6 @@
 """Losses."""
 
+from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
 import jax
@@ -104,7 +105,7 @@ def _targets(
     if dtypes.is_inexact(labels.dtype):
         targets = dtypes.cast(labels, dtype)
         counted = jnp.ones(reduced_shape(logits, [axis], keepdims=True), bool)
-        weights = _shares(counted, dtype, reduction)
+        weights = _shares(counted, counted.sum(), dtype, reduction)
     else:
         labels = lax.expand_dims(wide_indices(labels), [axis])
         class_numbers = jnp.arange(classes, dtype=labels.dtype)
@@ -117,20 +118,25 @@ def _targets(
 
 
 def row_weights(
-    labels: Array, classes: int, dtype: Any, ignore_index: int, reduction: Reduction
+    labels: Array, classes: int, dtype: Any, ignore_index: int, reduction: Reduction,
+    total: Callable[[Array], Array] = lambda count: count,
 ) -> tuple[Array, Array]:
-    """Whether each class number counts, and its row's weight in the result: NaN for a bad one."""
+    """Whether each class number counts, and its row's weight in the result: NaN for a bad one.
+
+    Where `labels` is one shard of a batch, `total` sums a count over all shards.
+    """
     labels = wide_indices(labels)
     is_valid = (labels >= 0) & (labels < classes)
     limits = jnp.iinfo(labels.dtype)
     can_match = limits.min <= ignore_index <= limits.max
     counted = labels != int(ignore_index) if can_match else jnp.ones_like(is_valid)
-    return counted, jnp.where(counted & ~is_valid, jnp.nan, _shares(counted, dtype, reduction))
+    shares = _shares(counted, total(counted.sum()), dtype, reduction)
+    return counted, jnp.where(counted & ~is_valid, jnp.nan, shares)
 
 
-def _shares(counted: Array, dtype: Any, reduction: Reduction) -> Array:
+def _shares(counted: Array, count: Array, dtype: Any, reduction: Reduction) -> Array:
     # Dividing before the sum keeps a mean finite whenever its terms are.
-    rows = jnp.maximum(counted.sum(), 1) if reduction == "mean" else 1
+    rows = jnp.maximum(count, 1) if reduction == "mean" else 1
     return jnp.where(counted, 1 / jnp.asarray(rows, dtype), 0)
 
 

@@ -60,6 +60,7 @@ namespace {
 
 using Predicates = ffi::Buffer<ffi::PRED>;
 using Keys = ffi::Buffer<ffi::U32>;
+using Number = ffi::BufferR0<ffi::S32>;
 
 // Hands out consecutive pieces of a thread's scratch.
 struct Arena {
@@ -172,7 +173,7 @@ ffi::Future AttendBack(ffi::ThreadPool& pool, const Attention& all, const float*
 // and dropout's probability of keeping and its factor. Without dropout its key is empty.
 template <typename Body>
 ffi::Future WithAttention(Floats query, Floats key, Floats value, Floats bias, Predicates mask,
-                          Floats numbers, Keys dropout_key, bool is_causal, bool shares_dropout,
+                          Floats numbers, Keys dropout_key, Number shard, bool is_causal, bool shares_dropout,
                           int32_t uniform_bits, Body body) {
   const int64_t batch = OuterSize(query, 3), queries = AxisFromEnd(query, 2);
   const int64_t heads = AxisFromEnd(query, 1), dim = AxisFromEnd(query, 0);
@@ -193,7 +194,7 @@ ffi::Future WithAttention(Floats query, Floats key, Floats value, Floats bias, P
   if (Size(dropout_key) > 0) dropout.emplace(dropout_key.typed_data(), keep, uniform_bits);
   return body(Attention{batch, queries, keys, heads, key_heads, dim, value_dim, query.typed_data(),
                         key.typed_data(), value.typed_data(), biases, masks, scale, is_causal, dropout,
-                        factor, shares_dropout ? 0 : queries * keys});
+                        factor, shares_dropout ? 0 : queries * keys, *shard.typed_data() * batch * heads});
 }
 
 // `Shared` are the parameters of WithAttention.
@@ -225,7 +226,7 @@ struct Handlers {
 };
 
 using AttentionHandlers =
-    Handlers<Floats, Floats, Floats, Floats, Predicates, Floats, Keys, bool, bool, int32_t>;
+    Handlers<Floats, Floats, Floats, Floats, Predicates, Floats, Keys, Number, bool, bool, int32_t>;
 
 auto WithAttentionOperands() {
   return WithPool()
@@ -236,6 +237,7 @@ auto WithAttentionOperands() {
       .Arg<Predicates>()
       .Arg<Floats>()
       .Arg<Keys>()
+      .Arg<Number>()
       .Attr<bool>("is_causal")
       .Attr<bool>("shares_dropout")
       .Attr<int32_t>("uniform_bits");

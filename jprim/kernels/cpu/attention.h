@@ -74,6 +74,8 @@ struct Attention {
   float dropout_factor;
   // The distance between two heads' dropout masks, which is 0 if they share one.
   int64_t dropout_stride;
+  // The heads of the shards of the batch that come before this one.
+  int64_t earlier_heads;
 
   bool IsMasked() const { return is_causal || bias.IsPresent() || mask.IsPresent(); }
   // Rows of weights do not start a power of two apart, where they would evict each other.
@@ -110,7 +112,7 @@ class Head {
   // Runs `body(at, kept)` along one query's first `count` keys.
   template <typename Body>
   JPRIM_INLINE void Drop(int64_t query, int64_t count, Body body) const {
-    const int64_t head = example_ * all_.heads + head_;
+    const int64_t head = all_.earlier_heads + example_ * all_.heads + head_;
     all_.dropout->ForEach(head * all_.dropout_stride + query * all_.keys, 0, count, body);
   }
 

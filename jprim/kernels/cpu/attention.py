@@ -9,8 +9,9 @@ from jax import Array, lax
 
 from jprim import _compat, dtypes
 from jprim.checks import Spec
-from jprim.kernels.cpu import dropout, library, limits, products
+from jprim.kernels.cpu import batches, dropout, library, limits, products
 from jprim.kernels.cpu.products import wide
+from jprim.lowering.batch import current_shard
 from jprim.ops._common import Gradients, Names
 from jprim.ops._products import summed_to
 from jprim.ops.attention import dot_product_attention, scale_of
@@ -46,14 +47,22 @@ def _wins(query: Spec, *_: Any, **__: Any) -> str | None:
     return None
 
 
-@dot_product_attention.def_kernel(fits=_fits, wins=_wins)
+def _batch(
+    query: Spec, key: Spec, value: Spec, bias: Spec | None, mask: Spec | None, *_: Any, **__: Any
+) -> set[str] | None:
+    if query.ndim < 4:
+        return None
+    return batches.following(query, query=query, key=key, value=value, bias=bias, mask=mask)
+
+
+@dot_product_attention.def_kernel(fits=_fits, wins=_wins, batch=_batch)
 def _attention(query: Array, key: Array, value: Array, *others: Any, **options: Any) -> Array:
     output = Spec((*query.shape[:-1], value.shape[-1]), np.float32)
     mixed = _call("dot_product_attention", output, (), query, key, value, *others, **options)
     return dtypes.cast(mixed, jnp.result_type(query, key, value))
 
 
-@dot_product_attention.grad.def_kernel(fits=limits.of_forward(_fits), wins=limits.of_forward(_wins))
+@dot_product_attention.grad.def_kernel(fits=limits.of_forward(_fits), wins=limits.of_forward(_wins), batch=_batch)
 def _attention_grad(
     grad: Array,
     query: Array,
@@ -121,6 +130,7 @@ def _call(
         jnp.zeros(0, bool) if mask is None else _per_logit(mask, query, key),
         jnp.stack(numbers),
         jnp.zeros(0, np.uint32) if dropout_key is None else dropout.key_words(dropout_key),
+        current_shard().position(),
         *extra,
         vmap_method="sequential",
         is_causal=bool(is_causal),

@@ -1,7 +1,7 @@
 """Batch norm kernels.
 
-They take the sums over the batch, at which XLA is slow. The elementwise steps stay in `lax`, where
-XLA fuses them with the activation and the residual add that follow.
+They take the sums over the batch, at which XLA is slow. In training the elementwise steps stay in
+`lax`, where XLA fuses them with the activation and the residual add that follow.
 """
 
 from typing import Any
@@ -13,9 +13,11 @@ from jax import Array
 
 from jprim import checks, dtypes
 from jprim.checks import Spec
-from jprim.kernels.cpu import library, limits
+from jprim.kernels.cpu import batches, library, limits
+from jprim.kernels.cpu.normalization import parameter
+from jprim.lowering.batch import Coupled, current_shard
 from jprim.ops._common import Gradients, Names
-from jprim.ops._moments import Moments, affine, inverse_std
+from jprim.ops._moments import Moments, inverse_std, pool
 from jprim.ops.batch_norm import (
     MEASURING,
     Normalized,
@@ -27,12 +29,29 @@ from jprim.ops.batch_norm import (
     with_statistics,
 )
 
+_MIN_ELEMENTS = 4096
+
 
 def _fits(x: Spec, *_: Any, **__: Any) -> str | None:
     return "an array is empty" if x.size == 0 else limits.floats(x=x)
 
 
-@batch_norm.def_kernel(fits=_fits)
+def _wins(x: Spec, *_: Any, step: Step, **__: Any) -> str | None:
+    if step not in MEASURING:
+        return "with the statistics given, XLA fuses the rest with the ops around it"
+    return _grad_wins(x)
+
+
+def _grad_wins(x: Spec, *_: Any, **__: Any) -> str | None:
+    return limits.at_least(_MIN_ELEMENTS, x)
+
+
+@Coupled
+def _batch(x: Spec, *_: Any, channel_axis: int, **__: Any) -> set[str] | None:
+    return batches.rows(x, axis=channel_axis)
+
+
+@batch_norm.def_kernel(fits=_fits, wins=_wins, batch=_batch)
 def _batch_norm(
     x: Array,
     running_mean: Array,
@@ -47,41 +66,50 @@ def _batch_norm(
     channel_axis: int,
 ) -> Normalized:
     channel = checks.one_axis(x, channel_axis)
-    x, moments = jnp.moveaxis(x, channel, -1), None
-    if step in MEASURING:
-        moments = Moments(*library.call("batch_norm_moments", [_per_channel(x)] * 3, _as_rows(x)))
+    x = jnp.moveaxis(x, channel, -1)
+    if step not in MEASURING:
+        y = _normalize(x, pooled or running_moments(running_mean, running_var), scale, bias, epsilon)
+        return Normalized(jnp.moveaxis(y, -1, channel))
+    moments = Moments(*library.call("batch_norm_moments", [_per_channel(x)] * 3, _as_rows(x)))
+    if (shard := current_shard()).shards > 1:
+        moments = pool(moments, shard.axes)
     if step == "measure":
         return Normalized(moments=moments)
-    used = moments or pooled or running_moments(running_mean, running_var)
-    import os
-    if os.environ.get("CTAIL"):
-        factor = affine(inverse_std(used.variance, epsilon), scale, None, (0,))
-        terms = jnp.stack([0 * factor if used.origin is None else used.origin, used.offset, factor, bias])
-        y = library.call("batch_norm", x, _as_rows(x), terms)
-    else:
-        y = dtypes.cast(normalized(dtypes.widened(x), used, scale, bias, epsilon, x.ndim - 1), x.dtype)
-    y = jnp.moveaxis(y, -1, channel)
+    y = normalized(dtypes.widened(x), moments, scale, bias, epsilon, x.ndim - 1)
+    y = jnp.moveaxis(dtypes.cast(y, x.dtype), -1, channel)
     return with_statistics(y, running_mean, running_var, moments, momentum)
 
 
-@batch_norm.grad.def_kernel(fits=limits.of_forward(_fits))
+@batch_norm.grad.def_kernel(fits=limits.of_forward(_fits), wins=limits.of_forward(_grad_wins), batch=_batch)
 def _batch_norm_grad(
     grad: Normalized, x: Array, *others: Any, needs: Names, channel_axis: int, **options: Any
 ) -> Gradients:
-    channel = checks.one_axis(x, channel_axis)
+    channel, shard = checks.one_axis(x, channel_axis), current_shard()
     x, grad_y = jax.tree.map(lambda array: jnp.moveaxis(array, channel, -1), (x, grad.y))
 
     def take_sums(moments: Moments) -> tuple[Array, Array]:
-        offset = dtypes.cast(moments.offset, np.float32)
-        origin = jnp.zeros_like(offset) if moments.origin is None else moments.origin
-        operands = _as_rows(grad_y), _as_rows(x), origin, offset
-        return library.call("batch_norm_grad", (_per_channel(x),) * 2, *operands)
+        operands = _as_rows(grad_y), _as_rows(x), *_origin_and_offset(moments)
+        return shard.total(library.call("batch_norm_grad", (_per_channel(x),) * 2, *operands))
 
     operands = jax.tree.map(dtypes.widened, (grad._replace(y=grad_y), x))
     gradients = batch_norm_backward(
-        *operands, *others, needs=needs, channel_axis=-1, take_sums=take_sums, **options
+        *operands, *others, needs=needs, channel_axis=-1, take_sums=take_sums, shards=shard.shards, **options
     )
     return gradients | {"x": jnp.moveaxis(gradients["x"], -1, channel)}
+
+
+def _normalize(
+    x: Array, moments: Moments, scale: Array | None, bias: Array | None, epsilon: float
+) -> Array:
+    root = inverse_std(dtypes.cast(moments.variance, np.float32), epsilon)
+    factor, shift = root * parameter(scale, len(root), default=1), parameter(bias, len(root), default=0)
+    terms = jnp.stack([*_origin_and_offset(moments), factor, shift])
+    return library.call("batch_norm", x, _as_rows(x), terms)
+
+
+def _origin_and_offset(moments: Moments) -> tuple[Array, Array]:
+    offset = dtypes.cast(moments.offset, np.float32)
+    return jnp.zeros_like(offset) if moments.origin is None else moments.origin, offset
 
 
 def _as_rows(x: Array) -> Array:

@@ -4,6 +4,7 @@ from typing import Any
 
 from jprim import checks, shapes
 from jprim.checks import Axes, Spec
+from jprim.core import Hook
 
 
 def elementwise(x: Spec, *_: Any, **__: Any) -> set[str] | None:
@@ -15,8 +16,13 @@ def rows(x: Spec, *_: Any, axis: Axes, **__: Any) -> set[str] | None:
     return None if 0 in checks.axes(x, axis) else elementwise(x)
 
 
+def images(rank: int) -> Hook:
+    """For an op on `rank` spatial axes and the channels."""
+    return lambda x, *_, **__: {"x"} if x.ndim > rank + 1 else None
+
+
 def masked_rows(x: Spec, axis: Axes, where: Spec | None) -> set[str] | None:
-    return rows(x, axis=axis) and _following(x, x=x, where=where)
+    return rows(x, axis=axis) and following(x, x=x, where=where)
 
 
 def broadcast(x: Spec, y: Spec, *, axis: int | None) -> set[str] | None:
@@ -25,7 +31,7 @@ def broadcast(x: Spec, y: Spec, *, axis: int | None) -> set[str] | None:
     return {name for name, a, shape in pairs if a.ndim and a.shape[:1] == shape[:1] == out[:1]}
 
 
-def _following(leader: Spec, /, **operands: Spec | None) -> set[str]:
+def following(leader: Spec, /, **operands: Spec | None) -> set[str]:
     """The operands that are not broadcast along the first axis of `leader`."""
     present = checks.present(**operands).items()
     return {name for name, x in present if (x.ndim, x.shape[:1]) == (leader.ndim, leader.shape[:1])}

@@ -14,7 +14,7 @@ from jax import Array
 from jprim import dtypes
 from jprim.checks import Spec
 from jprim.define import Op
-from jprim.kernels.cpu import library, limits, products
+from jprim.kernels.cpu import batches, library, limits, products
 from jprim.kernels.cpu.products import wide
 from jprim.ops._common import Gradients, Names
 from jprim.ops._windows import Slide, output_shape
@@ -133,13 +133,13 @@ def _define_kernels(op: Op[..., Array], rank: int) -> None:
             return "the convolution is so small that XLA's is as fast"
         return None
 
-    @op.def_kernel(fits=fits, wins=wins)
+    @op.def_kernel(fits=fits, wins=wins, batch=batches.images(rank))
     def forward(x: Array, kernel: Array, bias: Array | None, **options: Any) -> Array:
         conv = _Convolution.of(x, kernel, plan(x, kernel, options))
         y = _from_images(conv.forward(bias), output_shape(x, conv.plan.slides), conv.plan)
         return dtypes.cast(y, jnp.result_type(x, kernel, *([] if bias is None else [bias])))
 
-    @op.grad.def_kernel(fits=limits.of_forward(fits), wins=limits.of_forward(wins))
+    @op.grad.def_kernel(fits=limits.of_forward(fits), wins=limits.of_forward(wins), batch=batches.images(rank))
     def backward(
         grad: Array, x: Array, kernel: Array, bias: Spec | None, *, needs: Names, **options: Any
     ) -> Gradients:

@@ -12,20 +12,22 @@ from jprim.ops._common import Gradients, Names
 from jprim.ops.indexing import embedding
 
 
-def _fits(ids: Spec, table: Spec, *, out_sharding: Any, **_: Any) -> str | None:
-    if out_sharding is not None:
-        return "out_sharding is given, and the kernel runs on one device"
+def _fits(ids: Spec, table: Spec, **_: Any) -> str | None:
     return limits.indexable(table.shape[0]) or limits.floats(table=table)
 
 
-@embedding.def_kernel(fits=_fits)
-def _embedding(ids: Array, table: Array, *, padding_idx: int | None, out_sharding: None) -> Array:
+def _batch(ids: Spec, *_: Any, **__: Any) -> set[str] | None:
+    return {"ids"} if ids.ndim else None
+
+
+@embedding.def_kernel(fits=_fits, batch=_batch)
+def _embedding(ids: Array, table: Array, *, padding_idx: int | None, out_sharding: Any) -> Array:
     result = Spec((*ids.shape, table.shape[1]), table.dtype)
     padding = _padding_row(padding_idx, table)
     return library.call("embedding", result, _flat_ids(ids, table), table, padding=padding)
 
 
-@embedding.grad.def_kernel(fits=limits.of_forward(_fits))
+@embedding.grad.def_kernel(fits=limits.of_forward(_fits), batch=_batch)
 def _embedding_grad(
     grad: Array,
     ids: Array,
@@ -33,7 +35,7 @@ def _embedding_grad(
     *,
     needs: Names,
     padding_idx: int | None,
-    out_sharding: None,
+    out_sharding: Any,
 ) -> Gradients:
     ids, padding = _flat_ids(ids, table), _padding_row(padding_idx, table)
     return {"table": library.call("embedding_grad", table, grad, ids, padding=padding)}

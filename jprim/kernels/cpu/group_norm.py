@@ -18,13 +18,17 @@ def _fits(x: Spec, *_: Any, **__: Any) -> str | None:
     return limits.floats(x=x)
 
 
+def _batch(x: Spec, *_: Any, batch_dims: int, **__: Any) -> set[str] | None:
+    return {"x"} if batch_dims else None
+
+
 def _split(x: Array | Spec, channel_axis: int, batch_dims: int) -> tuple[int, ...]:
     """x's shape as (examples, before, channels, after)."""
     channel = checks.one_axis(x, channel_axis) - batch_dims
     return math.prod(x.shape[:batch_dims]), *shapes.split_at(x.shape[batch_dims:], channel)
 
 
-@group_norm.def_kernel(fits=_fits)
+@group_norm.def_kernel(fits=_fits, batch=_batch)
 def _group_norm(
     x: Array,
     num_groups: int,
@@ -47,7 +51,7 @@ def _group_norm(
     )
 
 
-@group_norm.grad.def_kernel(fits=limits.of_forward(_fits))
+@group_norm.grad.def_kernel(fits=limits.of_forward(_fits), batch=_batch)
 def _group_norm_grad(
     grad: Array,
     x: Array,
@@ -74,12 +78,12 @@ def _group_norm_grad(
     return {"x": grad_x, "scale": grad_scale.sum(0), "bias": grad_bias.sum(0)}
 
 
-@instance_norm.def_kernel(fits=_fits)
+@instance_norm.def_kernel(fits=_fits, batch=_batch)
 def _instance_norm(x: Array, *parameters: Any, **options: Any) -> Array:
     return _group_norm(x, max(x.shape[options["channel_axis"]], 1), *parameters, **options)
 
 
-@instance_norm.grad.def_kernel(fits=limits.of_forward(_fits))
+@instance_norm.grad.def_kernel(fits=limits.of_forward(_fits), batch=_batch)
 def _instance_norm_grad(grad: Array, x: Array, *parameters: Any, **options: Any) -> Gradients:
     groups = max(x.shape[options["channel_axis"]], 1)
     return _group_norm_grad(grad, x, groups, *parameters, **options)

@@ -55,10 +55,6 @@ inline ffi::Future Failure(ffi::Error error) {
   return future;
 }
 
-inline ffi::Future OutOfMemory() {
-  return Failure({ffi::ErrorCode::kResourceExhausted, "jprim: out of memory"});
-}
-
 // Returns an error from the kernel, where going on would touch memory outside a buffer.
 #define JPRIM_REQUIRE(condition) \
   if (!(condition))              \

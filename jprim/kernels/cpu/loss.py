@@ -9,6 +9,7 @@ from jax import Array
 from jprim import dtypes
 from jprim.checks import Spec
 from jprim.kernels.cpu import library, limits
+from jprim.lowering.batch import current_shard
 from jprim.ops._common import Gradients, Names
 from jprim.ops.loss import Reduction, cross_entropy, row_weights
 
@@ -23,7 +24,11 @@ def _fits(logits: Spec, labels: Spec, *, axis: int, **_: Any) -> str | None:
     )
 
 
-@cross_entropy.def_kernel(fits=_fits)
+def _batch(logits: Spec, labels: Spec, *, axis: int, **_: Any) -> set[str] | None:
+    return {"logits", "labels"} if axis % logits.ndim else None
+
+
+@cross_entropy.def_kernel(fits=_fits, batch=_batch)
 def _cross_entropy(
     logits: Array,
     labels: Array,
@@ -33,12 +38,12 @@ def _cross_entropy(
     label_smoothing: float,
     reduction: Reduction,
 ) -> Array:
-    counted, weights = row_weights(labels, logits.shape[-1], np.float32, ignore_index, reduction)
+    counted, weights = _row_weights(logits, labels, ignore_index, reduction)
     losses = _measure(logits, _classes(labels, counted, weights), label_smoothing)[0] * weights
     return losses if reduction == "none" else losses.sum()
 
 
-@cross_entropy.grad.def_kernel(fits=limits.of_forward(_fits))
+@cross_entropy.grad.def_kernel(fits=limits.of_forward(_fits), batch=_batch)
 def _cross_entropy_grad(
     grad: Array,
     logits: Array,
@@ -50,13 +55,20 @@ def _cross_entropy_grad(
     label_smoothing: float,
     reduction: Reduction,
 ) -> Gradients:
-    counted, weights = row_weights(labels, logits.shape[-1], np.float32, ignore_index, reduction)
+    counted, weights = _row_weights(logits, labels, ignore_index, reduction)
     classes = _classes(labels, counted, weights)
     # XLA merges this call with the forward one, where that is in the same computation.
     _, *statistics = _measure(logits, classes, label_smoothing)
     operands = jnp.where(counted, weights * grad, 0), logits, classes, *statistics
     smoothing = np.float32(label_smoothing)
     return {"logits": library.call("cross_entropy_grad", logits, *operands, smoothing=smoothing)}
+
+
+def _row_weights(
+    logits: Array, labels: Array, ignore_index: int, reduction: Reduction
+) -> tuple[Array, Array]:
+    total = current_shard().total
+    return row_weights(labels, logits.shape[-1], np.float32, ignore_index, reduction, total)
 
 
 def _classes(labels: Array, counted: Array, weights: Array) -> Array:

@@ -48,12 +48,12 @@ def _layer_norm_grad(
     return _gradients("layer_norm_grad", grads, x, scale, axis, epsilon)
 
 
-@rms_norm.def_kernel(fits=_fits)
+@rms_norm.def_kernel(fits=_fits, batch=batches.rows)
 def _rms_norm(x: Array, scale: Array | None, *, axis: Axes, epsilon: float) -> Array:
     return _normalize("rms_norm", x, scale, None, axis, epsilon, shrink_for(np.float32, epsilon))[0]
 
 
-@rms_norm.grad.def_kernel(fits=limits.of_forward(_fits))
+@rms_norm.grad.def_kernel(fits=limits.of_forward(_fits), batch=batches.rows)
 def _rms_norm_grad(
     grad: Array, x: Array, scale: Array | None, *, needs: Names, axis: Axes, epsilon: float
 ) -> Gradients:

@@ -10,7 +10,7 @@ from jax import Array
 
 from jprim.checks import Spec
 from jprim.define import Op
-from jprim.kernels.cpu import library, limits
+from jprim.kernels.cpu import batches, library, limits
 from jprim.ops import pooling
 from jprim.ops._common import Gradients, Names
 from jprim.ops._windows import PerAxis, Slide, output_shape
@@ -70,11 +70,11 @@ def _define_kernels(rank: int, max_pool: Op[..., Array], avg_pool: Op[..., Array
             return f"window is {window}, and the kernel takes at most {_MAX_TAPS} elements"
         return limits.floats(x=x)
 
-    @max_pool.def_kernel(fits=fits)
+    @max_pool.def_kernel(fits=fits, batch=batches.images(rank))
     def maxima(x: Array, window: PerAxis, **options: Any) -> Array:
         return _Pool(rank, x, window, **options).maxima(x)[0]
 
-    @max_pool.grad.def_kernel(fits=limits.of_forward(fits))
+    @max_pool.grad.def_kernel(fits=limits.of_forward(fits), batch=batches.images(rank))
     def maxima_grad(
         grad: Array, x: Array, window: PerAxis, needs: Names, **options: Any
     ) -> Gradients:
@@ -83,12 +83,12 @@ def _define_kernels(rank: int, max_pool: Op[..., Array], avg_pool: Op[..., Array
         _, taps = pool.maxima(x)
         return {"x": pool.run("max_pool_grad", pool.x, pool.as_volumes(grad), taps)[0]}
 
-    @avg_pool.def_kernel(fits=fits)
+    @avg_pool.def_kernel(fits=fits, batch=batches.images(rank))
     def means(x: Array, window: PerAxis, **options: Any) -> Array:
         pool = _Pool(rank, x, window, **options)
         return pool.averages("avg_pool", pool.y, x)
 
-    @avg_pool.grad.def_kernel(fits=limits.of_forward(fits))
+    @avg_pool.grad.def_kernel(fits=limits.of_forward(fits), batch=batches.images(rank))
     def means_grad(
         grad: Array, x: Spec, window: PerAxis, needs: Names, **options: Any
     ) -> Gradients:

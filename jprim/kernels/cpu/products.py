@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jprim import _compat, dtypes
 from jprim.checks import Spec
-from jprim.kernels.cpu import library, limits
+from jprim.kernels.cpu import batches, library, limits
 from jprim.ops._common import Gradients, Names
 from jprim.ops._products import is_algorithm, summed_to
 from jprim.ops.linear_algebra import linear, matmul
@@ -99,13 +99,17 @@ def _linear_wins(x: Spec, kernel: Spec, *_: Any, **__: Any) -> str | None:
     return _is_large(math.prod(x.shape[:-1]), _MIN_ROWS, kernel.shape)
 
 
-@linear.def_kernel(fits=_linear_fits, wins=_linear_wins)
+def _linear_batch(x: Spec, *_: Any, **__: Any) -> set[str] | None:
+    return batches.rows(x, axis=-1)
+
+
+@linear.def_kernel(fits=_linear_fits, wins=_linear_wins, batch=_linear_batch)
 def _linear(x: Array, kernel: Array, bias: Array | None, **_: Any) -> Array:
     dtype = jnp.result_type(x, kernel, *([] if bias is None else [bias]))
     return dtypes.cast(dense("linear", x, kernel, bias), dtype)
 
 
-@linear.grad.def_kernel(fits=limits.of_forward(_linear_fits), wins=limits.of_forward(_linear_wins))
+@linear.grad.def_kernel(fits=limits.of_forward(_linear_fits), wins=limits.of_forward(_linear_wins), batch=_linear_batch)
 def _linear_grad(grad: Array, x: Array, kernel: Array, *_: Any, **__: Any) -> Gradients:
     grad_x, grad_kernel = dense_gradients("linear_grad", grad, x, kernel)
     return {"x": grad_x, "kernel": grad_kernel, "bias": bias_gradient(grad)}
@@ -127,13 +131,19 @@ def _matmul_wins(a: Spec, b: Spec, **_: Any) -> str | None:
     return _is_large(rows, _MIN_MATMUL_ROWS, b.shape[-2:])
 
 
-@matmul.def_kernel(fits=_matmul_fits, wins=_matmul_wins)
+def _matmul_batch(a: Spec, b: Spec, **_: Any) -> set[str] | None:
+    if a.ndim < max(b.ndim, 2) or (a.ndim == b.ndim > 2 and a.shape[0] != b.shape[0]):
+        return None
+    return {"a", "b"} if a.ndim == b.ndim > 2 else {"a"}
+
+
+@matmul.def_kernel(fits=_matmul_fits, wins=_matmul_wins, batch=_matmul_batch)
 def _matmul(a: Array, b: Array, *, preferred_element_type: Any, **_: Any) -> Array:
     product = dense("matmul", a, b, None) if b.ndim == 2 else _multiply("matmul", a, b)
     return dtypes.cast(product, preferred_element_type or jnp.result_type(a, b))
 
 
-@matmul.grad.def_kernel(fits=limits.of_forward(_matmul_fits), wins=limits.of_forward(_matmul_wins))
+@matmul.grad.def_kernel(fits=limits.of_forward(_matmul_fits), wins=limits.of_forward(_matmul_wins), batch=_matmul_batch)
 def _matmul_grad(grad: Array, a: Array, b: Array, *, needs: Names, **_: Any) -> Gradients:
     grad_a, grad_b = (dense_gradients if b.ndim == 2 else _gradients)("matmul_grad", grad, a, b)
     return {"a": grad_a, "b": grad_b}
