@@ -31,13 +31,18 @@ def batch_norm(
         # One pass over x, as in Flax.
         mean = x.mean(axes)
         variance = jnp.maximum(jnp.square(x).mean(axes) - jnp.square(mean), 0)
-        running_mean, running_var = 0.9 * running_mean + 0.1 * mean, 0.9 * running_var + 0.1 * variance
+        running_mean, running_var = (
+            0.9 * running_mean + 0.1 * mean,
+            0.9 * running_var + 0.1 * variance,
+        )
     factor = scale * lax.rsqrt(variance + 1e-5)
     mean, factor, bias = (jnp.expand_dims(part, axes) for part in (mean, factor, bias))
     return (x - mean) * factor + bias, running_mean, running_var
 
 
-def max_pool2d(x: Array, window: int, *, stride: int, padding: int, channel_axis: int = -1) -> Array:
+def max_pool2d(
+    x: Array, window: int, *, stride: int, padding: int, channel_axis: int = -1
+) -> Array:
     def per_axis(spatial: Any, other: Any) -> list[Any]:
         return [spatial if a in _other_axes(x, channel_axis)[1:] else other for a in range(4)]
 

@@ -57,7 +57,9 @@ def dot_product_attention(
     logits = query * query.shape[-1] ** -0.5 @ key.mT
     if is_causal:
         logits = jnp.where(jnp.tri(*logits.shape[-2:], dtype=bool), logits, -jnp.inf)
-    shares = dropout(softmax(logits, where=mask), dropout_key, dropout_rate, training=dropout_rate > 0)
+    shares = dropout(
+        softmax(logits, where=mask), dropout_key, dropout_rate, training=dropout_rate > 0
+    )
     return (shares @ value).swapaxes(-2, -3)
 
 

@@ -137,7 +137,12 @@ def running_moments(mean: Array, variance: Array) -> Moments:
 
 
 def normalized(
-    x: Array, moments: Moments, scale: Array | None, bias: Array | None, epsilon: float, channel: int
+    x: Array,
+    moments: Moments,
+    scale: Array | None,
+    bias: Array | None,
+    epsilon: float,
+    channel: int,
 ) -> Array:
     factor = affine(inverse_std(dtypes.cast(moments.variance, x.dtype), epsilon), scale, None, (0,))
     return affine(_centered(x, moments, channel), factor, bias, (channel,))

@@ -118,7 +118,11 @@ def _targets(
 
 
 def row_weights(
-    labels: Array, classes: int, dtype: Any, ignore_index: int, reduction: Reduction,
+    labels: Array,
+    classes: int,
+    dtype: Any,
+    ignore_index: int,
+    reduction: Reduction,
     total: Callable[[Array], Array] = lambda count: count,
 ) -> tuple[Array, Array]:
     """Whether each class number counts, and its row's weight in the result: NaN for a bad one.

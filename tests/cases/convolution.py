@@ -67,7 +67,9 @@ CASES = [
             ),
             Sample(Floats(2, 2, 3, 2, 1), Floats(2, 2, 1, 2), padding="VALID", precision="highest"),
             Sample(Floats("b", 2, "w", "k"), Floats(1, 1, "k", 2), Floats(2)),
-            Sample(Floats(1, 3, 3, 2), Floats(2, 2, 1, 4), Floats(4), groups=2, stride=2, padding=1),
+            Sample(
+                Floats(1, 3, 3, 2), Floats(2, 2, 1, 4), Floats(4), groups=2, stride=2, padding=1
+            ),
             Sample(Floats(1, 2, 2, 1), Floats(1, 1, 1, 0), Floats(0)).no_kernel(),
         ],
         [

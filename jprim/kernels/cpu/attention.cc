@@ -19,7 +19,8 @@ RowsOf<const float> Head::Cleaned(RowsOf<const float> rows, int64_t count, int64
   return {copy, dim};
 }
 
-int64_t Head::Weigh(Range queries, const float* flaws, RowsOf<float> weights, Reach* reaches) const {
+int64_t Head::Weigh(Range queries, const float* flaws, RowsOf<float> weights,
+                    Reach* reaches) const {
   int64_t width = 0;
   for (int64_t i = 0; i < queries.size; ++i) {
     const int64_t query = queries.begin + i;
@@ -30,7 +31,8 @@ int64_t Head::Weigh(Range queries, const float* flaws, RowsOf<float> weights, Re
     // A query with every key masked averages all the values.
     width = std::max(width, reach.end > 0 ? reach.end : all_.keys);
   }
-  Multiply({queries.size, width, all_.dim, Factor{OfQueries(all_.query, all_.dim).From(queries.begin, 0)},
+  Multiply({queries.size, width, all_.dim,
+            Factor{OfQueries(all_.query, all_.dim).From(queries.begin, 0)},
             Factor{OfKeys(all_.key, all_.dim), true}, weights});
 
   const float scale = all_.scale;
@@ -49,8 +51,9 @@ int64_t Head::Weigh(Range queries, const float* flaws, RowsOf<float> weights, Re
       at.Store(row, weight);
       return weight;
     });
-    ForEachVector(0, reach.end,
-                  [=, share = 1 / total](auto at) JPRIM_BODY { at.Store(row, at.Load(row) * share); });
+    ForEachVector(0, reach.end, [=, share = 1 / total](auto at) JPRIM_BODY {
+      at.Store(row, at.Load(row) * share);
+    });
     std::fill(row + reach.end, row + width, reach.end > 0 ? 0 : 1.0f / all_.keys);
   }
   return width;
@@ -74,32 +77,33 @@ ffi::Future Attend(ffi::ThreadPool& pool, const Attention& all, float* output) {
   const int64_t pieces = CeilDiv(all.queries, kQueriesPerTask), stride = all.WeightStride();
   const int64_t scratch = kQueryBlock * stride + all.keys * (all.value_dim + 1);
 
-  return RunWithScratch(pool, all.batch * all.heads * pieces, scratch, [=](int64_t task, float* space) {
-    const Head head(all, task / pieces);
-    Arena arena{space};
-    const RowsOf<float> weights{arena.Take(kQueryBlock * stride), stride};
-    float* flaws = arena.Take(all.keys);
-    const auto values = head.Cleaned(head.OfKeys(all.value, all.value_dim), all.keys, all.value_dim,
-                                     arena.Take(all.keys * all.value_dim), flaws);
-    const Range piece = Piece(task % pieces, kQueriesPerTask, all.queries);
-    for (int64_t done = 0; done < piece.size; done += kQueryBlock) {
-      const Range block{piece.begin + done, std::min(kQueryBlock, piece.size - done)};
-      Reach reaches[kQueryBlock];
-      const int64_t width = head.Weigh(block, flaws, weights, reaches);
-      for (int64_t i = 0; all.dropout && i < block.size; ++i) {
-        head.Drop(block.begin + i, width,
-                  [row = weights[i], factor = all.dropout_factor](auto at, Ints kept) JPRIM_BODY {
-                    at.Store(row, (kept ? at.Load(row) : Vec{}) * factor);
-                  });
-      }
-      Multiply({block.size, all.value_dim, width, Factor{weights}, Factor{values},
-                head.OfQueries(output, all.value_dim).From(block.begin, 0)});
-    }
-  });
+  return RunWithScratch(
+      pool, all.batch * all.heads * pieces, scratch, [=](int64_t task, float* space) {
+        const Head head(all, task / pieces);
+        Arena arena{space};
+        const RowsOf<float> weights{arena.Take(kQueryBlock * stride), stride};
+        float* flaws = arena.Take(all.keys);
+        const auto values =
+            head.Cleaned(head.OfKeys(all.value, all.value_dim), all.keys, all.value_dim,
+                         arena.Take(all.keys * all.value_dim), flaws);
+        const Range piece = Piece(task % pieces, kQueriesPerTask, all.queries);
+        for (int64_t done = 0; done < piece.size; done += kQueryBlock) {
+          const Range block{piece.begin + done, std::min(kQueryBlock, piece.size - done)};
+          Reach reaches[kQueryBlock];
+          const int64_t width = head.Weigh(block, flaws, weights, reaches);
+          for (int64_t i = 0; all.dropout && i < block.size; ++i) {
+            head.Drop(block.begin + i, width,
+                      [row = weights[i], factor = all.dropout_factor](auto at, Ints kept)
+                          JPRIM_BODY { at.Store(row, (kept ? at.Load(row) : Vec{}) * factor); });
+          }
+          Multiply({block.size, all.value_dim, width, Factor{weights}, Factor{values},
+                    head.OfQueries(output, all.value_dim).From(block.begin, 0)});
+        }
+      });
 }
 
-// Turns one query's `slopes` from the gradient of its weights after dropout into that of its logits,
-// and applies dropout to its weights.
+// Turns one query's `slopes` from the gradient of its weights after dropout into that of its
+// logits, and applies dropout to its weights.
 void BackThroughSoftmax(const Attention& all, const Head& head, int64_t query, Reach reach,
                         int64_t width, float* weights, float* slopes, float* spare) {
   const float* shares = weights;
@@ -140,7 +144,8 @@ ffi::Future AttendBack(ffi::ThreadPool& pool, const Attention& all, const float*
     const RowsOf<float> slopes{arena.Take(kQueryBlock * stride), stride};
     float *flaws = arena.Take(stride), *spare = arena.Take(stride);
     float* query_copy = arena.Take(kQueryBlock * dim);
-    const auto keys = head.Cleaned(head.OfKeys(all.key, dim), all.keys, dim, arena.Take(all.keys * dim));
+    const auto keys =
+        head.Cleaned(head.OfKeys(all.key, dim), all.keys, dim, arena.Take(all.keys * dim));
     const auto values = head.Cleaned(head.OfKeys(all.value, value_dim), all.keys, value_dim,
                                      arena.Take(all.keys * value_dim), flaws);
     const auto dkeys = head.OfOwnKeys(d.key, dim), dvalues = head.OfOwnKeys(d.value, value_dim);
@@ -173,8 +178,8 @@ ffi::Future AttendBack(ffi::ThreadPool& pool, const Attention& all, const float*
 // and dropout's probability of keeping and its factor. Without dropout its key is empty.
 template <typename Body>
 ffi::Future WithAttention(Floats query, Floats key, Floats value, Floats bias, Predicates mask,
-                          Floats numbers, Keys dropout_key, Number shard, bool is_causal, bool shares_dropout,
-                          int32_t uniform_bits, Body body) {
+                          Floats numbers, Keys dropout_key, Number shard, bool is_causal,
+                          bool shares_dropout, int32_t uniform_bits, Body body) {
   const int64_t batch = OuterSize(query, 3), queries = AxisFromEnd(query, 2);
   const int64_t heads = AxisFromEnd(query, 1), dim = AxisFromEnd(query, 0);
   const int64_t keys = AxisFromEnd(key, 2), key_heads = AxisFromEnd(key, 1);
@@ -193,8 +198,9 @@ ffi::Future WithAttention(Floats query, Floats key, Floats value, Floats bias, P
   std::optional<Bernoulli> dropout;
   if (Size(dropout_key) > 0) dropout.emplace(dropout_key.typed_data(), keep, uniform_bits);
   return body(Attention{batch, queries, keys, heads, key_heads, dim, value_dim, query.typed_data(),
-                        key.typed_data(), value.typed_data(), biases, masks, scale, is_causal, dropout,
-                        factor, shares_dropout ? 0 : queries * keys, *shard.typed_data() * batch * heads});
+                        key.typed_data(), value.typed_data(), biases, masks, scale, is_causal,
+                        dropout, factor, shares_dropout ? 0 : queries * keys,
+                        *shard.typed_data() * batch * heads});
 }
 
 // `Shared` are the parameters of WithAttention.
@@ -210,7 +216,8 @@ struct Handlers {
   // The gradients of queries and keys are still to be scaled, and those of keys and values to be
   // summed over the query heads that share them. That of the logits may be empty.
   static ffi::Future Backward(ffi::ThreadPool pool, Shared... shared, Floats doutput,
-                              FloatsOut dquery, FloatsOut dkey, FloatsOut dvalue, FloatsOut dlogits) {
+                              FloatsOut dquery, FloatsOut dkey, FloatsOut dvalue,
+                              FloatsOut dlogits) {
     return WithAttention(shared..., [&](const Attention& all) {
       const int64_t heads = all.batch * all.heads;
       JPRIM_REQUIRE(HaveSize(heads * all.queries * all.value_dim, doutput));
@@ -243,9 +250,11 @@ auto WithAttentionOperands() {
       .Attr<int32_t>("uniform_bits");
 }
 
-JPRIM_KERNEL(dot_product_attention, AttentionHandlers::Forward, WithAttentionOperands().Ret<Floats>());
-JPRIM_KERNEL(dot_product_attention_grad, AttentionHandlers::Backward,
-             WithAttentionOperands().Arg<Floats>().Ret<Floats>().Ret<Floats>().Ret<Floats>().Ret<Floats>());
+JPRIM_KERNEL(dot_product_attention, AttentionHandlers::Forward,
+             WithAttentionOperands().Ret<Floats>());
+JPRIM_KERNEL(
+    dot_product_attention_grad, AttentionHandlers::Backward,
+    WithAttentionOperands().Arg<Floats>().Ret<Floats>().Ret<Floats>().Ret<Floats>().Ret<Floats>());
 
 }  // namespace
 }  // namespace jprim

@@ -100,8 +100,8 @@ class Head {
     return Slice(array, all_.keys, all_.heads, head_, dim);
   }
 
-  // A contiguous copy. Under a mask it has 0 for inf and NaN, which a weight of 0 would not keep out
-  // of a product; `flaws`, if given, then gets NaN for each row that had one, and else 0.
+  // A contiguous copy. Under a mask it has 0 for inf and NaN, which a weight of 0 would not keep
+  // out of a product; `flaws`, if given, then gets NaN for each row that had one, and else 0.
   RowsOf<const float> Cleaned(RowsOf<const float> rows, int64_t count, int64_t dim, float* copy,
                               float* flaws = nullptr) const;
 

@@ -36,7 +36,11 @@ def _fits(
 ) -> str | None:
     if 0 in (query.size, key.size, value.size):
         return "an array is empty"
-    if dropout_rate and dropout_key is not None and (reason := dropout.can_draw(dropout_key, dropout_rate)):
+    if (
+        dropout_rate
+        and dropout_key is not None
+        and (reason := dropout.can_draw(dropout_key, dropout_rate))
+    ):
         return reason
     return products.product_fits(precision, query=query, key=key, value=value)
 
@@ -62,7 +66,9 @@ def _attention(query: Array, key: Array, value: Array, *others: Any, **options: 
     return dtypes.cast(mixed, jnp.result_type(query, key, value))
 
 
-@dot_product_attention.grad.def_kernel(fits=limits.of_forward(_fits), wins=limits.of_forward(_wins), batch=_batch)
+@dot_product_attention.grad.def_kernel(
+    fits=limits.of_forward(_fits), wins=limits.of_forward(_wins), batch=_batch
+)
 def _attention_grad(
     grad: Array,
     query: Array,

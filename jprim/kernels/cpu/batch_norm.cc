@@ -11,8 +11,8 @@ struct Tally {
   float *offset, *squares;
   int64_t rows = 0;
 
-  // Takes the mean and the deviations of kCount rows in registers, and merges them in by the formula
-  // of Chan, Golub and LeVeque. So x is read once, and no step subtracts two large sums.
+  // Takes the mean and the deviations of kCount rows in registers, and merges them in by the
+  // formula of Chan, Golub and LeVeque. So x is read once, and no step subtracts two large sums.
   template <int kCount, typename T>
   void Add(const T* x, const T* origin, int64_t channels) {
     const float share = 1.0f * kCount / (rows + kCount), weight = share * rows;
@@ -56,7 +56,8 @@ ffi::Future Moments(ffi::ThreadPool pool, Reals x_buffer, FloatsOut origin_buffe
       std::fill_n(tally.offset, 2 * channels, 0);
       int64_t row = task % parts * step;
       const int64_t end = std::min(row + step, rows);
-      for (; row + kAtOnce <= end; row += kAtOnce) tally.Add<kAtOnce>(x + row * channels, x, channels);
+      for (; row + kAtOnce <= end; row += kAtOnce)
+        tally.Add<kAtOnce>(x + row * channels, x, channels);
       for (; row < end; ++row) tally.Add<1>(x + row * channels, x, channels);
     };
     const auto merge = [=] {
@@ -70,7 +71,8 @@ ffi::Future Moments(ffi::ThreadPool pool, Reals x_buffer, FloatsOut origin_buffe
           }
           return total / rows;
         };
-        const double offset = mean_of([](double count, const float* tally) { return count * *tally; });
+        const double offset =
+            mean_of([](double count, const float* tally) { return count * *tally; });
         variances[i] = mean_of([=](double count, const float* tally) {
           return tally[channels] + count * (*tally - offset) * (*tally - offset);
         });
@@ -83,7 +85,8 @@ ffi::Future Moments(ffi::ThreadPool pool, Reals x_buffer, FloatsOut origin_buffe
 }
 
 // (x - origin - offset) * factor + bias. The four are the rows of `terms`.
-ffi::Future Normalize(ffi::ThreadPool pool, Reals x_buffer, Floats terms_buffer, RealsOut y_buffer) {
+ffi::Future Normalize(ffi::ThreadPool pool, Reals x_buffer, Floats terms_buffer,
+                      RealsOut y_buffer) {
   const int64_t groups = OuterSize(x_buffer, 2);
   const int64_t rows = AxisFromEnd(x_buffer, 1), n = AxisFromEnd(x_buffer, 0);
   JPRIM_REQUIRE(HaveSize(groups * 4 * n, terms_buffer) && HaveSize(Size(x_buffer), *y_buffer));
@@ -99,8 +102,8 @@ ffi::Future Normalize(ffi::ThreadPool pool, Reals x_buffer, Floats terms_buffer,
 }
 
 template <int kCount, typename T>
-void AddProducts(const T* dy, const T* x, const float* origin, const float* offset, int64_t channels,
-                 std::array<float*, 2> sums) {
+void AddProducts(const T* dy, const T* x, const float* origin, const float* offset,
+                 int64_t channels, std::array<float*, 2> sums) {
   ForEachVector(0, channels, [=](auto at) JPRIM_BODY {
     Vec total{}, correlation{};
     for (int i = 0; i < kCount; ++i) {
@@ -116,8 +119,9 @@ void AddProducts(const T* dy, const T* x, const float* origin, const float* offs
 }
 
 // The sums of dy, and of dy * (x - origin - offset).
-ffi::Future GradientSums(ffi::ThreadPool pool, Reals dy_buffer, Reals x_buffer, Floats origin_buffer,
-                         Floats offset_buffer, FloatsOut total, FloatsOut correlation) {
+ffi::Future GradientSums(ffi::ThreadPool pool, Reals dy_buffer, Reals x_buffer,
+                         Floats origin_buffer, Floats offset_buffer, FloatsOut total,
+                         FloatsOut correlation) {
   const int64_t groups = OuterSize(x_buffer, 2);
   const int64_t rows = AxisFromEnd(x_buffer, 1), n = AxisFromEnd(x_buffer, 0);
   JPRIM_REQUIRE(HaveSize(Size(x_buffer), dy_buffer));
@@ -141,8 +145,9 @@ ffi::Future GradientSums(ffi::ThreadPool pool, Reals dy_buffer, Reals x_buffer, 
 JPRIM_KERNEL(batch_norm_moments, Moments,
              WithPool().Arg<Reals>().Ret<Floats>().Ret<Floats>().Ret<Floats>());
 JPRIM_KERNEL(batch_norm, Normalize, WithPool().Arg<Reals>().Arg<Floats>().Ret<Reals>());
-JPRIM_KERNEL(batch_norm_grad, GradientSums,
-             WithPool().Arg<Reals>().Arg<Reals>().Arg<Floats>().Arg<Floats>().Ret<Floats>().Ret<Floats>());
+JPRIM_KERNEL(
+    batch_norm_grad, GradientSums,
+    WithPool().Arg<Reals>().Arg<Reals>().Arg<Floats>().Arg<Floats>().Ret<Floats>().Ret<Floats>());
 
 }  // namespace
 }  // namespace jprim

@@ -68,7 +68,9 @@ def _batch_norm(
     channel = checks.one_axis(x, channel_axis)
     x = jnp.moveaxis(x, channel, -1)
     if step not in MEASURING:
-        y = _normalize(x, pooled or running_moments(running_mean, running_var), scale, bias, epsilon)
+        y = _normalize(
+            x, pooled or running_moments(running_mean, running_var), scale, bias, epsilon
+        )
         return Normalized(jnp.moveaxis(y, -1, channel))
     moments = Moments(*library.call("batch_norm_moments", [_per_channel(x)] * 3, _as_rows(x)))
     if (shard := current_shard()).shards > 1:
@@ -80,7 +82,9 @@ def _batch_norm(
     return with_statistics(y, running_mean, running_var, moments, momentum)
 
 
-@batch_norm.grad.def_kernel(fits=limits.of_forward(_fits), wins=limits.of_forward(_grad_wins), batch=_batch)
+@batch_norm.grad.def_kernel(
+    fits=limits.of_forward(_fits), wins=limits.of_forward(_grad_wins), batch=_batch
+)
 def _batch_norm_grad(
     grad: Normalized, x: Array, *others: Any, needs: Names, channel_axis: int, **options: Any
 ) -> Gradients:
@@ -93,7 +97,13 @@ def _batch_norm_grad(
 
     operands = jax.tree.map(dtypes.widened, (grad._replace(y=grad_y), x))
     gradients = batch_norm_backward(
-        *operands, *others, needs=needs, channel_axis=-1, take_sums=take_sums, shards=shard.shards, **options
+        *operands,
+        *others,
+        needs=needs,
+        channel_axis=-1,
+        take_sums=take_sums,
+        shards=shard.shards,
+        **options,
     )
     return gradients | {"x": jnp.moveaxis(gradients["x"], -1, channel)}
 
@@ -102,7 +112,10 @@ def _normalize(
     x: Array, moments: Moments, scale: Array | None, bias: Array | None, epsilon: float
 ) -> Array:
     root = inverse_std(dtypes.cast(moments.variance, np.float32), epsilon)
-    factor, shift = root * parameter(scale, len(root), default=1), parameter(bias, len(root), default=0)
+    factor, shift = (
+        root * parameter(scale, len(root), default=1),
+        parameter(bias, len(root), default=0),
+    )
     terms = jnp.stack([*_origin_and_offset(moments), factor, shift])
     return library.call("batch_norm", x, _as_rows(x), terms)
 

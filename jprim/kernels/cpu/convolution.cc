@@ -11,7 +11,8 @@ namespace {
 struct Pairs {
   Pairs(const Stencil& stencil, int64_t tap, Range pixels) {
     const Stencil::Axis last = stencil.axes[2];
-    const int64_t end = pixels.begin + pixels.size, tap_row = tap / last.taps, step = tap % last.taps;
+    const int64_t end = pixels.begin + pixels.size, tap_row = tap / last.taps,
+                  step = tap % last.taps;
     for (int64_t line = pixels.begin / last.own; line * last.own < end; ++line) {
       const int64_t partner_line = stencil.PartnerLine(line, tap_row), start = line * last.own;
       if (partner_line < 0) continue;
@@ -53,8 +54,8 @@ void MergeTaps(Stencil::Axis& axis, Channels& channels) {
 
 // Sets each pixel of `result` to the sum, over the taps, of its partner in `source` times the tap's
 // matrix. Going back, that matrix is transposed.
-ffi::Future Correlate(ffi::ThreadPool& pool, Stencil stencil, Channels channels, const float* source,
-                      const float* kernel, const float* bias, float* result) {
+ffi::Future Correlate(ffi::ThreadPool& pool, Stencil stencil, Channels channels,
+                      const float* source, const float* kernel, const float* bias, float* result) {
   const bool forward = stencil.axes[2].forward;
   const int64_t n = forward ? channels.group_out : channels.group_in;
   const int64_t k = forward ? channels.group_in : channels.group_out;
@@ -69,11 +70,17 @@ ffi::Future Correlate(ffi::ThreadPool& pool, Stencil stencil, Channels channels,
       const Pairs pairs(stencil, tap, pixels);
       const float* weights = kernel + tap * channels.group_in * channels.out;
       const Factor matrix{{weights + group * channels.group_out, channels.out}, !forward};
-      Multiply({pairs.count, columns.size, k, Factor{{source + group * k, source_width, pairs.other}},
-                matrix.From(0, columns.begin), {result + first, width, pairs.own}, true});
+      Multiply({pairs.count,
+                columns.size,
+                k,
+                Factor{{source + group * k, source_width, pairs.other}},
+                matrix.From(0, columns.begin),
+                {result + first, width, pairs.own},
+                true});
     }
   };
-  return Tasks(channels.groups, stencil.Pixels(), n, k, stencil.Taps()).Run(pool, result, correlate);
+  return Tasks(channels.groups, stencil.Pixels(), n, k, stencil.Taps())
+      .Run(pool, result, correlate);
 }
 
 // The bias is [out], or empty.
@@ -88,7 +95,8 @@ ffi::Future Conv(ffi::ThreadPool pool, Floats x, Floats kernel, Floats bias, Ste
                    Size(bias) > 0 ? bias.typed_data() : nullptr, y->typed_data());
 }
 
-ffi::Future ConvInputGrad(ffi::ThreadPool pool, Floats dy, Floats kernel, Steps steps, FloatsOut dx) {
+ffi::Future ConvInputGrad(ffi::ThreadPool pool, Floats dy, Floats kernel, Steps steps,
+                          FloatsOut dx) {
   JPRIM_REQUIRE(Stencil::Fits(*dx, kernel, dy, steps));
   const Channels channels(*dx, kernel);
   JPRIM_REQUIRE(channels.FormGroups());
@@ -123,8 +131,9 @@ ffi::Future ConvKernelGrad(ffi::ThreadPool pool, Floats dy_buffer, Floats x_buff
       .Run(pool, dkernel->typed_data(), sum_over_pixels);
 }
 
-JPRIM_KERNEL(conv, Conv,
-             WithPool().Arg<Floats>().Arg<Floats>().Arg<Floats>().Attr<Steps>("steps").Ret<Floats>());
+JPRIM_KERNEL(
+    conv, Conv,
+    WithPool().Arg<Floats>().Arg<Floats>().Arg<Floats>().Attr<Steps>("steps").Ret<Floats>());
 JPRIM_KERNEL(conv_input_grad, ConvInputGrad,
              WithPool().Arg<Floats>().Arg<Floats>().Attr<Steps>("steps").Ret<Floats>());
 JPRIM_KERNEL(conv_kernel_grad, ConvKernelGrad,

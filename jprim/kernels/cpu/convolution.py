@@ -139,7 +139,9 @@ def _define_kernels(op: Op[..., Array], rank: int) -> None:
         y = _from_images(conv.forward(bias), output_shape(x, conv.plan.slides), conv.plan)
         return dtypes.cast(y, jnp.result_type(x, kernel, *([] if bias is None else [bias])))
 
-    @op.grad.def_kernel(fits=limits.of_forward(fits), wins=limits.of_forward(wins), batch=batches.images(rank))
+    @op.grad.def_kernel(
+        fits=limits.of_forward(fits), wins=limits.of_forward(wins), batch=batches.images(rank)
+    )
     def backward(
         grad: Array, x: Array, kernel: Array, bias: Spec | None, *, needs: Names, **options: Any
     ) -> Gradients:

@@ -56,9 +56,10 @@ class Strips {
           const bool is_inner = i >= inner_begin_ && i < inner_end_;
           const int64_t count = is_inner ? CeilDiv(std::min(end, inner_end_) - i, own_step) : 1;
           ListTaps(rows, i, taps);
-          InGroups<kMost>(count, body,
-                          {taps.data(), taps.data() + taps.size(), (line * Last().own + i) * channels_,
-                           own_step * channels_, 0, other_step * channels_});
+          InGroups<kMost>(
+              count, body,
+              {taps.data(), taps.data() + taps.size(), (line * Last().own + i) * channels_,
+               own_step * channels_, 0, other_step * channels_});
           i += count * own_step;
         }
       }
@@ -178,8 +179,9 @@ ffi::Future DepthwiseGrad(ffi::ThreadPool pool, Floats dy, Floats x, Floats kern
                         {dkernel->typed_data()}, add_strips);
 }
 
-JPRIM_KERNEL(conv_depthwise, Depthwise,
-             WithPool().Arg<Floats>().Arg<Floats>().Arg<Floats>().Attr<Steps>("steps").Ret<Floats>());
+JPRIM_KERNEL(
+    conv_depthwise, Depthwise,
+    WithPool().Arg<Floats>().Arg<Floats>().Arg<Floats>().Attr<Steps>("steps").Ret<Floats>());
 JPRIM_KERNEL(conv_depthwise_grad, DepthwiseGrad,
              WithPool()
                  .Arg<Floats>()

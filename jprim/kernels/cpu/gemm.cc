@@ -64,7 +64,8 @@ template <int kRun = kLanes / 2>
 JPRIM_INLINE void Transpose(Vec (&square)[kLanes]) {
 #pragma GCC unroll 16
   for (int i = 0; i < kLanes; ++i) {
-    if (!(i & kRun)) Exchange<kRun>(square[i], square[i + kRun], std::make_index_sequence<kLanes>());
+    if (!(i & kRun))
+      Exchange<kRun>(square[i], square[i + kRun], std::make_index_sequence<kLanes>());
   }
   if constexpr (kRun > 1) Transpose<kRun / 2>(square);
 }
@@ -83,8 +84,9 @@ void PackRows(RowsOf<const float> rows, int64_t count, int64_t width, float* pan
         Full{j}.Store(packed, Full{j}.Load(row + column));
       }
     }
-    ForEachVector(0, width - column,
-                  [=](auto at) JPRIM_BODY { Full{at.offset}.Store(packed, at.Load(row + column)); });
+    ForEachVector(0, width - column, [=](auto at) JPRIM_BODY {
+      Full{at.offset}.Store(packed, at.Load(row + column));
+    });
   }
 }
 
@@ -135,7 +137,8 @@ JPRIM_INLINE void Tile(const TileRows& rows, const float* panel, int64_t depth, 
     for (int i = 0; i < kTileRows; ++i) {
       const Vec a = Splat(rows.a[i][p * kStep]);
 #pragma GCC unroll 3
-      for (int v = 0; v < kVectors; ++v) sums[i][v] += a * Full{v * kLanes}.Load(panel + p * kPanel);
+      for (int v = 0; v < kVectors; ++v)
+        sums[i][v] += a * Full{v * kLanes}.Load(panel + p * kPanel);
     }
   }
 #pragma GCC unroll 8
@@ -160,7 +163,8 @@ void NarrowTile(const TileRows& rows, const float* panel, int64_t depth, Range c
   if constexpr (kVectors > 1) NarrowTile<kStep, kVectors - 1>(rows, panel, depth, columns);
 }
 
-// Multiplies rows of a by the packed block of b. It is not inlined, so that tiles get the registers.
+// Multiplies rows of a by the packed block of b. It is not inlined, so that tiles get the
+// registers.
 template <int kStep>
 __attribute__((noinline)) void Sweep(const Product& block, Workspace& space) {
   const RowsOf<const float> a = block.a.stored;

@@ -25,10 +25,12 @@ struct RowsOf {
 };
 
 // Sets each row to `values`, or else to zeros.
-inline void FillRows(RowsOf<float> rows, int64_t count, int64_t width, const float* values = nullptr) {
+inline void FillRows(RowsOf<float> rows, int64_t count, int64_t width,
+                     const float* values = nullptr) {
   for (int64_t i = 0; i < count; ++i) {
-    ForEachVector(0, width, [row = rows[i], values](auto at)
-                                JPRIM_BODY { at.Store(row, values ? at.Load(values) : Vec{}); });
+    ForEachVector(0, width, [row = rows[i], values](auto at) JPRIM_BODY {
+      at.Store(row, values ? at.Load(values) : Vec{});
+    });
   }
 }
 
@@ -77,7 +79,8 @@ class Tasks {
   // A result may be the sum of several products, its `terms`. Then k is left whole.
   Tasks(int64_t count, int64_t m, int64_t n, int64_t k, std::optional<int64_t> terms = {});
 
-  // Runs `body(task, results)`. That must set the task's block, in an array laid out like `results`.
+  // Runs `body(task, results)`. That must set the task's block, in an array laid out like
+  // `results`.
   template <typename Body>
   ffi::Future Run(ffi::ThreadPool& pool, float* results, Body body) const {
     const int64_t size = count_ * m_ * n_, parts = Parts(), blocks = Blocks();

@@ -106,11 +106,11 @@ inline auto WithPool() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
 
 // Makes `function` the FFI target "jprim_<name>".
 #define JPRIM_KERNEL(name, function, signature)                \
-  XLA_FFI_Error* name##_handler(XLA_FFI_CallFrame* frame) { \
-    static auto* handler = signature.To(function).release(); \
+  XLA_FFI_Error* name##_handler(XLA_FFI_CallFrame* frame) {    \
+    static auto* handler = signature.To(function).release();   \
     if (!frame->extension_start) AdviseHugePages(frame->rets); \
-    return handler->Call(frame); \
-  } \
+    return handler->Call(frame);                               \
+  }                                                            \
   const Registration name##_registration("jprim_" #name, name##_handler)
 
 }  // namespace jprim

@@ -1,5 +1,6 @@
 // XLA maps fresh memory for the temporaries of each run, and faulting that in 4 kB at a time can
-// take as long as the run's arithmetic. So kernels ask for huge pages, as NumPy does for its arrays.
+// take as long as the run's arithmetic. So kernels ask for huge pages, as NumPy does for its
+// arrays.
 #pragma once
 
 #include <sys/mman.h>
@@ -24,7 +25,8 @@ inline void AdviseHugePages([[maybe_unused]] const XLA_FFI_Rets& results) {
     if (result.size_bytes() < kLargeResult) continue;
     const auto begin = reinterpret_cast<uintptr_t>(result.untyped_data());
     const uintptr_t first = begin / kHugePage, last = (begin + result.size_bytes() - 1) / kHugePage;
-    madvise(reinterpret_cast<void*>(first * kHugePage), (last + 1 - first) * kHugePage, MADV_HUGEPAGE);
+    madvise(reinterpret_cast<void*>(first * kHugePage), (last + 1 - first) * kHugePage,
+            MADV_HUGEPAGE);
   }
 #endif
 }

@@ -109,7 +109,9 @@ def _linear(x: Array, kernel: Array, bias: Array | None, **_: Any) -> Array:
     return dtypes.cast(dense("linear", x, kernel, bias), dtype)
 
 
-@linear.grad.def_kernel(fits=limits.of_forward(_linear_fits), wins=limits.of_forward(_linear_wins), batch=_linear_batch)
+@linear.grad.def_kernel(
+    fits=limits.of_forward(_linear_fits), wins=limits.of_forward(_linear_wins), batch=_linear_batch
+)
 def _linear_grad(grad: Array, x: Array, kernel: Array, *_: Any, **__: Any) -> Gradients:
     grad_x, grad_kernel = dense_gradients("linear_grad", grad, x, kernel)
     return {"x": grad_x, "kernel": grad_kernel, "bias": bias_gradient(grad)}
@@ -143,7 +145,9 @@ def _matmul(a: Array, b: Array, *, preferred_element_type: Any, **_: Any) -> Arr
     return dtypes.cast(product, preferred_element_type or jnp.result_type(a, b))
 
 
-@matmul.grad.def_kernel(fits=limits.of_forward(_matmul_fits), wins=limits.of_forward(_matmul_wins), batch=_matmul_batch)
+@matmul.grad.def_kernel(
+    fits=limits.of_forward(_matmul_fits), wins=limits.of_forward(_matmul_wins), batch=_matmul_batch
+)
 def _matmul_grad(grad: Array, a: Array, b: Array, *, needs: Names, **_: Any) -> Gradients:
     grad_a, grad_b = (dense_gradients if b.ndim == 2 else _gradients)("matmul_grad", grad, a, b)
     return {"a": grad_a, "b": grad_b}

@@ -31,7 +31,8 @@ class Stencil {
   static bool Fits(const Floats& x, const Floats& kernel, const Floats& y, Steps steps) {
     bool fits = steps.size() == 9 && Size(x) > 0 && Size(kernel) > 0 && Size(y) > 0;
     for (const Floats* buffer : {&x, &kernel, &y}) fits &= buffer->dimensions().size() == 5;
-    for (size_t i = 0; i < steps.size(); ++i) fits &= steps[i] >= (i % 3 < 2) && steps[i] < 1ll << 31;
+    for (size_t i = 0; i < steps.size(); ++i)
+      fits &= steps[i] >= (i % 3 < 2) && steps[i] < 1ll << 31;
     return fits && AxisFromEnd(x, 4) == AxisFromEnd(y, 4) &&
            AxisFromEnd(kernel, 0) == AxisFromEnd(y, 0);
   }
@@ -39,8 +40,12 @@ class Stencil {
   Stencil(const Floats& own, const Floats& kernel, const Floats& other, Steps steps, bool forward)
       : images_(own.dimensions()[0]) {
     for (int a = 0; a < 3; ++a) {
-      axes[a] = {own.dimensions()[a + 1], other.dimensions()[a + 1], kernel.dimensions()[a],
-                 steps[3 * a],            steps[3 * a + 1],          steps[3 * a + 2],
+      axes[a] = {own.dimensions()[a + 1],
+                 other.dimensions()[a + 1],
+                 kernel.dimensions()[a],
+                 steps[3 * a],
+                 steps[3 * a + 1],
+                 steps[3 * a + 2],
                  forward};
     }
   }
