@@ -48,7 +48,7 @@ def flat(case, sample):
 
 
 def check_op(case, sample, arrays, *names, **options):
-    """Runs these of `check_op`'s checks, with the case's reference, and none of its default slack."""
+    """Runs these of `check_op`'s checks, with the case's reference and float32's tolerance."""
     rtol, atol = TOLERANCES["float32"]
     options = {"reference": case.reference, "rtol": rtol, "atol": atol, **options}
     skip = set(jprim.testing._CHECKS) - set(names)

@@ -125,6 +125,36 @@ def test_a_wrong_gradient_kernel():
     assert "gradient of gain differs from the decomposition with squash_grad's kernel" in found
 
 
+def test_a_gradient_that_is_wrong_only_when_no_other_is_needed():
+    def forgetful(*args, needs, shift):
+        return (backward if "x" in needs else wrong_backward)(*args, needs=needs, shift=shift)
+
+    for name, op in {"gradients": squash(rule=forgetful), "kernel": squash(grad=forgetful)}.items():
+        found = failures(op, skip=only(name))[name]
+        assert re.match("the gradient of gain differs .* when it is the only one needed", found)
+
+
+def test_faults_are_found_however_small_the_values():
+    op = squash(rule=wrong_backward, forward=wrong_kernel)
+    found = failures(op, (X, 1e-8 * GAIN), skip=only("kernel"))
+    assert "wrong_kernel" in found["kernel"]
+    faint = jprim.op(lambda x: 1e-8 * jnp.sin(x), name="faint")
+    faint.def_backward(lambda grad, x, needs: {"x": 1.001e-8 * grad * jnp.cos(x)})
+    assert list(failures(faint, (X,), {}, skip=only("gradients"))) == ["gradients"]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("body", "x"),
+    [(jnp.log, 1e-7 * np.abs(X)), (lambda x: jnp.sin(x) + 1e4, X), (jnp.sqrt, 1e8 * np.abs(X))],
+    ids=["small operands", "a large offset", "large operands"],
+)
+def test_differences_suit_the_size_of_the_values(body, x):
+    derivatives = ["gradients", "higher_order"]
+    op = jprim.op(lambda x: body(x), name="scaled")
+    assert check_op(op, (x,), skip=only(*derivatives)) == derivatives
+
+
 def test_a_kernel_that_raises_hides_no_other():
     op = squash(forward=lambda x, gain, *, shift: gain)
     op.def_kernel(wrong_kernel)
@@ -137,6 +167,7 @@ def test_a_kernel_that_does_not_fit_is_not_counted_as_checked():
     assert check_op(jprim.layer_norm, (X,), {"axis": 0}, skip=only("kernel")) == []
 
 
+@pytest.mark.thorough
 def test_a_kernel_that_is_wrong_only_under_vmap():
     def flat(x, gain, *, shift):
         first_axis = lambda x, gain: np.tanh(x + shift) * gain.reshape(-1, 3)[0]
@@ -156,6 +187,7 @@ def test_a_wrong_fold_rule():
     assert "when x is mapped" in failures(centered, (X,), {}, skip=only("vmap"))["vmap"]
 
 
+@pytest.mark.thorough
 def test_a_wrong_custom_jvp_in_the_body():
     inner = jax.custom_jvp(jnp.sin)
     inner.defjvps(lambda tangent, y, x: tangent * y)
@@ -165,6 +197,7 @@ def test_a_wrong_custom_jvp_in_the_body():
     assert "gradient of x" in found["gradients"]
 
 
+@pytest.mark.thorough
 def test_an_op_without_float64_is_held_to_autodiff():
     @jprim.op(name="single")
     def single(x):
@@ -189,6 +222,7 @@ def test_pytrees_keys_integers_half_types_and_a_detached_output():
     assert ran == only("values", "kernel")
 
 
+@pytest.mark.thorough
 def test_an_op_without_gradients():
     assert check_op(jprim.any, (X > 0,), reference=np.any) == ["shape", "values", "vmap", "export"]
 
@@ -203,6 +237,8 @@ def test_an_op_without_gradients():
         (lambda: check_op(jprim.sqrt, (X,), rtol=-1), ValueError, "check_op: rtol is -1"),
         (lambda: check_op(jprim.sqrt, (X,), symbolic_shapes=[]), ValueError, "one for each"),
         (lambda: check_op(jprim.add, (X, X.T)), ValueError, "^add: "),
+        (lambda: check_op(squash(wrong_shape), (X, GAIN), skip="shape"), ValueError, "shape rule"),
+        (lambda: check_op(jprim.sqrt, (X,), reference=np.add), TypeError, "^add"),
     ],
 )
 def test_bad_arguments(call, error, message):

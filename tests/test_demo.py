@@ -38,3 +38,9 @@ def test_the_code_in_the_docs_runs(page):
     if not optional.HAS_NNX and any("nnx" in block for block in blocks):
         pytest.skip("Flax's NNX cannot be imported")
     exec("\n".join(blocks), {"__name__": "docs"})
+
+
+def test_the_guide_shows_the_kernel_that_it_compiles():
+    guide = (ROOT / "docs/kernel-guide.md").read_text("utf-8")
+    (shown,) = re.findall(r"```cpp\n(.*?)```", guide, re.DOTALL)
+    assert (ROOT / "examples/linear_scan.cc").read_text("utf-8").endswith(shown)

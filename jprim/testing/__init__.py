@@ -49,8 +49,8 @@ def check_op(
         reference: The same function written another way, with the op's signature. It is given
             NumPy arrays, whose floats are float64.
         rtol: The relative tolerance. By default it follows the narrowest float type in the call.
-        atol: The absolute tolerance. By default it is the default `rtol`, times the largest
-            expected value where that is above 1.
+        atol: The absolute tolerance. By default it is the default `rtol` times the largest
+            expected value, or times the size of the outputs (up to 1) if that is more.
         skip: The names of checks to leave out.
         symbolic_shapes: The shape to export each array of `args` and `kwargs` with, in the order of
             `jax.tree.leaves`, from `jax.export.symbolic_shape`. By default every size is a symbol
@@ -82,8 +82,11 @@ def check_op(
         if rule_fault := error_in(subject.outputs, subject.arrays):
             stack.enter_context(subject.without_shape_rule())
             # If the body cannot be traced either, the arguments are wrong.
-            if error_in(subject.outputs, subject.arrays):
+            if "shape" in skipped or error_in(subject.outputs, subject.arrays):
                 raise rule_fault
+        if reference:
+            # Its own error would otherwise be reported as a fault of the op, by every check.
+            subject.referred(*subject.arrays)
         for name, check in _CHECKS.items():
             if name in skipped:
                 continue

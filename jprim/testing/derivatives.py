@@ -14,8 +14,8 @@ from jprim.core import spread
 from jprim.passes import walk
 from jprim.passes.decompose import decompose
 from jprim.testing import numerics
-from jprim.testing.numerics import DIFFERENCE_ERROR, is_float, slope
-from jprim.testing.subject import Subject, error_in, score
+from jprim.testing.numerics import DIFFERENCE_ERROR, best_step, is_float, slope
+from jprim.testing.subject import ALONE, Subject, error_in, score
 
 # An operand up to this size is moved element by element. Of a larger one, a sample is.
 _MAX_ELEMENTS = 512
@@ -26,20 +26,26 @@ def check_gradients(subject: Subject) -> bool:
         return False
 
     def gradients(fn: Callable[..., Any]) -> Callable[..., Any]:
-        return jax.jit(jax.grad(lambda *arrays: score(fn(*arrays)), subject.floats))
+        return jax.grad(lambda *arrays: score(fn(*arrays)), subject.floats)
+
+    @jax.jit
+    def evaluate(*arrays: Any) -> Any:
+        return gradients(subject.outputs)(*arrays), subject.lone_gradients(*arrays)
 
     with _widest(subject) as (arrays, is_float64):
-        actual = gradients(subject.outputs)(*arrays)
-        if not is_float64:
-            wanted = gradients(decompose(subject.outputs))(*arrays)
-            subject.compare_gradients(actual, wanted, "from autodiff of the body")
-            return True
-        truth = _attached(subject, arrays, _truth(subject))
-        wanted = [
-            _numerical_gradient(lambda *a: score(truth(*a), np), arrays, position, gradient)
-            for position, gradient in zip(subject.floats, actual, strict=True)
-        ]
-    subject.compare_gradients(actual, wanted, "from finite differences", DIFFERENCE_ERROR)
+        actual, alone = evaluate(*arrays)
+        if is_float64:
+            truth = _attached(subject, arrays, _truth(subject))
+            wanted = [
+                _numerical_gradient(lambda *a: score(truth(*a), np), arrays, position, gradient)
+                for position, gradient in zip(subject.floats, actual, strict=True)
+            ]
+            context, floor = "from finite differences", DIFFERENCE_ERROR
+        else:
+            wanted = jax.jit(gradients(decompose(subject.outputs)))(*arrays)
+            context, floor = "from autodiff of the body", 0.0
+    subject.compare_gradients(actual, wanted, context, floor)
+    subject.compare_gradients(alone, wanted, f"{context} {ALONE}", floor)
     return True
 
 
@@ -47,6 +53,7 @@ def check_higher_order(subject: Subject) -> bool:
     """Forward mode, and second derivatives in every order of the two modes."""
     if not subject.is_differentiable:
         return False
+    unit = subject.unit
     with _widest(subject) as (arrays, is_float64):
         rng, is_free = np.random.default_rng(0), list(map(is_float, arrays))
         point = tuple(arrays[i] for i in subject.floats)
@@ -65,7 +72,7 @@ def check_higher_order(subject: Subject) -> bool:
 
         def loss(*x: Any) -> Array:
             # Squaring makes the second derivative of a linear op depend on the op.
-            return score(outputs(*x)) ** 2
+            return score(outputs(*x)) ** 2 / unit
 
         outputs = of_floats(subject.outputs)
         modes = {"forward": forward, "reverse": reverse}
@@ -81,8 +88,10 @@ def check_higher_order(subject: Subject) -> bool:
             subject.compare(labels, second, [second[0]] * 4, "from forward over forward")
             return True
         directions = dict(enumerate(tangents))
-        wanted_first = slope(of_floats(_truth(subject)), point, directions)
-        wanted_second = slope(lambda *x: evaluate(*x)[0], point, directions)
+        wanted_first, wanted_second = (
+            slope(fn, point, directions, best_step(fn, point, directions))
+            for fn in (of_floats(_truth(subject)), lambda *x: evaluate(*x)[0])
+        )
     context = "from finite differences"
     first, wanted_first = jax.tree.leaves(first), jax.tree.leaves(wanted_first)
     subject.compare_outputs(first, wanted_first, f"in its tangent {context}", DIFFERENCE_ERROR)
@@ -152,9 +161,10 @@ def _has_tangent(subject: Subject, arrays: Sequence[Any], position: int) -> bool
 def _numerical_gradient(
     fn: Callable[..., Any], arrays: Sequence[Any], position: int, unsampled: Array
 ) -> Any:
-    gradient = np.array(unsampled)
-    for index in np.random.default_rng(0).permutation(gradient.size)[:_MAX_ELEMENTS]:
+    gradient, rng = np.array(unsampled), np.random.default_rng(0)
+    step = best_step(fn, arrays, {position: rng.uniform(-1, 1, gradient.shape)})
+    for index in rng.permutation(gradient.size)[:_MAX_ELEMENTS]:
         unit = np.zeros(gradient.shape)
         unit.flat[index] = 1
-        gradient.flat[index] = slope(fn, arrays, {position: unit})
+        gradient.flat[index] = slope(fn, arrays, {position: unit}, step)
     return gradient

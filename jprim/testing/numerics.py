@@ -11,6 +11,8 @@ from jprim import dtypes
 
 # What central differences in float64 can be trusted to.
 DIFFERENCE_ERROR = 1e-6
+# The first suits values and results of about 1.
+_STEPS = (1e-6, 1e-5, 1e-7, 1e-4, 1e-8, 1e-3, 1e-9, 1e-2, 1e-10, 1e-11, 1e-12)
 
 
 def is_float(x: Any) -> bool:
@@ -26,7 +28,10 @@ def as_float64(arrays: Iterable[Any]) -> list[Any]:
 
 
 def slope(
-    fn: Callable[..., Any], arrays: Sequence[Any], directions: Mapping[int, Any], step: float = 1e-6
+    fn: Callable[..., Any],
+    arrays: Sequence[Any],
+    directions: Mapping[int, Any],
+    step: float = _STEPS[0],
 ) -> Any:
     """The derivative of `fn` along `directions`, a dict by position, by central differences."""
 
@@ -39,6 +44,34 @@ def slope(
         return jax.tree.map(
             lambda a, b: np.where(a == b, 0, (a - b) / (2 * step)), moved(step), moved(-step)
         )
+
+
+def best_step(
+    fn: Callable[..., Any], arrays: Sequence[Any], directions: Mapping[int, Any]
+) -> float:
+    """A step for `slope` that neither rounding nor curvature spoils, judged by a shorter one."""
+    errors = {}
+    for step in _STEPS:
+        # An uneven ratio keeps the two roundings apart.
+        long, short = (_flat(slope(fn, arrays, directions, s)) for s in (step, 0.37 * step))
+        size = largest([long])
+        if step == _STEPS[0] and not (long.any() or short.any()):
+            return step
+        error = np.abs(long - short).max(initial=0) / size if size else np.inf
+        if error < DIFFERENCE_ERROR / 30:
+            return step
+        errors[step] = np.nan_to_num(error, nan=np.inf)
+    return min(errors, key=errors.__getitem__)
+
+
+def _flat(tree: Any) -> Any:
+    return np.concatenate([np.ravel(x) for x in jax.tree.leaves(tree)])
+
+
+def largest(arrays: Iterable[Any]) -> float:
+    """The largest finite magnitude in the float and complex arrays, or 0."""
+    sizes = [np.abs(np.asarray(x, complex)) for x in arrays if dtypes.is_inexact(x.dtype)]
+    return max((float(x.max(initial=0, where=np.isfinite(x))) for x in sizes), default=0.0)
 
 
 def default_tolerance(arrays: Iterable[Any]) -> float:
@@ -62,7 +95,9 @@ def mismatch(actual: Any, wanted: Any, rtol: float, atol: float) -> str | None:
     with np.errstate(invalid="ignore"):
         errors = np.nan_to_num(np.abs(actual.astype(complex) - wanted), nan=np.inf)
     worst = np.unravel_index(np.where(close, -1, errors).argmax(), actual.shape)
+    values = f"it is {actual[worst].item():.7g}, not {wanted[worst].item():.7g}"
+    if actual.ndim == 0:
+        return values
     return (
-        f"{np.size(close) - np.sum(close)} of {actual.size} elements are off; at "
-        f"{list(map(int, worst))} it is {actual[worst].item():.7g}, not {wanted[worst].item():.7g}"
+        f"{np.sum(~close)} of {actual.size} elements are off; at {list(map(int, worst))} {values}"
     )

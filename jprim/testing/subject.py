@@ -18,6 +18,8 @@ from jprim.shapes import Shape
 from jprim.testing import numerics
 from jprim.testing.numerics import is_float, is_key
 
+ALONE = "when it is the only one needed"
+
 
 class Subject:
     """An op, its arguments and the caller's other choices.
@@ -84,6 +86,12 @@ class Subject:
     def gradients(self, *arrays: Any) -> tuple[Array, ...]:
         return self.gradients_of(self.score)(*arrays)
 
+    def lone_gradients(self, *arrays: Any) -> tuple[Array, ...]:
+        """Each gradient taken on its own, which gives a backward rule other `needs`."""
+        if self.definition.backward is None or len(self.floats) < 2 or not self.has_gradients:
+            return ()
+        return tuple(jax.grad(self.score, position)(*arrays) for position in self.floats)
+
     def gradients_of(self, fn: Callable[..., Array]) -> Callable[..., tuple[Array, ...]]:
         """The gradients of `fn`, or () if the op has none to compare."""
         return jax.grad(fn, self.floats) if self.has_gradients else lambda *_: ()
@@ -97,6 +105,12 @@ class Subject:
         """Where they cannot even be traced, that is for the check of gradients alone to report."""
         gradients = jax.grad(self.score, self.floats)
         return self.is_differentiable and error_in(gradients, self.arrays) is None
+
+    @functools.cached_property
+    def unit(self) -> float:
+        """The size of the outputs, up to 1. A result that cancels to 0 is judged against this."""
+        outputs = (self.referred if self.reference else self.outputs)(*self.arrays)
+        return min(1.0, numerics.largest(outputs) or 1.0)
 
     def trace(self) -> list[jax.ShapeDtypeStruct]:
         return jax.eval_shape(fresh(self.outputs), *self.arrays)
@@ -132,8 +146,9 @@ class Subject:
     def compare_gradients(
         self, actual: Sequence[Any], wanted: Sequence[Any], context: str, floor: float = 0.0
     ) -> None:
-        labels = [f"the gradient of {self.names[i]}" for i in self.floats[: len(actual)]]
-        self.compare(labels, actual, wanted, context, floor)
+        if actual:
+            labels = [f"the gradient of {self.names[i]}" for i in self.floats]
+            self.compare(labels, actual, wanted, context, floor)
 
     def compare(
         self,
@@ -151,7 +166,9 @@ class Subject:
         faults = []
         for label, a, w in zip(labels, actual, wanted, strict=True):
             rtol = max(floor, default if self.rtol is None else self.rtol)
-            atol = max(floor, default * _scale(w) if self.atol is None else self.atol)
+            # The error of a sum follows the size of its terms, for which the largest stands in.
+            scale = max(self.unit, numerics.largest([w]))
+            atol = max(floor * self.unit, default * scale if self.atol is None else self.atol)
             if fault := numerics.mismatch(a, w, rtol, atol):
                 faults.append(f"{label} differs {context}: {fault}.")
         if faults:
@@ -187,11 +204,3 @@ def error_in(fn: Callable[..., Any], arrays: Sequence[Any]) -> Exception | None:
 
 def _on_host(x: Any) -> Any:
     return x if is_key(x) else np.asarray(x, jax.dtypes.canonicalize_dtype(x.dtype))
-
-
-def _scale(wanted: Any) -> float:
-    """The error of a sum follows the size of its terms, for which the largest result stands in."""
-    if is_key(wanted):
-        return 1.0
-    sizes = np.abs(np.asarray(wanted).astype(complex))
-    return float(sizes.max(initial=1, where=np.isfinite(sizes)))
