@@ -107,7 +107,7 @@ def batch_norm_backward(
     axes = other_axes(x, [channel])
     used = moments or pooled or running_moments(running_mean, running_var)
     centered, gradients = _centered(x, used, channel), dict[str, Any]()
-    grad_x, grad_mean, grad_variance = 0, 0, 0
+    grad_x = grad_mean = grad_variance = jnp.zeros((), x.dtype)
     if step != "measure":
         total, correlation = (
             take_sums(used) if take_sums else (grad.y.sum(axes), (grad.y * centered).sum(axes))

@@ -88,7 +88,7 @@ def _attention_grad(
         *((*batch, keys, key_heads, heads // key_heads, x.shape[-1]) for x in (key, value)),
         (*(batch or [1]), heads, queries, keys) if "bias" in needs else (0,),
     )
-    operands = query, key, value, bias, mask, scale, *others
+    operands: tuple[Any, ...] = query, key, value, bias, mask, scale, *others
     outputs = [Spec(shape, np.float32) for shape in shapes]
     toward_keys, toward_queries, grad_value, grad_logits = _call(
         "dot_product_attention_grad", outputs, (wide(grad),), *operands, **options

@@ -91,7 +91,7 @@ class _Convolution(NamedTuple):
 def _call(name: str, outputs: Any, slides: list[Slide], *operands: Array) -> Any:
     steps = _three([(s.stride, s.dilation, s.before) for s in slides], (1, 1, 0))
     return library.call(
-        name, outputs, *operands, vmap_method="sequential", steps=np.int64(steps).ravel()
+        name, outputs, *operands, vmap_method="sequential", steps=np.array(steps, np.int64).ravel()
     )
 
 
@@ -126,7 +126,7 @@ def _define_kernels(op: Op[..., Array], rank: int) -> None:
             return "an array is empty"
         return products.product_fits(options["precision"], x=x, kernel=kernel, bias=bias)
 
-    def wins(x: Spec, kernel: Spec, _: Spec | None, **options: Any) -> str | None:
+    def wins(x: Spec, kernel: Spec, bias: Spec | None, **options: Any) -> str | None:
         layout, slides, *_ = plan(x, kernel, options)
         pixels = math.prod(output_shape(x, slides)) // x.shape[layout.channel]
         if pixels * kernel.size < _MIN_MULTIPLY_ADDS:
