@@ -9,7 +9,7 @@ from typing import Any
 
 import jprim
 from benchmarks import ops, timing
-from benchmarks.workloads import WORKLOADS, Shape, Workload
+from benchmarks.workloads import Shape, Workload, matching
 
 IMPLEMENTATIONS = ("native", "decomposition", "auto")
 
@@ -30,11 +30,11 @@ def row(workload: Workload, shape: Shape, rounds: int, dtype: str = "float32") -
     return cells
 
 
-def run(rounds: int) -> None:
+def run(rounds: int, pattern: str) -> None:
     timing.keep_freed_memory()
     columns = ["shape", "forward, plain JAX ms", *IMPLEMENTATIONS]
     columns += ["with backward, plain JAX ms", *IMPLEMENTATIONS]
-    for name, workload in WORKLOADS.items():
+    for name, workload in matching(pattern).items():
         shapes = [*workload.shapes.small, *workload.shapes.medium, *workload.shapes.awkward]
         for dtype in ("float32", "bfloat16"):
             rows = (row(workload, shape, rounds, dtype) for shape in shapes)

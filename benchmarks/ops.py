@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from benchmarks import timing
-from benchmarks.workloads import WORKLOADS, Shape, Workload
+from benchmarks.workloads import WORKLOADS, Shape, Workload, matching
 
 
 def _is_float(x: Any) -> bool:
@@ -98,18 +98,21 @@ def row(name: str, shape: Shape, rounds: int, dtype: str = "float32") -> list[st
     ]
 
 
-def _rows(size: str, dtype: str, rounds: int) -> Iterator[Sequence[str]]:
-    for name, workload in WORKLOADS.items():
+def _rows(pattern: str, size: str, dtype: str, rounds: int) -> Iterator[Sequence[str]]:
+    for name, workload in matching(pattern).items():
         shapes = getattr(workload.shapes, size)
+        # Products are computed in float32 whatever their type.
+        if dtype != "float32" and workload.moved is None:
+            continue
         for shape in shapes if dtype == "float32" else shapes[:1]:
             yield row(name, shape, rounds, dtype)
 
 
-def run(rounds: int) -> None:
+def run(rounds: int, pattern: str) -> None:
     timing.keep_freed_memory()
     times = ["jprim", "plain JAX", "PyTorch", "streaming"]
     columns = ["op", "shape", *times, "over JAX", "over PyTorch"]
     tables = [(size, "float32") for size in ("small", "medium", "large")]
     for size, dtype in [*tables, ("large", "bfloat16"), ("large", "float16")]:
         title = f"Ops, {size}, {dtype}: forward plus backward, ms"
-        timing.print_table(title, columns, _rows(size, dtype, rounds))
+        timing.print_table(title, columns, _rows(pattern, size, dtype, rounds))

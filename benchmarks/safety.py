@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jprim
-from benchmarks import timing, workloads
+from benchmarks import timing
+from benchmarks.models import plain_ops
 from jprim._demo import plain
 
 SHAPE = (2048, 768)
@@ -40,7 +41,7 @@ PAIRS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
     **{name: (getattr(jprim, name), getattr(jax.nn, name)) for name in IN_JAX_NN},
     "gelu, exact": (lambda x: jprim.gelu(x, False), lambda x: jax.nn.gelu(x, False)),
     "layer_norm": (jprim.layer_norm, jax.nn.standardize),
-    "rms_norm": (jprim.rms_norm, workloads.plain_rms_norm),
+    "rms_norm": (jprim.rms_norm, plain_ops.rms_norm),
     "batch_norm": (
         lambda x: jprim.batch_norm(x, ONES, ONES, training=True)[0],
         functools.partial(jax.nn.standardize, axis=0),

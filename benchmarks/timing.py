@@ -6,7 +6,7 @@ import platform
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -52,10 +52,24 @@ def race(contestants: Contestants, rounds: int) -> dict[str, float]:
     return {name: statistics.median(seconds) for name, seconds in turns.items()}
 
 
-def compiled_call(fn: Callable[..., Any], *args: Any) -> Callable[[], Any]:
+class CompiledCall(NamedTuple):
+    compiled: Any
+    arrays: Sequence[Any]
+
+    def __call__(self) -> Any:
+        return jax.block_until_ready(self.compiled(*self.arrays))
+
+
+def compiled_call(fn: Callable[..., Any], *args: Any) -> CompiledCall:
     arrays = jax.device_put(args)
-    compiled = jax.jit(fn).lower(*arrays).compile()
-    return lambda: jax.block_until_ready(compiled(*arrays))
+    return CompiledCall(jax.jit(fn).lower(*arrays).compile(), arrays)
+
+
+def peak_megabytes(compiled: Any) -> str:
+    """What XLA plans to hold at once: arguments, results and temporaries."""
+    memory = compiled.memory_analysis()
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return f"{(held + memory.temp_size_in_bytes) / 1e6:.0f}"
 
 
 def check_agreement(what: str, ours: Any, theirs: Any, tolerance: float = 1e-4) -> None:

@@ -1,5 +1,7 @@
 """The single ops that are timed, each in jprim, in plain JAX and in PyTorch."""
 
+import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,6 +13,7 @@ import torch.nn.functional as F
 from jax import lax
 
 import jprim
+from benchmarks.models import plain_ops, torch_ops
 from jprim._demo import plain
 
 Shape: TypeAlias = tuple[int, ...]
@@ -73,6 +76,30 @@ IMAGES = Shapes(
     awkward=[(1, 4, 4, 4), (64, 7, 7, 512), (1, 128, 128, 64), (32, 32, 32, 4), (8, 32, 32, 20)],
 )
 IMAGES_CHANNELS_FIRST = Shapes(*([(n, c, h, w) for n, h, w, c in shapes] for shapes in IMAGES))
+CONVOLVED = IMAGES._replace(large=[(8, 32, 32, 96), (4, 29, 31, 44)])
+# Batch, length, heads and their size.
+HEADS = Shapes(
+    small=[(1, 16, 2, 16)],
+    medium=[(4, 128, 6, 32)],
+    large=[(2, 1024, 8, 64), (3, 333, 5, 40)],
+    awkward=[(1, 2, 8, 64), (8, 4, 8, 64), (64, 8, 4, 8), (64, 16, 4, 32), (1, 512, 1, 64)],
+)
+# Rows, inputs and outputs.
+PRODUCTS = Shapes(
+    small=[(16, 64, 64)],
+    medium=[(256, 384, 384)],
+    large=[(2048, 384, 1536), (1001, 333, 777)],
+    awkward=[
+        (1, 1024, 1024),
+        (8, 1280, 1000),
+        (16, 1024, 1024),
+        (32, 2048, 2048),
+        (64, 64, 64),
+        (128, 784, 10),
+        (32768, 4, 4),
+        (32768, 16, 96),
+    ],
+)
 # Tokens by the size of a vocabulary; for an embedding, then by features.
 LOGITS = ROWS._replace(large=[(512, 30000), (4096, 1001)])
 LOOK_UPS = Shapes(
@@ -89,10 +116,6 @@ def _numbers(count: int, below: int) -> Any:
 
 def _of_rows(ours: Any, theirs: Any, in_torch: Any, vectors: int = 0) -> Workload:
     return Workload(ours, theirs, in_torch, with_vectors(vectors), ROWS, moved=(3, 2))
-
-
-def plain_rms_norm(x: Any, scale: Any = 1) -> Any:
-    return x * lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-5) * scale
 
 
 def _pool(kind: str, window: int, stride: int, padding: int, channel_axis: int = -1) -> Workload:
@@ -151,6 +174,42 @@ def _group_norm(channel_axis: int) -> Workload:
     )
 
 
+def _conv(size: int, stride: int, is_depthwise: bool) -> Workload:
+    def inputs(shape: Shape) -> list[Any]:
+        return normal(shape, (size, size, 1 if is_depthwise else shape[-1], shape[-1]))
+
+    def options(kernel: Any) -> dict[str, int]:
+        return {
+            "stride": stride,
+            "padding": size // 2,
+            "groups": kernel.shape[3] // kernel.shape[2],
+        }
+
+    return Workload(
+        lambda x, kernel: jprim.conv2d(x, kernel, **options(kernel)),
+        lambda x, kernel: plain_ops.conv2d(x, kernel, **options(kernel)),
+        on_channels_last(lambda x, k: F.conv2d(x, k.permute(3, 2, 0, 1), **options(k))),
+        inputs,
+        CONVOLVED,
+    )
+
+
+def _batch_norm(ops: Any, zeros: Callable[[int], Any], channel_axis: int) -> Callable[..., Any]:
+    def normalize(x: Any, scale: Any, bias: Any) -> Any:
+        running = zeros(len(scale)), zeros(len(scale))
+        return ops.batch_norm(x, *running, scale, bias, training=True, channel_axis=channel_axis)[0]
+
+    return normalize
+
+
+def _attention(is_causal: bool) -> Workload:
+    functions = (
+        functools.partial(ops.dot_product_attention, is_causal=is_causal)
+        for ops in (jprim, plain, torch_ops)
+    )
+    return Workload(*functions, lambda shape: normal(shape, shape, shape), HEADS)
+
+
 _ADD = _of_rows(jprim.add, jnp.add, torch.add, vectors=1)
 
 WORKLOADS = {
@@ -171,9 +230,18 @@ WORKLOADS = {
     ),
     "rms_norm": _of_rows(
         jprim.rms_norm,
-        plain_rms_norm,
+        plain_ops.rms_norm,
         lambda x, scale: F.rms_norm(x, scale.shape, scale, 1e-5),
         vectors=1,
+    ),
+    "batch_norm": Workload(
+        _batch_norm(jprim, jnp.zeros, -1),
+        _batch_norm(plain_ops, jnp.zeros, -1),
+        on_channels_last(_batch_norm(torch_ops, torch.zeros, 1)),
+        with_vectors(2),
+        IMAGES,
+        # Each way, the sums over the batch must be complete before any result is written.
+        moved=(5, 3),
     ),
     "group_norm": _group_norm(-1),
     "group_norm, channels first": _group_norm(1),
@@ -215,4 +283,23 @@ WORKLOADS = {
     "avg_pool 3x3, stride 1": _pool("avg", 3, 1, 1),
     "avg_pool 2x2": _pool("avg", 2, 2, 0),
     "avg_pool 2x2, channels first": _pool("avg", 2, 2, 0, channel_axis=1),
+    **{
+        f"depthwise conv {size}x{size}, stride {stride}": _conv(size, stride, is_depthwise=True)
+        for size in (3, 5, 7)
+        for stride in (1, 2)
+    },
+    "conv 3x3": _conv(3, 1, is_depthwise=False),
+    "linear": Workload(
+        jprim.linear,
+        plain.linear,
+        torch_ops.linear,
+        lambda shape: normal(shape[:2], shape[1:], shape[2:]),
+        PRODUCTS,
+    ),
+    "attention": _attention(is_causal=False),
+    "attention, causal": _attention(is_causal=True),
 }
+
+
+def matching(pattern: str) -> dict[str, Workload]:
+    return {name: workload for name, workload in WORKLOADS.items() if re.search(pattern, name)}

@@ -1,5 +1,6 @@
 """Ops under `jax.export`. Files outlive releases, so the format is held to docs/export.md."""
 
+import json
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -55,8 +56,9 @@ def documented_ops():
 
 
 DOCUMENTED = documented_ops()
+MOMENTS = [f"output.moments.{part}" for part in ("origin", "offset", "variance")]
 SEVERAL_RESULTS = {
-    "batch_norm": ["output.0", "output.1", "output.2"],
+    "batch_norm": ["output.y", "output.running_mean", "output.running_var", *MOMENTS],
     "dropout": ["output.y", "output.mask"],
     "unstack": ["output.0", "output.1", "output.2"],
 }
@@ -132,8 +134,8 @@ PINNED = {
         ),
         {"step": '"measure"', "momentum": "9.000000e-01 : f64", "epsilon": "1.000000e-05 : f64"}
         | {"channel_axis": "-1 : i64"}
-        | signature('"x"', '"output.origin", "output.offset", "output.variance"')
-        | {"jprim.mapped": '[["x", "output.origin", "output.offset", "output.variance"]]'},
+        | signature('"x"', json.dumps(MOMENTS)[1:-1])
+        | {"jprim.mapped": json.dumps([["x", *MOMENTS]])},
     ),
     "gelu_jvp": (
         lambda x: jax.jvp(jprim.gelu, [x], [x])[1],

@@ -55,7 +55,7 @@ def adaptive_avg_pool2d(x: Array, output_size: int, *, channel_axis: int = -1) -
     return x.mean(_other_axes(x, channel_axis)[1:], keepdims=True)
 
 
-def rms_norm(x: Array, scale: Array) -> Array:
+def rms_norm(x: Array, scale: Array | float = 1) -> Array:
     return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-5) * scale
 
 

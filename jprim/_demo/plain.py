@@ -56,7 +56,9 @@ def dot_product_attention(
     query, key, value = (x.swapaxes(-2, -3) for x in (query, key, value))
     logits = query * query.shape[-1] ** -0.5 @ key.mT
     if is_causal:
-        logits = jnp.where(jnp.tri(logits.shape[-2], logits.shape[-1], dtype=bool), logits, -jnp.inf)
+        logits = jnp.where(
+            jnp.tri(logits.shape[-2], logits.shape[-1], dtype=bool), logits, -jnp.inf
+        )
     shares = dropout(
         softmax(logits, where=mask), dropout_key, dropout_rate, training=dropout_rate > 0
     )

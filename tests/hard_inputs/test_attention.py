@@ -135,11 +135,13 @@ def test_the_dropout_rate_may_be_traced():
     assert np.isnan(evaluate(1.5)[0]).all()
 
 
-def test_attention_runs_the_kernels_of_its_parts():
-    fn = functools.partial(attention, dropout_rate=0.1, dropout_key=KEY)
-    with jprim.implementation("native"):
-        _, kernels = harness.run(functools.partial(with_gradients, fn), *operands())
-    assert all(harness.has_kernel(kernels, name) for name in ("softmax", "softmax_grad", "dropout"))
+def test_the_memory_of_attention_is_linear_in_its_length():
+    fn = functools.partial(attention, is_causal=True, dropout_rate=0.1, dropout_key=KEY)
+    x = jax.ShapeDtypeStruct((1, 8192, 2, 64), np.float32)
+    compiled = jax.jit(functools.partial(with_gradients, fn)).lower(x, x, x).compile()
+    assert harness.kernels_in(compiled) == {"dot_product_attention", "dot_product_attention_grad"}
+    # One head's weights would be 64 times an operand.
+    assert compiled.memory_analysis().temp_size_in_bytes <= 8 * 4 * x.size
 
 
 def test_unmasked_attention_transposes_in_its_values():

@@ -33,5 +33,10 @@ def attention(draw):
 
 
 PROPERTIES = {
-    "attention": Property(attention, ("dot_product_attention", "dot_product_attention_grad"))
+    "attention": Property(
+        attention,
+        ("dot_product_attention", "dot_product_attention_grad"),
+        skips_zeros=True,
+        rounds_inside=True,
+    )
 }

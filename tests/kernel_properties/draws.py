@@ -54,9 +54,15 @@ class Property(NamedTuple):
         kernels: The FFI targets that the draws must reach, without "jprim_".
         dtypes: The float types that the kernels take.
         tolerance: The error allowed on top of a result's rounding, over its largest element.
+        skips_zeros: Whether the kernels pass over padding or masked keys, where the decomposition
+            multiplies by 0. A NaN that it lets in that way may leave their result as it was.
+        rounds_inside: Whether the decomposition rounds to a half type on its way, for the matrix
+            units. The kernels do not, so it is run in float32.
     """
 
     draw: Callable
     kernels: tuple[str, ...]
     dtypes: tuple[str, ...] = DTYPES
     tolerance: float = 2e-5
+    skips_zeros: bool = False
+    rounds_inside: bool = False

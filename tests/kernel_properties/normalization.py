@@ -34,14 +34,19 @@ def batch_norm(training, draw):
     *others, channels = draw.shape(5, 9, 9, 70, least=1)
     channel_axis = draw.choice([-1, -1, 1])
     x = np.moveaxis(draw.floats(*others, channels), -1, channel_axis)
-    running = draw.floats(channels, dtype=np.float32), 1 + abs(draw.floats(channels, dtype=np.float32))
+    running = (
+        draw.floats(channels, dtype=np.float32),
+        1 + abs(draw.floats(channels, dtype=np.float32)),
+    )
     fn = partial(jprim.batch_norm, training=training, epsilon=0.01, channel_axis=channel_axis)
     return fn, x, *running, draw.parameter(channels), draw.parameter(channels)
 
 
 PROPERTIES = {
     "batch_norm": Property(partial(batch_norm, True), ("batch_norm_moments", "batch_norm_grad")),
-    "batch_norm, inference": Property(partial(batch_norm, False), ("batch_norm", "batch_norm_grad")),
+    "batch_norm, inference": Property(
+        partial(batch_norm, False), ("batch_norm", "batch_norm_grad")
+    ),
     "layer_norm": Property(layer_norm, ("layer_norm", "layer_norm_grad")),
     "rms_norm": Property(rms_norm, ("rms_norm", "rms_norm_grad")),
     "group_norm, channels last": Property(

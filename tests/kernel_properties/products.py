@@ -49,7 +49,7 @@ def convolution(form, draw):
 
 
 def _of_convolution(form, *kernels):
-    return Property(partial(convolution, form), kernels)
+    return Property(partial(convolution, form), kernels, skips_zeros=form != "pointwise")
 
 
 PROPERTIES = {

@@ -47,11 +47,21 @@ def spoiled(draw, x):
     return x
 
 
+def in_float32(fn, dtype):
+    def widened(*args):
+        args = jax.tree.map(lambda x: x.astype(np.float32) if harness.is_float(x) else x, args)
+        return fn(*args).astype(dtype)
+
+    return widened
+
+
 def run_one(name, number, implementation):
     entry = PROPERTIES[name]
     dtype = entry.dtypes[number % len(entry.dtypes)]
     draw = Draw(f"{name} {number}", dtype, is_large=number % 4 == 0)
     fn, *args = entry.draw(draw)
+    if entry.rounds_inside and implementation == "decomposition":
+        fn = in_float32(fn, dtype)
     if number % 5 == 2:
         fn = jax.vmap(fn)
         args = jax.tree.map(lambda x: np.stack([x, np.flip(x)]), args)
@@ -113,5 +123,8 @@ def assert_agree(name, native, decomposed):
             spacing = float(jnp.finfo(a.dtype).eps)
             # The form of a sum decides whether its infinities cancel, so they count as NaN.
             a, d = (np.where(np.isfinite(x), x, np.nan) for x in harness.as_float64([a, d]))
+            if entry.skips_zeros and position >= len(ours.arrays) // 2:
+                ordinary = harness.as_float64(ours.arrays[position - len(ours.arrays) // 2])
+                d = np.where(np.isnan(d) & (a == ordinary), a, d)
             scale = np.max(np.abs(d), initial=1, where=np.isfinite(d))
             np.testing.assert_allclose(a, d, spacing, entry.tolerance * scale, err_msg=where)

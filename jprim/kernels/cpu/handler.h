@@ -9,7 +9,6 @@
 #include <tuple>
 
 #include "elements.h"
-#include "pages.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jprim {
@@ -87,6 +86,8 @@ ffi::Future WithElements(std::tuple<Buffers&...> buffers, Body body) {
   };
   return std::apply(dispatch, buffers);
 }
+
+void AdviseHugePages(const XLA_FFI_Rets& results);
 
 // library.py reads this list.
 struct Registration {

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <new>
 #include <utility>
@@ -31,38 +32,12 @@ inline ffi::Future OutOfMemory() {
 //
 // The calling thread works too. It never waits, because it may itself belong to the pool: whoever
 // completes the last task completes the future.
-template <typename Task, typename Finish>
-ffi::Future RunTasks(ffi::ThreadPool& pool, int64_t count, Task task, Finish finish) {
-  ffi::Promise promise;
-  ffi::Future future(promise);
-  const int64_t threads = count > 1 ? std::min(count, pool.num_threads()) : 1;
-  if (threads <= 1) {
-    for (int64_t i = 0; i < count; ++i) task(i);
-    finish();
-    promise.SetAvailable();
-    return future;
-  }
-
-  struct Shared {
-    Task task;
-    Finish finish;
-    ffi::Promise promise;
-    std::atomic<int64_t> started{0}, completed{0};
-  };
-  const std::shared_ptr<Shared> shared(new Shared{task, finish, promise});
-  const auto work = [shared, count] {
-    for (int64_t i; (i = shared->started++) < count;) {
-      shared->task(i);
-      if (++shared->completed == count) {
-        shared->finish();
-        shared->promise.SetAvailable();
-      }
-    }
-  };
-  for (int64_t helper = 1; helper < threads; ++helper) pool.Schedule([work] { work(); });
-  work();
-  return future;
-}
+//
+// It is no template, so that a task is compiled once. Inlined copies for the calling thread and for
+// the others could differ in which multiplies and adds are fused, and so in their last bits.
+ffi::Future RunTasks(
+    ffi::ThreadPool& pool, int64_t count, std::function<void(int64_t)> task,
+    std::function<void()> finish = [] {});
 
 // Runs `task(i, scratch)` for each i below `count`. Each thread has `floats` of scratch to itself.
 template <typename Task>
@@ -74,7 +49,7 @@ ffi::Future RunWithScratch(ffi::ThreadPool& pool, int64_t count, int64_t floats,
   const auto work = [=](int64_t thread) {
     for (int64_t i; (i = (*started)++) < count;) task(i, scratch.get() + thread * floats);
   };
-  return RunTasks(pool, threads, work, [] {});
+  return RunTasks(pool, threads, work);
 }
 
 // Runs `body(begin, end)` over ranges that cover `count` items of `item_size` elements each.
@@ -82,7 +57,7 @@ template <typename Body>
 ffi::Future ParallelRanges(ffi::ThreadPool& pool, int64_t count, int64_t item_size, Body body) {
   const int64_t step = CeilDiv(kElementsPerTask, std::max<int64_t>(item_size, 1));
   const auto task = [=](int64_t i) { body(i * step, std::min(count, (i + 1) * step)); };
-  return RunTasks(pool, CeilDiv(count, step), task, [] {});
+  return RunTasks(pool, CeilDiv(count, step), task);
 }
 
 template <typename Body>

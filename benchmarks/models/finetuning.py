@@ -1,5 +1,6 @@
-"""One SimCSE training step of MiniLM, with AdamW: time and peak memory."""
+"""One SimCSE training step of MiniLM, with AdamW."""
 
+import copy
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -16,7 +17,7 @@ import jprim
 from benchmarks import timing
 from jprim._demo import plain
 
-sys.path.append(str(Path(__file__).parent.parent / "examples"))
+sys.path.append(str(Path(__file__).parents[2] / "examples"))
 import minilm
 import simcse
 
@@ -29,22 +30,15 @@ class JaxTrainer:
         self.weights = jax.tree.map(jnp.copy, weights)
         self.state = simcse.OPTIMIZER.init(self.weights)
         self.batch = jax.device_put((*batch, jax.random.key(0)))
-        self.step = (
+        self.compiled = (
             simcse.make_step(config, ops).lower(self.weights, self.state, *self.batch).compile()
         )
 
     def __call__(self) -> Any:
         self.weights, self.state, loss = jax.block_until_ready(
-            self.step(self.weights, self.state, *self.batch)
+            self.compiled(self.weights, self.state, *self.batch)
         )
         return loss
-
-    def peak_megabytes(self) -> str:
-        memory = self.step.memory_analysis()
-        held = (
-            memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-        )
-        return f"{(held + memory.temp_size_in_bytes) / 1e6:.0f}"
 
 
 def torch_embeddings(model: Any, ids: torch.Tensor, is_token: torch.Tensor) -> torch.Tensor:
@@ -70,7 +64,10 @@ def torch_trainer(model: Any, batch: Any) -> Callable[[], None]:
     return step
 
 
-def measure(sentences: int, length: int, rounds: int) -> list[str]:
+def contestants(sentences: int, length: int, torch_compile: bool) -> timing.Contestants:
+    """PyTorch runs with each of its two forms of attention."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     weights, config, tokenizer = minilm.load()
     batch = minilm.tokenize(tokenizer, simcse.python_reference()[:sentences], length)
     models = {
@@ -87,24 +84,7 @@ def measure(sentences: int, length: int, rounds: int) -> list[str]:
 
     ours, theirs = (JaxTrainer(ops, weights, config, batch) for ops in (jprim, plain))
     timing.check_agreement("loss", 1 + ours(), 1 + theirs(), 1e-5)
-    trainers = {name: torch_trainer(model, batch) for name, model in models.items()}
-    seconds = timing.race({"jprim": ours, "jax": theirs, **trainers}, rounds)
-    times = [seconds["jprim"], seconds["jax"], min(seconds[name] for name in trainers)]
-    return [
-        f"{2 * sentences}x{length}",
-        *map(timing.milliseconds, times),
-        *(timing.ratio(peer, times[0]) for peer in times[1:]),
-        ours.peak_megabytes(),
-        theirs.peak_megabytes(),
-    ]
-
-
-def run(rounds: int) -> None:
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    columns = ["tokens", "jprim", "plain JAX", "PyTorch", "over JAX", "over PyTorch"]
-    timing.print_table(
-        "MiniLM training step, ms",
-        [*columns, "jprim, peak MB", "plain JAX, peak MB"],
-        (measure(*batch, rounds) for batch in BATCHES),
-    )
+    trainers = {f"torch, {name}": torch_trainer(model, batch) for name, model in models.items()}
+    if torch_compile:
+        trainers["compiled"] = torch_trainer(torch.compile(copy.deepcopy(models["sdpa"])), batch)
+    return {"jprim": ours, "jax": theirs, **trainers}
