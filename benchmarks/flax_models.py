@@ -4,6 +4,7 @@ Every model maps a batch to logits, and is in training mode.
 """
 
 import importlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -26,6 +27,8 @@ STAGES = (
     (6, 320, 1, 1),
 )
 STEM, HEAD, CLASSES = 32, 1280, 10
+# The input and output channels of each block of ResNet-18. One that widens also halves the image.
+RESIDUAL_BLOCKS = tuple(itertools.pairwise((64, 64, 64, 128, 128, 256, 256, 512, 512)))
 
 
 def blocks_of(stages: Stages) -> Iterator[tuple[int, int, int, int]]:
@@ -76,6 +79,17 @@ class LinenMobileNetV2(nn.Module):
         return nn.Dense(CLASSES)(nn.Dropout(0.2, deterministic=False)(x))
 
 
+class LinenResNet18(nn.Module):
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        x = nn.max_pool(nn.relu(LinenConvNorm(64, 7, 2)(x)), (3, 3), (2, 2), "SAME")
+        for inputs, outputs in RESIDUAL_BLOCKS:
+            y = nn.relu(LinenConvNorm(outputs, 3, outputs // inputs)(x))
+            y = LinenConvNorm(outputs, 3)(y)
+            x = nn.relu(y + (x if outputs == inputs else LinenConvNorm(outputs, 1, 2)(x)))
+        return nn.Dense(CLASSES)(x.mean((1, 2)))
+
+
 class LinenTransformer(nn.Module):
     """A causal language model with its norms before each branch."""
 
@@ -124,12 +138,16 @@ class Workload(NamedTuple):
     labels: np.ndarray
 
 
-def mobilenet_v2(batch: int = 8, side: int = 96, stages: Stages = STAGES) -> Workload:
+def mobilenet_v2(batch: int = 8, side: int = 128, stages: Stages = STAGES) -> Workload:
     return Workload(
         LinenMobileNetV2(stages),
         _nnx_builder("NnxMobileNetV2", stages),
         *_labelled(batch, side, side, 3),
     )
+
+
+def resnet18(batch: int = 8, side: int = 128) -> Workload:
+    return Workload(LinenResNet18(), _nnx_builder("NnxResNet18"), *_labelled(batch, side, side, 3))
 
 
 def transformer(batch: int = 8, **sizes: Any) -> Workload:
@@ -161,32 +179,39 @@ def cross_entropy(logits: Array, labels: Array) -> Array:
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
 
-def linen_loss(model: nn.Module, inputs: Array) -> tuple[Callable[..., Any], Any, Any]:
-    """A pure `loss(params, state, inputs, labels) -> (loss, state)`, and its first arguments."""
+def loss_of(
+    apply: Callable[..., Any], criterion: Callable[..., Array] = cross_entropy
+) -> Callable[..., Any]:
+    """A pure `loss(params, state, inputs, labels) -> (loss, state)` around linen's `apply`."""
 
     def loss(params: Any, state: Any, inputs: Array, labels: Array) -> tuple[Array, Any]:
         statistics, key = state
         key, dropout_key = jax.random.split(key)
-        logits, statistics = model.apply(
+        logits, statistics = apply(
             {"params": params, **statistics},
             inputs,
             rngs={"dropout": dropout_key},
             mutable=["batch_stats"],
         )
-        return cross_entropy(logits, labels), (statistics, key)
+        return criterion(logits, labels), (statistics, key)
 
+    return loss
+
+
+def linen_loss(model: nn.Module, inputs: Array) -> tuple[Callable[..., Any], Any, Any]:
+    """A model's loss, and its first arguments."""
     variables = jax.jit(model.init)(jax.random.key(0), inputs)
-    return loss, variables.pop("params"), (variables, jax.random.key(1))
+    return loss_of(model.apply), variables.pop("params"), (variables, jax.random.key(1))
 
 
 def nnx_loss(model: Any) -> tuple[Callable[..., Any], Any, Any]:
     return _nnx_models().nnx_loss(model)
 
 
-def _nnx_builder(name: str, size: Any) -> Callable[[], Any]:
+def _nnx_builder(name: str, *sizes: Any) -> Callable[[], Any]:
     def build() -> Any:
         models = _nnx_models()
-        return getattr(models, name)(size, rngs=models.nnx.Rngs(0))
+        return getattr(models, name)(*sizes, rngs=models.nnx.Rngs(0))
 
     return build
 

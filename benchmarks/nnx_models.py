@@ -10,6 +10,7 @@ from jax import Array
 from benchmarks.flax_models import (
     CLASSES,
     HEAD,
+    RESIDUAL_BLOCKS,
     STAGES,
     STEM,
     Stages,
@@ -63,6 +64,28 @@ class NnxMobileNetV2(nnx.Module):
     def __call__(self, x: Array) -> Array:
         x = self.blocks(nnx.relu6(self.stem(x)))
         return self.classifier(self.dropout(nnx.relu6(self.head(x)).mean((1, 2))))
+
+
+class NnxResidualBlock(nnx.Module):
+    def __init__(self, inputs: int, outputs: int, rngs: nnx.Rngs) -> None:
+        self.first = NnxConvNorm(inputs, outputs, 3, outputs // inputs, rngs=rngs)
+        self.second = NnxConvNorm(outputs, outputs, 3, rngs=rngs)
+        self.shortcut = None if outputs == inputs else NnxConvNorm(inputs, outputs, 1, 2, rngs=rngs)
+
+    def __call__(self, x: Array) -> Array:
+        y = self.second(nnx.relu(self.first(x)))
+        return nnx.relu(y + (x if self.shortcut is None else self.shortcut(x)))
+
+
+class NnxResNet18(nnx.Module):
+    def __init__(self, *, rngs: nnx.Rngs) -> None:
+        self.stem = NnxConvNorm(3, 64, 7, 2, rngs=rngs)
+        self.blocks = nnx.Sequential(*(NnxResidualBlock(*b, rngs) for b in RESIDUAL_BLOCKS))
+        self.classifier = nnx.Linear(512, CLASSES, rngs=rngs)
+
+    def __call__(self, x: Array) -> Array:
+        x = nnx.max_pool(nnx.relu(self.stem(x)), (3, 3), (2, 2), "SAME")
+        return self.classifier(self.blocks(x).mean((1, 2)))
 
 
 class NnxTransformerBlock(nnx.Module):

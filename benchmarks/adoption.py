@@ -1,0 +1,169 @@
+"""Training steps of unedited Flax models: plain, through each of jprim's doors, and by hand."""
+
+import argparse
+import gc
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import flax
+import flax.linen as nn
+import jax
+import numpy as np
+import optax
+from flax import nnx
+
+import jprim
+from benchmarks import flax_models, jprim_models, timing
+
+MODELS = {
+    "mobilenet": ("MobileNetV2, 8x128x128", flax_models.mobilenet_v2, jprim_models.mobilenet_v2),
+    "resnet": ("ResNet-18, 8x128x128", flax_models.resnet18, jprim_models.resnet18),
+    "transformer": ("transformer, 8x128", flax_models.transformer, jprim_models.transformer),
+    "cnn": ("small CNN, 32x28x28", flax_models.cnn, jprim_models.cnn),
+    "mlp": ("MLP, 128x784", flax_models.mlp, jprim_models.mlp),
+}
+# The plain Flax that each contestant is compared with.
+BASELINES = {
+    "linen": "linen",
+    "linen.interceptor": "linen",
+    "recompose": "linen",
+    "by hand": "linen",
+    "NNX": "NNX",
+    "nnx.convert": "NNX",
+}
+OPTIMIZER = optax.adamw(1e-4)
+# A compilation is short and noisy for a small model, so it is repeated for about this long.
+COMPILING = 1.0
+# The least time for which a model's steps are raced.
+RACING = 8.0
+
+
+class Step:
+    """A compiled training step, and the state that it carries forward."""
+
+    def __init__(
+        self, loss: Any, params: Any, state: Any, batch: Any, door: Any = lambda step: step
+    ) -> None:
+        def step(carried: Any, batch: Any) -> Any:
+            params, state, moments = carried
+            (value, state), grads = jax.value_and_grad(loss, has_aux=True)(params, state, *batch)
+            updates, moments = OPTIMIZER.update(grads, moments, params)
+            return (optax.apply_updates(params, updates), state, moments), value
+
+        # A copy, because the step donates it.
+        carried = params, state, OPTIMIZER.init(params)
+        self.carried = jax.device_put(carried, may_alias=False)
+        self.batch = jax.device_put(batch)
+        seconds: list[float] = []
+        while sum(seconds) < COMPILING:
+            jax.clear_caches()
+            gc.collect()
+            start = time.perf_counter()
+            jitted = jax.jit(door(step), donate_argnums=0)
+            self.compiled = jitted.lower(self.carried, self.batch).compile()
+            seconds.append(time.perf_counter() - start)
+        self.compile_time = min(seconds)
+
+    def __call__(self) -> Any:
+        self.carried, loss = jax.block_until_ready(self.compiled(self.carried, self.batch))
+        return loss
+
+    def first_results(self) -> tuple[Any, np.ndarray]:
+        """The loss, and the gradient as Adam's first moment holds it after one step."""
+        loss, moment = self(), optax.tree.get(self.carried[2], "mu")
+        return loss, np.concatenate([np.ravel(x) for x in jax.tree.leaves(moment)])
+
+
+def _filled(shapes: Any) -> Any:
+    """Initial variables from NumPy. Flax's initializers take longer to compile than the step."""
+    rng = np.random.default_rng(0)
+
+    def initial(path: Any, x: Any) -> Any:
+        name = jax.tree_util.keystr(path)
+        if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+            return jax.random.key(rng.integers(2**31))
+        if "kernel" in name or "embedding" in name:
+            return rng.normal(0, 0.02, x.shape).astype(x.dtype)
+        return np.full(x.shape, "scale" in name or "var" in name, x.dtype)
+
+    return jax.device_put(jax.tree.map_with_path(initial, shapes))
+
+
+def _steps(workload: flax_models.Workload, network: Callable[..., Any]) -> dict[str, Step]:
+    batch = workload.inputs, workload.labels
+    loss = flax_models.loss_of(workload.linen.apply)
+    variables = _filled(
+        jax.eval_shape(lambda: flax_models.linen_loss(workload.linen, workload.inputs)[1:])
+    )
+    intercepted = nn.intercept_methods(jprim.linen.interceptor)(loss)
+    by_hand = flax_models.loss_of(jprim_models.as_apply(network), jprim.cross_entropy)
+    model = _filled(nnx.eval_shape(workload.build_nnx))
+    return {
+        "linen": Step(loss, *variables, batch),
+        "linen.interceptor": Step(intercepted, *variables, batch),
+        "recompose": Step(loss, *variables, batch, jprim.recompose),
+        "by hand": Step(by_hand, *variables, batch),
+        "NNX": Step(*flax_models.nnx_loss(model), batch),
+        "nnx.convert": Step(*flax_models.nnx_loss(jprim.nnx.convert(model)), batch),
+    }
+
+
+def _check(title: str, steps: dict[str, Step]) -> None:
+    results = {name: step.first_results() for name, step in steps.items()}
+    for name, baseline in BASELINES.items():
+        (loss, gradient), (wanted_loss, wanted) = results[name], results[baseline]
+        timing.check_agreement(f"{title}, {name}", loss, wanted_loss)
+        # Rounding moves some inputs of a ReLU across 0, so single elements may be far apart.
+        error = np.linalg.norm(gradient - wanted) / np.linalg.norm(wanted)
+        np.testing.assert_array_less(error, 0.02, err_msg=f"{title}, {name}: the gradient")
+
+
+def _rows(models: Sequence[str], rounds: int) -> Iterator[list[str]]:
+    for title, workload, network in map(MODELS.__getitem__, models):
+        steps = _steps(workload(), network)
+        _check(title, steps)
+        # Short steps are noisy, and can afford more turns.
+        seconds = timing.race(steps, 1)
+        one_round = sum(max(x, timing.TURN) + timing.PAUSE for x in seconds.values())
+        seconds = timing.race(steps, max(rounds, int(RACING / one_round)))
+        for name, baseline in BASELINES.items():
+            compile_time = steps[name].compile_time
+            yield [
+                title,
+                name,
+                timing.milliseconds(seconds[name]),
+                timing.ratio(seconds[baseline], seconds[name]),
+                timing.ratio(seconds[name], seconds["by hand"]),
+                f"{compile_time:.2f}",
+                timing.ratio(compile_time, steps[baseline].compile_time),
+            ]
+
+
+def run(rounds: int, models: Sequence[str] = tuple(MODELS)) -> None:
+    timing.keep_freed_memory()
+    timing.print_table(
+        "Flax training steps with AdamW (compiling includes tracing)",
+        [
+            *("model", "computed by", "step, ms", "speed-up over Flax", "time over by hand"),
+            *("compiling, s", "compiling over Flax"),
+        ],
+        _rows(models, rounds),
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.adoption", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--rounds", type=int, default=5, help="least turns for each (default: 5)")
+    args = parser.parse_args()
+    print(
+        f"JAX {jax.__version__} on {jax.default_backend()}, Flax {flax.__version__}, "
+        f"{os.cpu_count()} cores, CPU kernels: {jprim.load_kernels()}"
+    )
+    run(args.rounds, args.only)
+
+
+if __name__ == "__main__":
+    main()
