@@ -347,12 +347,29 @@ def is_plain_jit(equation: Equation) -> bool:
     )
 
 
+def is_jaxs_own_jit(equation: Equation) -> bool:
+    """Whether a jit equation is one of JAX's functions, such as `jnp.where`."""
+    return _is_in_jax(opened(equation.params["jaxpr"]).debug_info)
+
+
+def _is_in_jax(debug_info: Any) -> bool:
+    return bool((debug_info.func_filename or "").startswith(os.path.dirname(jax.__file__) + os.sep))
+
+
+def fixed_operands(equation: Equation) -> int:
+    """How many of an equation's first operands its body gets as they are, on every run."""
+    if equation.primitive.name != "scan":
+        return len(equation.invars) if equation.primitive.name in WRAPPERS else 0
+    params = equation.params
+    return len(params["ft_in"].unpack()[0]) if "ft_in" in params else params["num_consts"]
+
+
 def is_softmax_call(equation: Equation) -> bool:
     """Whether an equation is `jax.nn.softmax` with its own derivative rule, as in JAX 0.12."""
     if equation.primitive.name != "custom_jvp_call":
         return False
-    rule = equation.params["jvp_jaxpr_fun"].debug_info.func_src_info
-    return bool(rule.startswith(f"_softmax_jvp at {os.path.dirname(jax.__file__)}{os.sep}"))
+    rule = equation.params["jvp_jaxpr_fun"].debug_info
+    return rule.func_name == "_softmax_jvp" and _is_in_jax(rule)
 
 
 def is_positional_sum(equation: Equation) -> bool:

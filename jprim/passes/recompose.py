@@ -2,8 +2,10 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ParamSpec, TypeVar
+
+import jax
 
 from jprim import _compat, checks
 from jprim._compat import Jaxpr
@@ -36,7 +38,6 @@ def recompose(fn: Callable[P, R], *, only: Ops | None = None, keep: Ops = ()) ->
         only: The ops to raise, by name or by op; by default all.
         keep: Ops whose patterns stay plain JAX. This wins over `only`.
 
-    >>> import jax
     >>> jaxpr = jax.make_jaxpr(recompose(jax.nn.gelu))(jax.numpy.ones(2))
     >>> [eqn.primitive.name for eqn in jaxpr.eqns]
     ['jprim.gelu']
@@ -48,7 +49,7 @@ def recompose(fn: Callable[P, R], *, only: Ops | None = None, keep: Ops = ()) ->
 
     @functools.wraps(fn, updated=())
     def recomposed(*args: P.args, **kwargs: P.kwargs) -> R:
-        return state.call_with_state("recompose", recomposition.evaluate, fn, args, kwargs)
+        return state.call_with_state(recomposition.evaluate, fn, args, kwargs)
 
     return recomposed
 
@@ -57,26 +58,25 @@ class _Recomposition:
     def __init__(self, selection: Selection) -> None:
         self.selection = selection
         # A jit finds its compiled code only if it is given the same body again.
-        self._bodies: weakref.WeakKeyDictionary[Jaxpr, dict[Settings, Jaxpr | None]]
+        self._bodies: weakref.WeakKeyDictionary[Jaxpr, dict[Hashable, Jaxpr | None]]
         self._bodies = weakref.WeakKeyDictionary()
 
     def evaluate(self, jaxpr: Jaxpr, *inputs: Any) -> list[Any]:
-        return self._run(self._raised(jaxpr)[0], *inputs)
+        # A pattern may span several jit calls, but nothing else may be there to compile them.
+        is_traced = any(isinstance(x, jax.core.Tracer) for x in inputs)
+        graph = Graph(jaxpr, keeps_jits=not is_traced or len(_compat.opened(jaxpr).eqns) == 1)
+        raise_patterns(graph, self.selection)
+        return self._run(graph, *inputs)
 
-    def _raised(self, jaxpr: Jaxpr) -> tuple[Graph, bool]:
-        """The graph with ops in it, and whether it differs or has bodies that may."""
-        # A pattern may span several jit calls. A lone one is kept, so that it is still compiled.
-        graph = Graph(jaxpr, inline=len(_compat.opened(jaxpr).eqns) > 1)
-        is_changed = raise_patterns(graph, self.selection)
-        return graph, is_changed or any(node.kind in _ENTERED for node in graph.nodes)
-
-    def _body(self, jaxpr: Jaxpr) -> Jaxpr:
-        versions, settings = self._bodies.setdefault(jaxpr, {}), Settings.current()
-        if settings not in versions:
-            graph, may_differ = self._raised(jaxpr)
+    def _body(self, constants: Sequence[Any], jaxpr: Jaxpr) -> Jaxpr:
+        versions, key = self._bodies.setdefault(jaxpr, {}), (Settings.current(), repr(constants))
+        if key not in versions:
+            graph = Graph(jaxpr, constants)
+            is_raised = raise_patterns(graph, self.selection)
+            may_differ = is_raised or any(node.kind in _ENTERED for node in graph.nodes)
             run = functools.partial(self._run, graph)
-            versions[settings] = walk.retraced(jaxpr, run) if may_differ else None
-        return versions[settings] or jaxpr
+            versions[key] = walk.retraced(jaxpr, run) if may_differ else None
+        return versions[key] or jaxpr
 
     def _run(self, graph: Graph, *inputs: Any) -> list[Any]:
         arrays: dict[Value, Any] = dict(zip(graph.inputs, inputs, strict=True))
@@ -107,5 +107,9 @@ class _Recomposition:
         if node.run:
             return node.run(*operands)
         if node.kind in _ENTERED:
-            return walk.with_new_bodies(node.equation, operands, self._body, self.evaluate)
+            # Differentiation moves the constants of a scan's body out among its operands.
+            # A jit is not told them, or it would be compiled anew for each Python number.
+            fixed = [] if node.kind == "jit" else node.inputs[: _compat.fixed_operands(node.equation)]
+            body = functools.partial(self._body, [value.constant for value in fixed])
+            return walk.with_new_bodies(node.equation, operands, body, self.evaluate)
         return _compat.rebind(node.equation, operands, node.params)

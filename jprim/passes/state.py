@@ -1,4 +1,4 @@
-"""Running a pass on a function, and carrying out the updates that it makes to Flax NNX objects."""
+"""Running `recompose` on a function, and carrying out its updates to Flax NNX objects."""
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -9,36 +9,32 @@ import jax
 from jprim.core import pick, spread
 from jprim.passes import walk
 
-_LOST = "{}: fn {}, and the change would be lost: {}."
+_LOST = "recompose: fn {}, and the change would be lost: {}."
+_CHANGES_ARGUMENTS = _LOST.format("changes its arguments in place", "return the new state instead")
 
 
 def call_with_state(
-    name: str,
     evaluate: Callable[..., Sequence[Any]],
     fn: Callable[..., Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
 ) -> Any:
-    """Traces `fn`, and computes its result with `evaluate(jaxpr, *inputs)`, the pass `name`."""
+    """Traces `fn`, and computes its result with `evaluate(jaxpr, *inputs)`."""
 
     def run(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         program = walk.trace(fn, args, kwargs)
         if program.changes_arguments:
-            raise ValueError(_changes_arguments(name))
+            raise ValueError(_CHANGES_ARGUMENTS)
         return program.rebuild_result(evaluate(program.jaxpr, *program.inputs))
 
     # A program that has such objects has imported Flax itself.
     if "flax.nnx" in sys.modules:
-        return _call_with_objects(name, run, fn, args, kwargs)
+        return _call_with_objects(run, fn, args, kwargs)
     return run(fn, *args, **kwargs)
 
 
-def _changes_arguments(name: str) -> str:
-    return _LOST.format(name, "changes its arguments in place", "return the new state instead")
-
-
 def _call_with_objects(
-    name: str, run: Callable[..., Any], fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    run: Callable[..., Any], fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
     nnx, errors = sys.modules["flax.nnx"], sys.modules["flax.errors"]
 
@@ -64,13 +60,13 @@ def _call_with_objects(
             result = fn(*call[0], **call[1])
         except errors.TraceContextError as error:
             problem = "updates a Flax NNX object that it closes over"
-            raise ValueError(_LOST.format(name, problem, "pass it as an argument")) from error
+            raise ValueError(_LOST.format(problem, "pass it as an argument")) from error
         if not walk.are_same(before, jax.tree.leaves(call, is_leaf=is_object)):
-            raise ValueError(_changes_arguments(name))
+            raise ValueError(_CHANGES_ARGUMENTS)
         new_graphdef, new_state = nnx.split(copies)
         if new_graphdef != graphdef:
             fix = "use nnx.split and nnx.merge, and return the new state"
-            raise ValueError(_LOST.format(name, "sets an attribute of a Flax NNX object", fix))
+            raise ValueError(_LOST.format("sets an attribute of a Flax NNX object", fix))
         old = dict(nnx.to_flat_state(state))
         updates = [
             (path, variable)

@@ -39,7 +39,15 @@ def with_gradient(fn):
 
 def assert_same(actual, desired, tolerance=2e-5):
     """The same types, and the same values to within a share of the largest."""
-    assert jax.tree.map(jax.typeof, actual) == jax.tree.map(jax.typeof, desired)
+    assert types_in(actual) == types_in(desired)
+    assert_close(actual, desired, tolerance)
+
+
+def types_in(tree):
+    return [(path, jax.typeof(leaf)) for path, leaf in jax.tree.leaves_with_path(tree)]
+
+
+def assert_close(actual, desired, tolerance):
     for a, d in zip(jax.tree.leaves(actual), jax.tree.leaves(desired), strict=True):
         a, d = np.asarray(a, np.float64), np.asarray(d, np.float64)
         scale = np.max(np.abs(d), initial=1, where=np.isfinite(d))

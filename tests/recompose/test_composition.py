@@ -26,6 +26,7 @@ from tests.recompose.programs import (
 from tests.test_passes import CONTAINERS
 
 X = np.random.default_rng(0).normal(size=(4, 8)).astype(np.float32)
+KEY = jax.random.key(0)
 OPS = ["layer_norm", "gelu", "softmax"]
 
 
@@ -50,7 +51,7 @@ def test_a_pattern_may_span_jit_calls():
     assert check(lambda x: jax.jit(jnp.multiply)(x, jax.jit(jax.nn.sigmoid)(x)), X) == ["silu"]
 
 
-@pytest.mark.parametrize("container", ["jit", "remat", "vmap", "shard_map"])
+@pytest.mark.parametrize("container", ["jit", "vmap", "shard_map"])
 def test_a_gradient_inside_is_raised(container):
     gradient = with_gradient(model)
     if container == "shard_map":
@@ -58,6 +59,29 @@ def test_a_gradient_inside_is_raised(container):
     else:
         fn = with_gradient(CONTAINERS[container](model))
     assert set(check(fn, X)) == set(with_gradient_ops(OPS))
+
+
+@pytest.mark.parametrize("is_scanned", [False, True])
+def test_a_gradient_of_remat_inside_is_raised(is_scanned):
+    # Scan takes the constants of RMSNorm and dropout out of its body. The backward pass of remat
+    # computes only what it reads, which thanks to the sine is every layer.
+    def block(x):
+        x = nn.RMSNorm(use_scale=False).apply({}, x)
+        return jnp.sin(nn.Dropout(0.25, deterministic=False).apply({}, x, rng=KEY))
+
+    fn = CONTAINERS["scan"](jax.checkpoint(block)) if is_scanned else jax.checkpoint(block)
+    layers = ["rms_norm", "dropout"]
+    assert sorted(check(with_gradient(fn), X)) == sorted(layers + with_gradient_ops(layers))
+
+
+def test_a_carry_is_not_taken_for_the_constant_that_it_starts_as():
+    def fn(x):
+        def step(epsilon, _):
+            return epsilon + 1, x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + epsilon)
+
+        return lax.scan(step, 1e-3, length=2)
+
+    assert check(fn, X) == []
 
 
 @pytest.mark.parametrize(
@@ -101,10 +125,22 @@ def test_it_works_under_vmap_and_without_jit():
 
 
 def test_a_jitted_function_is_compiled_once():
-    recomposed = jprim.recompose(jax.jit(model))
-    bodies = [jax.make_jaxpr(lambda x: recomposed(x))(X).eqns[0].params["jaxpr"] for _ in range(2)]
-    assert bodies[0] is bodies[1]
-    assert primitives_in(bodies[0]) == [f"jprim.{op}" for op in OPS]
+    jitted = jax.jit(lambda x, rate: model(x) * rate)
+    alone, among_others = map(jprim.recompose, (jitted, lambda x, rate: -jitted(x, rate)))
+    for trace in (
+        lambda rate: jax.make_jaxpr(lambda x: alone(x, rate))(X),
+        lambda rate: jax.make_jaxpr(lambda: among_others(X, rate))(),
+    ):
+        first, second = (trace(rate).eqns[0].params["jaxpr"] for rate in (0.1, 0.2))
+        assert first is second
+        assert primitives_in(first)[:3] == [f"jprim.{op}" for op in OPS]
+
+
+def test_equal_averages_each_get_a_backward_pass():
+    def fn(x):
+        return sum(jnp.sin(nn.avg_pool(x[..., None] * k, (2,), (2,))) for k in (1, 2))
+
+    assert sorted(check(with_gradient(fn), X)) == with_gradient_ops(["avg_pool1d"] * 2)
 
 
 def test_shardings_are_kept():

@@ -7,7 +7,7 @@ import pytest
 import jprim
 from tests.harness import ops_in
 from tests.recompose.layers import LAYERS
-from tests.recompose.programs import check, filled, with_gradient, with_gradient_ops
+from tests.recompose.programs import assert_close, check, evaluated, filled, types_in, with_gradient, with_gradient_ops
 
 QUICK = {
     "jax grouped, masked attention",
@@ -21,14 +21,6 @@ QUICK = {
 }
 # Flax divides the rounded sums by float32 counts, and an op would skip that rounding.
 FLOAT32_ONLY = {"linen avg_pool without padding"}
-CASES = [
-    pytest.param(
-        name, dtype, marks=() if name in QUICK and dtype == "float32" else pytest.mark.thorough
-    )
-    for name in LAYERS
-    for dtype in ("float32", "bfloat16")
-    if dtype == "float32" or name not in FLOAT32_ONLY
-]
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -37,18 +29,30 @@ def test_a_layer_is_raised(name):
     assert ops_in(jprim.recompose(fn), *shapes) == LAYERS[name].ops
 
 
-@pytest.mark.parametrize("name, dtype", CASES)
-def test_a_layer_is_raised_with_its_backward_pass(name, dtype):
-    fn, shapes = LAYERS[name].build(jnp.dtype(dtype))
-    # Plain JAX rounds to bfloat16's 8 bits at every step, and an op only once.
-    tolerance = 2e-5 if dtype == "float32" else 2**-4
-    ops = check(with_gradient(fn), *filled(shapes), tolerance=tolerance)
-    wanted = with_gradient_ops(LAYERS[name].ops)
-    # This backward pass reads nothing from the forward one, so there is nothing to find it by.
-    assert sorted(ops) == [op for op in wanted if not (op.startswith("avg") and "grad" in op)]
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=() if x in QUICK else pytest.mark.thorough) for x in LAYERS]
+)
+def test_a_layer_is_raised_with_its_backward_pass(name):
+    fn, shapes = LAYERS[name].build(jnp.float32)
+    assert sorted(check(with_gradient(fn), *filled(shapes))) == with_gradient_ops(LAYERS[name].ops)
 
 
-@pytest.mark.parametrize("name", ["linen LayerNorm", "linen BatchNorm", "equinox RMSNorm"])
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", [name for name in LAYERS if name not in FLOAT32_ONLY])
+def test_a_layer_is_raised_in_bfloat16(name):
+    (fn, shapes), (wide, wide_shapes) = map(LAYERS[name].build, (jnp.bfloat16, jnp.float32))
+    args, recomposed = filled(shapes), jprim.recompose(with_gradient(fn))
+    assert sorted(ops_in(recomposed, *args)) == with_gradient_ops(LAYERS[name].ops)
+
+    # Plain JAX rounds at every step, which buries a small gradient. So float32 gives the values.
+    pairs = zip(*map(jax.tree.leaves, (args, wide_shapes)), strict=True)
+    widened = jax.tree.structure(wide_shapes).unflatten(x.astype(like.dtype) for x, like in pairs)
+    ours, wanted = evaluated(lambda a, b: (recomposed(*a), with_gradient(wide)(*b)), args, widened)
+    assert types_in(ours) == types_in(jax.eval_shape(with_gradient(fn), *args))
+    assert_close(ours, wanted, 2**-4)
+
+
+@pytest.mark.parametrize("name", ["linen LayerNorm", "linen BatchNorm", "linen RMSNorm"])
 def test_a_half_precision_layer_stays_in_half_precision(name):
     fn, shapes = LAYERS[name].build(jnp.bfloat16)
     (equation,) = (

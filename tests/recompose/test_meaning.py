@@ -112,6 +112,7 @@ NEAR_MISSES = {
     "look-up with another fill": lambda x: jnp.take(x, np.array([1, 9]), 0, fill_value=0),
     "look-up of columns": lambda x: x[:, np.array([1, 2])],
     "batch of products": lambda x: x.reshape(2, 6, 3) @ x.reshape(2, 3, 6),
+    "inner product": lambda x: jnp.vdot(x, x),
     "product of integers": lambda x: x.astype(int) @ x.astype(int),
     "product that widens": lambda x: jnp.dot(
         *[x.astype(jnp.bfloat16)] * 2, preferred_element_type=jnp.float32
@@ -170,7 +171,7 @@ def test_ids_wrap_and_overflow_as_they_did(look_up):
     "draw",
     [
         lambda: jax.random.bernoulli(KEY, 0.8, X.shape).T,
-        lambda: jax.random.bernoulli(KEY, 0.8, (4, 9)).reshape(X.shape),
+        lambda: jax.random.bernoulli(KEY, 0.8, (3, 12)).reshape(X.shape),
         lambda: jax.random.bernoulli(KEY, 0.8, (6, 1)),
         lambda: jnp.repeat(jax.random.bernoulli(KEY, 0.8, (6, 3)), 2, 1),
         lambda: jax.vmap(lambda k: jax.random.bernoulli(k, 0.8, (6,)), 0, 1)(
@@ -200,6 +201,24 @@ def test_a_bias_may_sink_below_the_masked_keys(attend):
     ]
     ops = check(lambda x: attend(x, x, x, bias, TRIANGLE[None, None]), HEADS)
     assert ops == ["dot_product_attention"]
+
+
+@pytest.mark.parametrize(
+    "masked",
+    [
+        lambda logits, mask: jnp.where(mask, logits, -jnp.inf),
+        lambda logits, mask: jnp.where(mask & jnp.tri(6, dtype=bool), logits, -jnp.inf),
+        lambda logits, mask: logits + jnp.where(mask, 0, -jnp.inf),
+        lambda logits, mask: jnp.where(TRIANGLE.T, logits + jnp.where(mask, 0, -jnp.inf), -3e38),
+    ],
+    ids=["fill", "causal fill", "bias", "bias and finite fill"],
+)
+def test_a_query_with_only_infinite_logits_stays_nan(masked):
+    def fn(x):
+        return jax.nn.softmax(masked(x @ x.T, np.tri(6, k=-2, dtype=bool))) @ x
+
+    assert np.isnan(evaluated(fn, X)[0]).all()
+    assert check(fn, X) == ["dot_product_attention"]
 
 
 def test_batch_statistics_keep_their_gradient():

@@ -77,7 +77,7 @@ class Writer:
             y = self.standardized(grouped, self.pick((1, 3), (1, 2))).reshape(SHAPE)
         else:
             y = self.standardized(x, axes)
-        scaled = self.pick(axes, (2,))
+        scaled = self.pick(axes, (2,), tuple({0, 1, 2} - set(axes)))
         return self.inner(y * self.parameter(scaled)) + self.parameter(scaled)
 
     def standardized(self, x, axes):
@@ -125,6 +125,8 @@ class Writer:
             wrap = self.pick(lambda fn: fn, lambda fn: fn, self.jitted)
             # Bounded values keep a wrong axis from overflowing.
             x = jnp.sin(wrap(layer)(x) + self.pick(0, x))
+            # If XLA computes x twice, it may miss its own maximum, whose gradient is then NaN.
+            x = lax.optimization_barrier(x)
         return x + sum(jnp.mean(value) for value in self.leaked)
 
     def jitted(self, layer):

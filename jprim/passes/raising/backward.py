@@ -35,37 +35,51 @@ class Backward(NamedTuple):
 
 def terms_of(value: Value) -> list[Value]:
     """The terms of a sum, through the partial sums that nothing else reads."""
-    if value.node is None or value.node.kind != SUM:
-        return [value]
-    return [
-        term
-        for addend in value.node.inputs
-        for term in (terms_of(addend) if len(addend.live_users) == 1 else [addend])
-    ]
+    terms, pending = [], [value]
+    while pending:
+        term = pending.pop()
+        if term.node and term.kind == SUM and (term is value or len(term.live_users) == 1):
+            pending += term.node.inputs[::-1]
+        else:
+            terms.append(term)
+    return terms
 
 
 def total_of(node: Node) -> Value:
     """The whole sum that an addition is part of."""
-    users = node.outputs[0].live_users
-    return total_of(users[0]) if len(users) == 1 and users[0].kind == SUM else node.outputs[0]
+    while len(users := node.outputs[0].live_users) == 1 and users[0].kind == SUM:
+        node = users[0]
+    return node.outputs[0]
 
 
 class Finder:
     """Finds backward passes, and differentiates the equations of a repeated layer only once."""
 
-    def __init__(self) -> None:
+    def __init__(self, program: Graph) -> None:
+        self._program = program
         self._differentiated: dict[Hashable, Graph] = {}
 
-    def candidates(self, site: Site) -> list[Backward]:
+    def candidates(self, site: Site) -> Iterator[Backward]:
         """The passes through `site`, with the most gradients first."""
-        if not _is_read_later(site):
-            return []
+        # The backward pass of an average reads nothing from the forward one.
+        is_average = "reduce_window_sum" in site.inner
+        if not (is_average or _is_read_later(site)):
+            return
         key = _structure(site)
         if key not in self._differentiated:
             self._differentiated[key] = _differentiated(site)
         search = _Search(site, self._differentiated[key])
-        passes = [search.starting_from(cotangent) for cotangent in search.cotangents()]
-        return sorted(passes, key=lambda found: -len(found.gradients))
+        guesses = search.operands_among(self._program) if is_average else search.beside_forward()
+        partial, tried = [], set()
+        for guess in guesses:
+            if guess and guess not in tried and _same_type(guess.aval, search.cotangent.aval):
+                tried.add(guess)
+                found = search.starting_from(guess)
+                if len(found.gradients) == len(search.gradients):
+                    yield found
+                else:
+                    partial.append(found)
+        yield from sorted(partial, key=lambda found: -len(found.gradients))
 
 
 def _is_read_later(site: Site) -> bool:
@@ -97,15 +111,19 @@ def _operation(node: Node) -> Hashable:
 def _differentiated(site: Site) -> Graph:
     """From the cotangent and the ports to the ports' gradients, and each node's output."""
     floats = [port for port in site.ports if port.dtype in FLOATS]
+    # Constants among the program's inputs have no array at hand, so they are inputs here too.
+    read = (value for node in site.nodes for value in node.inputs if value not in site.ports)
+    fixed = list(dict.fromkeys(x for x in read if x.node is None and x.given is None))
+    inputs = [*site.ports, *fixed]
 
     def forward(values: dict[Value, Any]) -> tuple[Any, list[Any]]:
         for node in site.nodes:
-            inputs = [values.get(value, value.given) for value in node.inputs]
-            (values[node.outputs[0]],) = _compat.rebind(node.equation, inputs, node.params)
+            operands = [values.get(value, value.given) for value in node.inputs]
+            (values[node.outputs[0]],) = _compat.rebind(node.equation, operands, node.params)
         return values[site.result.value], [values[node.outputs[0]] for node in site.nodes]
 
     def both(cotangent: Any, *arrays: Any) -> list[Any]:
-        ports = dict(zip(site.ports, arrays, strict=True))
+        ports = dict(zip(inputs, arrays, strict=True))
         _, pullback, outputs = jax.vjp(
             lambda *varied: forward(ports | dict(zip(floats, varied, strict=True))),
             *(ports[port] for port in floats),
@@ -115,7 +133,8 @@ def _differentiated(site: Site) -> Graph:
 
     cotangent = _compat.cotangent_aval(site.result.value.aval)
     with _compat.equation_context(site.result.node.equation):
-        return Graph(jax.make_jaxpr(both)(cotangent, *(port.aval for port in site.ports)))
+        jaxpr = jax.make_jaxpr(both)(cotangent, *(value.aval for value in inputs))
+    return Graph(jaxpr, [None] * (1 + len(site.ports)) + [value.constant for value in fixed])
 
 
 class _Search:
@@ -123,7 +142,7 @@ class _Search:
 
     def __init__(self, site: Site, expected: Graph) -> None:
         self.site = site
-        self.cotangent, *ports = expected.inputs
+        self.cotangent, *ports = expected.inputs[: 1 + len(site.ports)]
         floats = [port for port in site.ports if port.dtype in FLOATS]
         self.gradients = dict(zip(floats, expected.outputs, strict=False))
         forward = [*ports, *expected.outputs[len(floats) :]]
@@ -142,17 +161,22 @@ class _Search:
             elif node.outputs[0] not in self.known:
                 self._look_up(node, self.known)
 
-    def cotangents(self) -> list[Value]:
+    def beside_forward(self) -> Iterator[Value | None]:
         """What the program combines with the forward values, as the cotangent is expected to be."""
-        guesses: list[Value | None] = []
-        for node in self.linear:
+        anchors = [(n, x) for n in self.linear for v in n.inputs for x in self.known.get(v, ())]
+        # A shared weight also leads to the backward passes of its other uses, so it goes last.
+        for node, anchor in sorted(anchors, key=lambda pair: len(pair[1].users)):
             place = self._linear_place(node)
-            for value in node.inputs:
-                for user in (user for x in self.known.get(value, ()) for user in x.users):
-                    if user.is_live and user.kind == node.kind:
-                        guesses.append(self._traced_back(node.inputs[place], user.inputs[place]))
-        aval = self.cotangent.aval
-        return [x for x in dict.fromkeys(guesses) if x and _same_type(x.aval, aval)]
+            for user in anchor.live_users:
+                if _is_twin(user, node):
+                    yield self._traced_back(node.inputs[place], user.inputs[place])
+
+    def operands_among(self, program: Graph) -> Iterator[Value]:
+        """What goes into any equation of the kind that is expected to read the cotangent."""
+        first = self.linear[0]
+        for node in program.nodes:
+            if node.is_live and node.kind == first.kind:
+                yield node.inputs[self._linear_place(first)]
 
     def _linear_place(self, node: Node) -> int:
         return next(i for i, value in enumerate(node.inputs) if value in self.dependent)
@@ -190,15 +214,13 @@ class _Search:
             whole = (total for total, terms in sums if len(terms) == len(terms_of(total)))
             known[node.outputs[0]] = list(whole)
             return
-        anchor = next((x for x in node.inputs if x.constant is None), None)
-        users = (user for found in known.get(anchor, ()) for user in found.users) if anchor else ()
+        anchors = (known.get(x, []) for x in node.inputs if x.constant is None)
+        rarest = min(anchors, key=lambda found: sum(len(x.users) for x in found), default=[])
         twins = [
             user
-            for user in dict.fromkeys(users)
-            if user.kind == node.kind
-            and len(user.inputs) == len(node.inputs)
+            for user in dict.fromkeys(user for found in rarest for user in found.users)
+            if _is_twin(user, node)
             and all(_is(x, y, known) for x, y in zip(node.inputs, user.inputs, strict=True))
-            and _operation(user) == _operation(node)
         ]
         for place, output in enumerate(node.outputs):
             known[output] = [twin.outputs[place] for twin in twins]
@@ -215,6 +237,10 @@ class _Search:
                     taken.append(found)
             if len(taken) == len(terms):
                 yield Gradient(total, taken)
+
+
+def _is_twin(a: Node, b: Node) -> bool:
+    return a.kind == b.kind and len(a.inputs) == len(b.inputs) and _operation(a) == _operation(b)
 
 
 def _same_type(a: Any, b: Any) -> bool:

@@ -17,7 +17,7 @@ from jprim._compat import Aval, Equation, Jaxpr
 FLOATS = frozenset(map(np.dtype, (jnp.bfloat16, np.float16, np.float32, np.float64)))
 
 _LAYOUTS = frozenset({"broadcast_in_dim", "copy", "reshape", "squeeze", "transpose"})
-_KEEP_A_CONSTANT = _LAYOUTS | {"convert_element_type", "pvary", "stop_gradient"}
+_KEEP_A_CONSTANT = _LAYOUTS | {"convert_element_type", "pvary", "reshard", "stop_gradient"}
 _FOLDS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "div": np.divide,
@@ -108,12 +108,21 @@ class Node:
 
 
 class Graph:
-    """A jaxpr's equations in order, with those of its plain jit calls in line."""
+    """A jaxpr's equations in order, with those of its plain jit calls in line.
 
-    def __init__(self, jaxpr: Jaxpr, inline: bool = True) -> None:
+    Args:
+        constants: What is known of the first inputs: the `constant` of each, or None.
+        keeps_jits: Whether only the jit calls of JAX's own functions are put in line.
+    """
+
+    def __init__(
+        self, jaxpr: Jaxpr, constants: Sequence[Any] = (), keeps_jits: bool = False
+    ) -> None:
         self.nodes: list[Node] = []
-        self._inline = inline
+        self._keeps_jits = keeps_jits
         self.inputs = [Value(variable.aval) for variable in _compat.opened(jaxpr).invars]
+        for value, constant in zip(self.inputs, constants, strict=False):
+            value.constant = constant
         self.outputs = self._add_jaxpr(jaxpr, self.inputs, (), is_hidden=False)
         end = Node("return", None, self.outputs, len(self.nodes), is_live=True)
         for node in (*self.nodes, end):
@@ -139,13 +148,18 @@ class Graph:
 
         for equation in body.eqns:
             operands = [read(atom) for atom in equation.invars]
-            if self._inline and _compat.is_plain_jit(equation):
+            if self._inlines(equation):
                 inner = equation.params["jaxpr"]
                 outputs = self._add_jaxpr(inner, operands, (*callers, equation), is_hidden)
             else:
                 outputs = self._add_node(equation, operands, callers, is_hidden)
             values.update(zip(equation.outvars, outputs, strict=True))
         return [read(atom) for atom in body.outvars]
+
+    def _inlines(self, equation: Equation) -> bool:
+        return _compat.is_plain_jit(equation) and (
+            not self._keeps_jits or _compat.is_jaxs_own_jit(equation)
+        )
 
     def _add_node(
         self,

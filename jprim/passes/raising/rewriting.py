@@ -34,7 +34,7 @@ class _Raising(NamedTuple):
 
 def raise_patterns(graph: Graph, selection: Selection) -> bool:
     """Gives the values that ops can compute new nodes, and says whether there were any."""
-    plan = _Plan(selection)
+    plan = _Plan(graph, selection)
     # Larger sites go first, so that attention takes its softmax, and a dense layer its bias. Among
     # equals the earlier does, so that a product takes the products of its backward pass.
     queue: list[tuple[int, int, int, Pattern, Site, Iterator[Site]]] = []
@@ -77,13 +77,13 @@ def _may_end_a_site(node: Node) -> bool:
 class _Plan:
     """The sites that are raised. No two of them share a computation."""
 
-    def __init__(self, selection: Selection) -> None:
+    def __init__(self, graph: Graph, selection: Selection) -> None:
         self.selection = selection
         self.raisings: list[_Raising] = []
         self.claimed: set[Value] = set()
         # For the sums that lose terms to an op's gradient, the terms that are left.
         self.sums: dict[Value, list[Value]] = {}
-        self.finder = backward.Finder()
+        self.finder = backward.Finder(graph)
 
     def add(self, pattern: Pattern, site: Site) -> bool:
         """Raises a site if the op fits, and nothing else needs the values inside it."""

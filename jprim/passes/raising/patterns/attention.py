@@ -86,6 +86,7 @@ def attention(site: Site) -> tuple[Array, Layout]:
         **_dropout(site, logits),
         precision=_precision(site, operands),
     )
+    y = _nan_without_a_key(site, logits, y)
     return y, [*batch, queries, heads + groups, features]
 
 
@@ -120,6 +121,19 @@ def _masking(site: Site, logits: Layout) -> dict[str, Any]:
     require(not is_causal)
     is_sunk = mask.any(-1, keepdims=True) & ~(mask & (bias > least / 4)).any(-1, keepdims=True)
     return {"bias": jnp.where(mask, bias, fill), "mask": mask | is_sunk}
+
+
+def _nan_without_a_key(site: Site, logits: Layout, y: Array) -> Array:
+    """A query whose logits are all -inf gets NaN in the program, and an average from the op."""
+    bias, mask = site.compact("bias", logits), site.compact("mask", logits)
+    is_finite = np.isfinite(site.constants.get("fill", 0))
+    if bias is None and (mask is None or is_finite):
+        return y
+    require("causal" not in site.inner)
+    has_weight = True if bias is None else bias != -jnp.inf
+    if mask is not None:
+        has_weight = jnp.where(mask, has_weight, is_finite)
+    return jnp.where(jnp.any(has_weight, -1, keepdims=True).swapaxes(-2, -3), y, jnp.nan)
 
 
 def _dropout(site: Site, logits: Layout) -> dict[str, Any]:

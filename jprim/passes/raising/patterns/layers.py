@@ -8,7 +8,7 @@ from jax import Array, lax
 from jprim.ops import convolution as convolutions
 from jprim.ops import indexing, linear_algebra
 from jprim.passes.raising.graph import Node
-from jprim.passes.raising.layout import Layout, merged, require
+from jprim.passes.raising.layout import Axis, Layout, merged, require
 from jprim.passes.raising.pattern import Hole, either, parameter, replaces
 from jprim.passes.raising.site import Placed, Site
 
@@ -32,11 +32,10 @@ def _linear(x: Array, kernel: Array, bias: Array) -> Array:
 def linear(site: Site) -> tuple[Array, Layout]:
     x, kernel = site.operands["x"], site.operands["kernel"]
     features, outputs = merged(site.part("x", "i")), merged(site.part("kernel", "o"))
-    # An outer product is no layer. Nor is the gradient of a kernel, which sums over rows.
-    require(
-        any(set(y.factors[len(y.factors) - len(features) :]) == set(features) for y in (x, kernel))
-    )
-    require(site.inner["dot_general"][0].node.params["dimension_numbers"][0][0])
+    product = site.inner["dot_general"][0].node
+    # An inner or an outer product is no layer. Nor is a kernel's gradient, which sums over rows.
+    require(product.outputs[0].shape and product.params["dimension_numbers"][0][0])
+    require(any(_ends_with(operand, features) for operand in (x, kernel)))
     # The product is symmetric: without a bias to tell, the kernel is what less work went into.
     require((outputs and "bias" in site.operands) or _effort(kernel) <= _effort(x))
 
@@ -47,20 +46,19 @@ def linear(site: Site) -> tuple[Array, Layout]:
         site.whole("kernel", [features, outputs]),
         site.whole("bias", [outputs]),
     )
-    precision = precision_of(site.inner["dot_general"][0].node, *operands)
-    return linear_algebra.linear(*operands, precision=_in_order(site, precision)), [*rows, outputs]
+    precision = precision_of(product, *operands)
+    if isinstance(precision, tuple) and product.inputs[0].base is not x.value.base:
+        precision = precision[::-1]
+    return linear_algebra.linear(*operands, precision=precision), [*rows, outputs]
+
+
+def _ends_with(operand: Placed, factors: Axis) -> bool:
+    return set(operand.factors[len(operand.factors) - len(factors) :]) == set(factors)
 
 
 def _effort(operand: Placed) -> tuple[int, bool]:
     node = operand.value.base.node
     return node.depth if node else 0, len(operand.layout) != 2
-
-
-def _in_order(site: Site, precision: Any) -> Any:
-    """A pair of precisions, turned round if the program has the kernel on the left."""
-    left = site.inner["dot_general"][0].node.inputs[0]
-    is_swapped = isinstance(precision, tuple) and left.base is not site.operands["x"].value.base
-    return precision[::-1] if is_swapped else precision
 
 
 def _convolution(x: Array, kernel: Array, bias: Array) -> Array:
