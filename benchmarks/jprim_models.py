@@ -65,7 +65,10 @@ class Layers:
             return jprim.linear(x, kernel.reshape(-1, bias.size), bias.ravel())
 
         mixed = jprim.dot_product_attention(
-            *(project(x, role).reshape(*x.shape[:2], heads, -1) for role in ("query", "key", "value")),
+            *(
+                project(x, role).reshape(*x.shape[:2], heads, -1)
+                for role in ("query", "key", "value")
+            ),
             is_causal=True,
             dropout_rate=rate,
             dropout_key=self.next_key(name),

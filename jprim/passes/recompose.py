@@ -109,7 +109,9 @@ class _Recomposition:
         if node.kind in _ENTERED:
             # Differentiation moves the constants of a scan's body out among its operands.
             # A jit is not told them, or it would be compiled anew for each Python number.
-            fixed = [] if node.kind == "jit" else node.inputs[: _compat.fixed_operands(node.equation)]
+            fixed = (
+                [] if node.kind == "jit" else node.inputs[: _compat.fixed_operands(node.equation)]
+            )
             body = functools.partial(self._body, [value.constant for value in fixed])
             return walk.with_new_bodies(node.equation, operands, body, self.evaluate)
         return _compat.rebind(node.equation, operands, node.params)

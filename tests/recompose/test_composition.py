@@ -65,11 +65,14 @@ def test_a_gradient_inside_is_raised(container):
 def test_a_gradient_of_remat_inside_is_raised(is_scanned):
     # Scan takes the constants of RMSNorm and dropout out of its body. The backward pass of remat
     # computes only what it reads, which thanks to the sine is every layer.
-    def block(x):
+    @jax.checkpoint
+    def block(x, key):
         x = nn.RMSNorm(use_scale=False).apply({}, x)
-        return jnp.sin(nn.Dropout(0.25, deterministic=False).apply({}, x, rng=KEY))
+        return jnp.sin(nn.Dropout(0.25, deterministic=False).apply({}, x, rng=key)), None
 
-    fn = CONTAINERS["scan"](jax.checkpoint(block)) if is_scanned else jax.checkpoint(block)
+    def fn(x):
+        return lax.scan(block, x, jax.random.split(KEY, 3)) if is_scanned else block(x, KEY)
+
     layers = ["rms_norm", "dropout"]
     assert sorted(check(with_gradient(fn), X)) == sorted(layers + with_gradient_ops(layers))
 

@@ -7,7 +7,15 @@ import pytest
 import jprim
 from tests.harness import ops_in
 from tests.recompose.layers import LAYERS
-from tests.recompose.programs import assert_close, check, evaluated, filled, types_in, with_gradient, with_gradient_ops
+from tests.recompose.programs import (
+    assert_close,
+    check,
+    evaluated,
+    filled,
+    types_in,
+    with_gradient,
+    with_gradient_ops,
+)
 
 QUICK = {
     "jax grouped, masked attention",
