@@ -269,7 +269,7 @@ def _weights(
         logits += _like_logits(dtypes.cast(bias, logits.dtype), logits)
     if allowed is not None:
         # A large negative number in place of -inf would lose to a lower bias, and unmask the key.
-        fill = jnp.where(allowed.any(-1, keepdims=True), -jnp.inf, 0.0)
+        fill = jnp.where(allowed.any(-1, keepdims=True), -jnp.inf, jnp.zeros((), logits.dtype))
         logits = jnp.where(allowed, logits + _nan_unless_finite(value, logits), fill)
     weights = softmax(logits)
     if dropout_rate is None:
@@ -288,7 +288,8 @@ def _nan_unless_finite(value: Array, logits: Array) -> Array:
     """A term for the logits that takes what `_finite` removes to the queries that attend to it."""
     *batch, keys, key_heads, _ = value.shape
     heads = logits.shape[-3]
-    term = jnp.where(jnp.isfinite(value).all(-1), 0.0, jnp.nan).mT[..., None, :]
+    term = jnp.where(jnp.isfinite(value).all(-1), jnp.zeros((), logits.dtype), jnp.nan)
+    term = term.mT[..., None, :]
     grouped = jnp.broadcast_to(term, (*batch, key_heads, _group_size(heads, key_heads), keys))
     return grouped.reshape(*batch, heads, keys)[..., None, :]
 

@@ -169,7 +169,8 @@ _heaviside = _selection(jnp.heaviside, _heaviside_tangent)
 def _masked_fill(x: Operand, mask: Operand, value: Operand) -> Array:
     dtype, shape = x.dtype, jnp.broadcast_shapes(x.shape, mask.shape, value.shape)
     # What is repeated is widened first, so that its gradient is summed in float32.
-    x, value = (a if a.shape == shape else dtypes.widened(a) for a in (x, value))
+    wide = dtypes.compute_dtype(dtype)
+    x, value = (a if a.shape == shape else dtypes.cast(a, wide) for a in (x, value))
     x, mask, value = jnp.broadcast_arrays(x, mask, value)
     return jnp.where(mask, dtypes.cast(value, dtype), dtypes.cast(x, dtype))
 
