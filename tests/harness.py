@@ -89,7 +89,7 @@ def outputs_and_gradients(case, sample, fn):
     """Like `fn`, with gradients that need no fixed weights, and so suit any size or sharding."""
 
     def energy(*arrays):
-        return sum(jnp.sin(y).sum() for y in attached(case, fn(*arrays)) if is_float(y))
+        return sum((jnp.sin(y).sum() for y in attached(case, fn(*arrays)) if is_float(y)), 0.0)
 
     return lambda *arrays: (fn(*arrays), gradient(case, sample, energy)(*arrays))
 
