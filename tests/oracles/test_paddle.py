@@ -3,7 +3,7 @@
 import paddle
 import pytest
 
-from tests import cases
+from tests import cases, migration
 from tests.oracles import compare, paddle_ops
 
 ORACLES = compare.gather(paddle_ops, "ORACLES")
@@ -32,3 +32,9 @@ def test_every_op_is_compared_or_absent_from_paddle():
 @pytest.mark.parametrize("name", ORACLES)
 def test_against_paddle(name):
     compare.check(name, ORACLES[name], evaluate)
+
+
+@migration.for_each_row("Paddle")
+def test_the_migration_table(theirs, ours):
+    paddle.seed(0)
+    migration.check_tensors(theirs, ours, paddle.to_tensor, paddle=paddle, F=paddle.nn.functional)
