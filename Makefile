@@ -7,6 +7,7 @@ PYTEST := $(BIN)/python -m pytest --quiet -n auto --maxprocesses 8 --dist workst
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(NATIVE)
 
 .PHONY: demo test test-thorough test-without-torch oracles lint format reference example bench
+.PHONY: accelerator notebooks
 .PRECIOUS: $(VENV)/has-%
 
 demo: $(VENV)/built
@@ -50,6 +51,17 @@ example: $(VENV)/built $(VENV)/has-examples
 
 bench: $(VENV)/built $(VENV)/has-torch
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# The extra of JAX that has the back end: cuda12, cuda13 or tpu.
+BACKEND ?= $(if $(shell command -v nvidia-smi),cuda13,cpu)
+
+# JAX would otherwise take most of a GPU's memory, which it shares with PyTorch here.
+accelerator: export XLA_PYTHON_CLIENT_PREALLOCATE = false
+accelerator: $(VENV)/built $(VENV)/has-test $(VENV)/has-torch
+	$(BIN)/python -m pip install --quiet "jax[$(BACKEND)]"
+	$(BIN)/python -c 'import jax; assert "$(BACKEND)" == "cpu" or jax.default_backend() != "cpu", "JAX found no $(BACKEND) device"'
+	$(BIN)/python -m pytest --accelerator; tests=$$?; \
+	  $(BIN)/python -m benchmarks --only ops $(ARGS) && exit $$tests
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,9 +1,11 @@
 """Settings for the tests and the doctests."""
 
+import os
+
 import hypothesis
 import jax
 
-from tests import optional
+from tests import accelerator, optional
 
 jax.config.update("jax_num_cpu_devices", 4)
 
@@ -11,3 +13,18 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 collect_ignore = [] if optional.HAS_NNX else ["jprim/nnx.py"]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--accelerator", action="store_true", help="run the tests of results on a GPU or TPU"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("accelerator"):
+        config.pluginmanager.register(accelerator)
+    else:
+        # The tests expect the CPU's kernels and its four devices, in their subprocesses too.
+        os.environ["JAX_PLATFORMS"] = "cpu"
+        jax.config.update("jax_platforms", "cpu")

@@ -3,11 +3,8 @@
 import argparse
 import os
 
-import jax
-import torch
-
 import jprim
-from benchmarks import crossover, ops, safety, tracing
+from benchmarks import crossover, ops, safety, timing, tracing
 from benchmarks.models import tables
 
 # The models go first, because the single ops change the allocator's settings.
@@ -34,10 +31,7 @@ parser.add_argument(
 )
 args = parser.parse_args()
 
-print(
-    f"JAX {jax.__version__} on {jax.default_backend()}, PyTorch {torch.__version__}, "
-    f"{os.cpu_count()} cores, CPU kernels: {jprim.load_kernels()}"
-)
+print(f"{timing.use_default_device()}, {os.cpu_count()} cores, CPU kernels: {jprim.load_kernels()}")
 for name, run in SUITES.items():
     if name in args.only:
         run(args.rounds)

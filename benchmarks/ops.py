@@ -69,7 +69,7 @@ def measure(name: str, shape: Shape, rounds: int, dtype: str = "float32") -> dic
     if dtype == "float32":
         timing.check_agreement(name, ours, calls["jax"]())
         if not workload.is_random:
-            timing.check_agreement(name, ours, [t.numpy() for t in calls["torch"]()])
+            timing.check_agreement(name, ours, calls["torch"]())
     else:
         # The peers round at every step, so they are no reference in a half type.
         wide = jax_call(workload, workload.in_jax, *_cast(arrays, "float32"))()

@@ -4,6 +4,7 @@ import ctypes
 import math
 import platform
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -33,12 +34,42 @@ def keep_freed_memory() -> None:
         mallopt(top_pad, 2**26)
 
 
+def use_default_device() -> str:
+    """Puts PyTorch's new tensors on JAX's default device, and says what each library runs on."""
+    import torch
+
+    if jax.default_backend() != "cpu":
+        # Each library has its own defaults for when float32 products may take fewer bits.
+        jax.config.update("jax_default_matmul_precision", "highest")
+        torch.backends.fp32_precision = "ieee"
+    is_shared = jax.default_backend() == "gpu" and torch.cuda.is_available()
+    if is_shared:
+        torch.set_default_device("cuda")
+    return (
+        f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, "
+        f"PyTorch {torch.__version__} on {torch.cuda.get_device_name() if is_shared else 'cpu'}"
+    )
+
+
+def _wait_for_torch() -> None:
+    """On a GPU, PyTorch returns before its work is done."""
+    torch = sys.modules.get("torch")
+    if torch and torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+def _on_host(x: Any) -> np.ndarray:
+    """An array of JAX or a tensor of PyTorch, from any device."""
+    return x.numpy(force=True) if hasattr(x, "numpy") else np.asarray(x)
+
+
 def race(contestants: Contestants, rounds: int) -> dict[str, float]:
     """The median seconds per call of each contestant. In every round each takes one turn."""
 
     def timed(call: Callable[[], Any]) -> float:
         start = time.perf_counter()
         call()
+        _wait_for_torch()
         return time.perf_counter() - start
 
     calls_per_turn = {
@@ -74,8 +105,9 @@ def peak_megabytes(compiled: Any) -> str:
 
 def check_agreement(what: str, ours: Any, theirs: Any, tolerance: float = 1e-4) -> None:
     """Stops the run if two contestants do not compute the same thing."""
-    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
-        scale = max(float(np.abs(np.asarray(b)).max()), 1e-30)
+    for pair in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
+        a, b = map(_on_host, pair)
+        scale = max(float(np.abs(b).max()), 1e-30)
         np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * scale, err_msg=what)
 
 
