@@ -52,6 +52,10 @@ example: $(VENV)/built $(VENV)/has-examples
 bench: $(VENV)/built $(VENV)/has-torch
 	$(BIN)/python -m benchmarks $(ARGS)
 
+# ARGS=--inplace stores the outputs.
+notebooks: $(VENV)/built $(VENV)/has-notebooks
+	$(BIN)/jupyter-execute $(ARGS) notebooks/*.ipynb
+
 # The extra of JAX that has the back end: cuda12, cuda13 or tpu.
 BACKEND ?= $(if $(shell command -v nvidia-smi),cuda13,cpu)
 
