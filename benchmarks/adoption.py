@@ -12,7 +12,6 @@ import flax.linen as nn
 import jax
 import numpy as np
 import optax
-from flax import nnx
 
 import jprim
 from benchmarks import flax_models, jprim_models, timing
@@ -76,30 +75,12 @@ class Step:
         return loss, np.concatenate([np.ravel(x) for x in jax.tree.leaves(moment)])
 
 
-def _filled(shapes: Any) -> Any:
-    """Initial variables from NumPy. Flax's initializers take longer to compile than the step."""
-    rng = np.random.default_rng(0)
-
-    def initial(path: Any, x: Any) -> Any:
-        name = jax.tree_util.keystr(path)
-        if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
-            return jax.random.key(rng.integers(2**31))
-        if "kernel" in name or "embedding" in name:
-            return rng.normal(0, 0.02, x.shape).astype(x.dtype)
-        return np.full(x.shape, "scale" in name or "var" in name, x.dtype)
-
-    return jax.device_put(jax.tree.map_with_path(initial, shapes))
-
-
 def _steps(workload: flax_models.Workload, network: Callable[..., Any]) -> dict[str, Step]:
     batch = workload.inputs, workload.labels
-    loss = flax_models.loss_of(workload.linen.apply)
-    variables = _filled(
-        jax.eval_shape(lambda: flax_models.linen_loss(workload.linen, workload.inputs)[1:])
-    )
+    loss, *variables = flax_models.linen_loss(workload.linen, workload.inputs)
     intercepted = nn.intercept_methods(jprim.linen.interceptor)(loss)
     by_hand = flax_models.loss_of(jprim_models.as_apply(network), jprim.cross_entropy)
-    model = _filled(nnx.eval_shape(workload.build_nnx))
+    model = workload.build_nnx()
     return {
         "linen": Step(loss, *variables, batch),
         "linen.interceptor": Step(intercepted, *variables, batch),

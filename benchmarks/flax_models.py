@@ -5,6 +5,7 @@ Every model maps a batch to logits, and is in training mode.
 
 import importlib
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -175,6 +176,21 @@ def _labelled(batch: int, *shape: int) -> tuple[np.ndarray, np.ndarray]:
     return inputs, rng.integers(0, CLASSES, batch, np.int32)
 
 
+def _initial(shapes: Any) -> Any:
+    """Initial variables from NumPy. Flax's initializers take longer to compile than the step."""
+    rng = np.random.default_rng(0)
+
+    def array(path: Any, x: Any) -> Any:
+        name = jax.tree_util.keystr(path)
+        if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+            return jax.random.key(rng.integers(2**31))
+        if "kernel" in name or "embedding" in name:
+            return rng.normal(0, math.prod(x.shape[:-1]) ** -0.5, x.shape).astype(x.dtype)
+        return np.full(x.shape, "scale" in name or "var" in name, x.dtype)
+
+    return jax.device_put(jax.tree.map_with_path(array, shapes))
+
+
 def cross_entropy(logits: Array, labels: Array) -> Array:
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
@@ -200,7 +216,7 @@ def loss_of(
 
 def linen_loss(model: nn.Module, inputs: Array) -> tuple[Callable[..., Any], Any, Any]:
     """A model's loss, and its first arguments."""
-    variables = jax.jit(model.init)(jax.random.key(0), inputs)
+    variables = _initial(jax.eval_shape(model.init, jax.random.key(0), inputs))
     return loss_of(model.apply), variables.pop("params"), (variables, jax.random.key(1))
 
 
@@ -211,7 +227,8 @@ def nnx_loss(model: Any) -> tuple[Callable[..., Any], Any, Any]:
 def _nnx_builder(name: str, *sizes: Any) -> Callable[[], Any]:
     def build() -> Any:
         models = _nnx_models()
-        return getattr(models, name)(*sizes, rngs=models.nnx.Rngs(0))
+        model, nnx = getattr(models, name), models.nnx
+        return _initial(nnx.eval_shape(lambda: model(*sizes, rngs=nnx.Rngs(0))))
 
     return build
 

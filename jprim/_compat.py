@@ -323,7 +323,7 @@ def written_at(*nested: Equation) -> AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def default_semantics() -> Iterator[None]:
-    """Undoes the caller's strictness and precision, for code that stands in for traced equations."""
+    """Undoes the caller's strictness and precision, for what stands in for traced equations."""
     with (
         jax.numpy_dtype_promotion("standard"),
         jax.numpy_rank_promotion("allow"),

@@ -1,8 +1,9 @@
 """Running `recompose` on a function, and carrying out its updates to Flax NNX objects."""
 
+import dataclasses
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -11,6 +12,20 @@ from jprim.passes import walk
 
 _LOST = "recompose: fn {}, and the change would be lost: {}."
 _CHANGES_ARGUMENTS = _LOST.format("changes its arguments in place", "return the new state instead")
+
+
+@dataclasses.dataclass
+class _Given:
+    """Stands in a result for an object that is among the arguments, or is part of one."""
+
+    index: int
+
+
+class _New(NamedTuple):
+    """Stands in a result for any other object."""
+
+    graphdef: Any
+    state: Any
 
 
 def call_with_state(
@@ -29,53 +44,85 @@ def call_with_state(
 
     # A program that has such objects has imported Flax itself.
     if "flax.nnx" in sys.modules:
-        return _call_with_objects(run, fn, args, kwargs)
+        return _Objects().call(run, fn, args, kwargs)
     return run(fn, *args, **kwargs)
 
 
-def _call_with_objects(
-    run: Callable[..., Any], fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Any:
-    nnx, errors = sys.modules["flax.nnx"], sys.modules["flax.errors"]
+class _Objects:
+    """Takes NNX objects across a trace. Flattening them would untie shared weights and streams."""
 
-    def is_object(x: Any) -> bool:
-        return isinstance(x, (nnx.Pytree, nnx.Variable))
+    def __init__(self) -> None:
+        self.nnx, self.errors = sys.modules["flax.nnx"], sys.modules["flax.errors"]
 
-    # The function may be a model, or one of its methods.
-    if is_object(getattr(fn, "__self__", None)):
-        fn, args = fn.__func__, (fn.__self__, *args)
-    elif is_object(fn):
-        fn, args = type(fn).__call__, (fn, *args)
-    leaves, structure = jax.tree.flatten((args, kwargs), is_leaf=is_object)
-    flags = [is_object(leaf) for leaf in leaves]
-    objects = pick(leaves, flags)
-    # Unlike flattening, this keeps track of what layers share, such as weights and RNG streams.
-    graphdef, state = nnx.split(objects)
+    def call(
+        self, run: Callable[..., Any], fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        # The function may be a model, or one of its methods.
+        if self._is_object(getattr(fn, "__self__", None)):
+            fn, args = fn.__func__, (fn.__self__, *args)
+        elif self._is_object(fn):
+            fn, args = type(fn).__call__, (fn, *args)
+        leaves, structure = jax.tree.flatten((args, kwargs), is_leaf=self._is_object)
+        flags = [self._is_object(leaf) for leaf in leaves]
+        objects = pick(leaves, flags)
+        graphdef, state = self.nnx.split(objects)
 
-    def pure(state: Any, others: list[Any]) -> tuple[Any, Any]:
-        copies = nnx.merge(graphdef, state, copy=True)
-        call = structure.unflatten(spread(copies, flags, others))
-        before = jax.tree.leaves(call, is_leaf=is_object)
+        def pure(state: Any, others: list[Any]) -> tuple[Any, Any]:
+            copies = self.nnx.merge(graphdef, state, copy=True)
+            result = self._apply(fn, *jax.tree.unflatten(structure, spread(copies, flags, others)))
+            return self._packed(result, copies), self._updates(graphdef, state, copies)
+
+        others = [None if flag else leaf for leaf, flag in zip(leaves, flags, strict=True)]
+        result, updates = run(pure, state, others)
+        self.nnx.update(objects, updates)
+        return self._unpacked(result, objects)
+
+    def _is_object(self, x: Any) -> bool:
+        return isinstance(x, (self.nnx.Pytree, self.nnx.Variable))
+
+    def _apply(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        before = jax.tree.leaves((args, kwargs), is_leaf=self._is_object)
         try:
-            result = fn(*call[0], **call[1])
-        except errors.TraceContextError as error:
+            result = fn(*args, **kwargs)
+        except self.errors.TraceContextError as error:
             problem = "updates a Flax NNX object that it closes over"
             raise ValueError(_LOST.format(problem, "pass it as an argument")) from error
-        if not walk.are_same(before, jax.tree.leaves(call, is_leaf=is_object)):
+        if not walk.are_same(before, jax.tree.leaves((args, kwargs), is_leaf=self._is_object)):
             raise ValueError(_CHANGES_ARGUMENTS)
-        new_graphdef, new_state = nnx.split(copies)
+        return result
+
+    def _updates(self, graphdef: Any, state: Any, objects: list[Any]) -> Any:
+        """The variables of `objects` that differ from what they were made of."""
+        new_graphdef, new_state = self.nnx.split(objects)
         if new_graphdef != graphdef:
             fix = "use nnx.split and nnx.merge, and return the new state"
             raise ValueError(_LOST.format("sets an attribute of a Flax NNX object", fix))
-        old = dict(nnx.to_flat_state(state))
-        updates = [
+        old = dict(self.nnx.to_flat_state(state))
+        return self.nnx.from_flat_state(
             (path, variable)
-            for path, variable in nnx.to_flat_state(new_state)
+            for path, variable in self.nnx.to_flat_state(new_state)
             if not walk.are_same(jax.tree.leaves(old[path]), jax.tree.leaves(variable))
-        ]
-        return result, nnx.from_flat_state(updates)
+        )
 
-    others = [None if flag else leaf for leaf, flag in zip(leaves, flags, strict=True)]
-    result, updates = run(pure, state, others)
-    nnx.update(objects, updates)
-    return result
+    def _parts(self, objects: list[Any]) -> list[Any]:
+        return [part for _, part in self.nnx.iter_graph(objects) if self._is_object(part)]
+
+    def _packed(self, result: Any, objects: list[Any]) -> Any:
+        given = {id(part): _Given(index) for index, part in enumerate(self._parts(objects))}
+
+        def packed(x: Any) -> Any:
+            if id(x) in given:
+                return given[id(x)]
+            return _New(*self.nnx.split(x)) if isinstance(x, self.nnx.Pytree) else x
+
+        return jax.tree.map(packed, result, is_leaf=self._is_object)
+
+    def _unpacked(self, result: Any, objects: list[Any]) -> Any:
+        parts = self._parts(objects)
+
+        def unpacked(x: Any) -> Any:
+            if isinstance(x, _Given):
+                return parts[x.index]
+            return self.nnx.merge(*x) if isinstance(x, _New) else x
+
+        return jax.tree.map(unpacked, result, is_leaf=lambda x: isinstance(x, _New))

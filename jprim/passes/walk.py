@@ -100,7 +100,7 @@ def with_new_bodies(
     rewritten: Callable[[Jaxpr], Jaxpr],
     evaluate: Callable[..., Sequence[Any]],
 ) -> Sequence[Any]:
-    """Applies an equation with its jaxprs `rewritten`, or else run by `evaluate(jaxpr, *inputs)`."""
+    """Applies an equation with its jaxprs `rewritten`, or run by `evaluate(jaxpr, *inputs)`."""
 
     def new(param: Any) -> Any:
         if type(param) is tuple:

@@ -105,6 +105,7 @@ def test_other_derivatives_keep_their_meaning_inside_and_outside(transform):
     assert_same(evaluated(transform(jprim.recompose(model)), X), wanted)
 
 
+@pytest.mark.thorough
 def test_a_raised_gradient_can_be_differentiated():
     def penalty(x):
         return with_gradient(model)(x)[1]
@@ -153,6 +154,11 @@ def test_shardings_are_kept():
         kernel = jax.device_put(X.T @ X, jax.P(None, "columns"))
         ops = check(with_gradient(lambda x, kernel: model(x) @ kernel), x, kernel)
     assert sorted(ops) == with_gradient_ops([*OPS, "linear"])
+
+
+def test_shards_may_share_a_dropout_key():
+    dropout = lambda x: nn.Dropout(0.25, deterministic=False).apply({}, x, rng=KEY)
+    assert check(CONTAINERS["shard_map"](dropout), X) == ["dropout"]
 
 
 def test_a_symbolic_batch_is_raised():
@@ -222,7 +228,8 @@ def test_a_changed_argument_is_refused():
 def stateful_model():
     """Both dropouts draw from one stream, and both dense layers have one kernel."""
     rngs = nnx.Rngs(0)
-    dense, dropout = nnx.Linear(8, 8, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+    dense = nnx.Linear(8, 8, kernel_init=lambda *_: jnp.asarray(X.T @ X / 8), rngs=rngs)
+    dropout = nnx.Dropout(0.5, rngs=rngs)
     other = nnx.Dropout(0.5, rngs=rngs)
     other.rngs = dropout.rngs
     return nnx.Sequential(dense, nnx.BatchNorm(8, rngs=rngs), dropout, dense, other)
@@ -239,7 +246,9 @@ def train_step(model, optimizer, x):
     return loss
 
 
-@pytest.mark.parametrize("order", ["jit outside", "jit inside"])
+@pytest.mark.parametrize(
+    "order", ["jit outside", pytest.param("jit inside", marks=pytest.mark.thorough)]
+)
 def test_nnx_state_is_carried_through_training(order):
     def trained(step):
         model = stateful_model()
@@ -253,12 +262,25 @@ def test_nnx_state_is_carried_through_training(order):
     assert_same(trained(step), trained(nnx.jit(train_step)))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("wrapped", [lambda model: model, lambda model: model.__call__])
 def test_an_nnx_model_may_be_the_function(wrapped):
     models = stateful_model(), stateful_model()
     recomposed = jprim.recompose(wrapped(models[0]))
     assert_same([recomposed(X), recomposed(X)], [models[1](X), models[1](X)])
     assert_same(*map(arrays_of, models))
+
+
+def test_returned_nnx_objects_keep_their_identity_and_sharing():
+    def fn(model):
+        model(X)
+        return model, {"norm": model.layers[1], "copy": nnx.clone(model)}
+
+    model = stateful_model()
+    same, others = nnx.jit(jprim.recompose(fn))(model)
+    assert same is model and others["norm"] is model.layers[1]
+    assert others["copy"].layers[0] is others["copy"].layers[3] is not model.layers[0]
+    assert_same(arrays_of(others["copy"]), arrays_of(model))
 
 
 def test_an_nnx_change_that_cannot_be_carried_names_the_fix():

@@ -47,6 +47,10 @@ class Writer:
         axes = self.axes() if self.strays() else axes
         return self.inner(reduce(x, axes, keepdims=not self.strays()))
 
+    def peak(self, x, axes):
+        # XLA may compute x twice and round it two ways, which makes a maximum's gradient NaN.
+        return lax.stop_gradient(self.reduced(jnp.max, x, axes))
+
     def parameter(self, axes):
         axes = self.axes() if self.strays() else axes
         index = tuple(slice(None) if axis in axes else slice(1) for axis in range(3))
@@ -62,12 +66,12 @@ class Writer:
 
     def softmax(self, x, axes=None):
         axes = axes or self.axes()
-        exps = self.inner(jnp.exp(x - self.reduced(jnp.max, x, axes)))
+        exps = self.inner(jnp.exp(x - self.peak(x, axes)))
         return exps / self.reduced(jnp.sum, exps, axes)
 
     def log_softmax(self, x):
         axes = self.axes()
-        shifted = self.inner(x - self.reduced(jnp.max, x, axes))
+        shifted = self.inner(x - self.peak(x, axes))
         return shifted - jnp.log(self.reduced(jnp.sum, jnp.exp(shifted), axes))
 
     def norm(self, x):
@@ -125,8 +129,6 @@ class Writer:
             wrap = self.pick(lambda fn: fn, lambda fn: fn, self.jitted)
             # Bounded values keep a wrong axis from overflowing.
             x = jnp.sin(wrap(layer)(x) + self.pick(0, x))
-            # If XLA computes x twice, it may miss its own maximum, whose gradient is then NaN.
-            x = lax.optimization_barrier(x)
         return x + sum(jnp.mean(value) for value in self.leaked)
 
     def jitted(self, layer):

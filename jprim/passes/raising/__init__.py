@@ -1,1 +1,6 @@
-"""The machinery of `recompose`: a graph, a matcher, and the patterns that it looks for."""
+"""The machinery of `recompose`.
+
+A jaxpr becomes a `graph`. The `matcher` looks in it for each of the `patterns`, which `pattern`
+declares, and follows axes with `layout`. A match is a `site`. `backward` finds a site's gradient,
+and `rewriting` chooses among the sites and puts their ops into the graph.
+"""

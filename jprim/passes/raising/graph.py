@@ -259,6 +259,9 @@ def _source(node: Node, output: Value) -> Value | None:
         return None if is_permuted else inputs[0]
     if kind == "convert_element_type" and {inputs[0].dtype, output.dtype} <= FLOATS:
         return inputs[0]
+    # The transpose of pvary is a sum across devices, but a mask has no gradient.
+    if kind == "pvary" and output.dtype == np.bool_:
+        return inputs[0]
     if kind == "select_n" and isinstance(inputs[0].constant, np.bool_):
         return inputs[1 + int(inputs[0].constant)]
     if kind in _NEUTRAL and (kind != "and" or output.dtype == np.bool_):

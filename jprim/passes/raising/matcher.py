@@ -4,6 +4,7 @@ Views are skipped on both sides, so neither layout nor float type has to agree.
 """
 
 import collections
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -245,7 +246,7 @@ def _port(hole: Hole, uses: Sequence[Value], dtype: np.dtype[Any]) -> Value:
     chains = [use.views() for use in uses]
     shared = [view for view in chains[0] if all(view in chain for chain in chains[1:])]
     port = shared[0]
-    for view, source in zip(shared, shared[1:], strict=False):
+    for view, source in itertools.pairwise(shared):
         assert view.node
         if view.dtype != source.dtype and not holds(view.dtype, source.dtype):
             break

@@ -37,7 +37,7 @@ def raise_patterns(graph: Graph, selection: Selection) -> bool:
     plan = _Plan(graph, selection)
     # Larger sites go first, so that attention takes its softmax, and a dense layer its bias. Among
     # equals the earlier does, so that a product takes the products of its backward pass.
-    queue: list[tuple[int, int, int, Pattern, Site, Iterator[Site]]] = []
+    queue: list[tuple[int, tuple[int, int], int, Pattern, Site, Iterator[Site]]] = []
     tickets = itertools.count()
 
     def enqueue(pattern: Pattern, sites: Iterator[Site]) -> None:
@@ -100,14 +100,20 @@ class _Plan:
 
         self.raisings.append(raising)
         self.claimed.update(site.computed)
-        for total, terms in found.gradients.values() if found else ():
-            if not terms:
-                self.claimed.update(
-                    total.views()[: 1 if total.base is found.cotangent.base else None]
-                )
-            for term in terms:
-                self.sums.setdefault(total, backward.terms_of(total)).remove(term)
+        if found:
+            self._claim_gradients(found)
         return True
+
+    def _claim_gradients(self, found: Backward) -> None:
+        for total, terms in found.gradients.values():
+            if terms and total not in self.sums:
+                self.sums[total] = backward.terms_of(total)
+            for term in terms:
+                self.sums[total].remove(term)
+            if not terms:
+                # What a gradient is a view of goes with it, unless that is the cotangent itself.
+                is_passed_on = total.base is found.cotangent.base
+                self.claimed.update([total] if is_passed_on else total.views())
 
     def _is_selected(self, replacement: Jaxpr) -> bool:
         return all(map(self.selection, filter(None, map(call_of, walk.equations(replacement)))))
@@ -140,13 +146,15 @@ class _Plan:
                 if terms:
                     self.sums[total].append(output)
         for total, terms in self.sums.items():
+            assert total.node
             _replace(total.node, functools.partial(_sum, total.node), terms, [total])
 
 
 def _replacement(pattern: Pattern, site: Site) -> Jaxpr | None:
     """The op in the site's place, traced, or None if it would not give the same types."""
     equation = site.result.node.equation
-    if not all(_compat.in_same_context(value.node.equation, equation) for value in site.computed):
+    nodes = filter(None, (value.node for value in site.computed))
+    if not all(_compat.in_same_context(node.equation, equation) for node in nodes):
         return None
 
     def replace(*arrays: Any) -> list[Any]:

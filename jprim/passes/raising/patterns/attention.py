@@ -70,21 +70,21 @@ _NUMBERS = ("query_divisor", "query_factor", "divisor", "factor", "fill", "keep"
 def attention(site: Site) -> tuple[Array, Layout]:
     batch, heads, groups, queries, keys = _axes(site)
     depth, features = merged(site.part("query", "d")), merged(site.part("value", "e"))
-    operands = (
-        site.array("query", [*batch, queries, heads + groups, depth]),
-        site.array("key", [*batch, keys, heads, depth]),
-        site.array("value", [*batch, keys, heads, features]),
-    )
+    query = site.array("query", [*batch, queries, heads + groups, depth])
+    key = site.array("key", [*batch, keys, heads, depth])
+    value = site.array("value", [*batch, keys, heads, features])
     logits = [*batch, heads + groups, queries, keys]
     numbers = {name: float(number) for name, number in site.constants.items()}
     divisor = numbers.get("query_divisor", 1.0) * numbers.get("divisor", 1.0)
     require(divisor)
     y = dot_product_attention(
-        *operands,
+        query,
+        key,
+        value,
         **_masking(site, logits),
         scale=numbers.get("query_factor", 1.0) * numbers.get("factor", 1.0) / divisor,
         **_dropout(site, logits),
-        precision=_precision(site, operands),
+        precision=_precision(site, query, key, value),
     )
     y = _nan_without_a_key(site, logits, y)
     return y, [*batch, queries, heads + groups, features]
@@ -148,7 +148,7 @@ def _dropout(site: Site, logits: Layout) -> dict[str, Any]:
     }
 
 
-def _precision(site: Site, operands: tuple[Array, ...]) -> Any:
+def _precision(site: Site, *operands: Array) -> Any:
     precisions = {precision_of(product.node, *operands) for product in site.inner["dot_general"]}
     dtype = jnp.result_type(*operands)
     (precision, *others) = {

@@ -1,6 +1,7 @@
 """Layer, RMS, batch and group norm."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -118,7 +119,7 @@ def _training_batch_norm(site: Site, axes: set[int]) -> tuple[Array, Layout]:
     x = site.array("x", layout)
     # Without momentum, the new running statistics are the batch's. The program blends them itself.
     zeros = jnp.zeros(size_of(channels), dtypes.compute_dtype(x.dtype))
-    options = {"momentum": 0.0, "epsilon": _epsilon(site), "channel_axis": channel}
+    options: Any = {"momentum": 0.0, "epsilon": _epsilon(site), "channel_axis": channel}
     y, *statistics = batch_norm(
         x, zeros, zeros, *_affine(site, [channels]), training=True, **options
     )
