@@ -18,7 +18,7 @@ from jprim.ops.attention import dot_product_attention, scale_of
 from jprim.ops.dropout import Rate
 
 # Each head's keys are packed, which fewer queries than this do not repay.
-_MIN_QUERIES = 4
+_MIN_QUERIES = 8
 
 
 def _fits(

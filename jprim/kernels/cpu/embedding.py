@@ -11,23 +11,32 @@ from jprim.kernels.cpu import library, limits
 from jprim.ops._common import Gradients, Names
 from jprim.ops.indexing import embedding
 
+_MIN_SIDE = 16
+_MIN_ELEMENTS = 2**14
+
 
 def _fits(ids: Spec, table: Spec, **_: Any) -> str | None:
     return limits.indexable(table.shape[0]) or limits.floats(table=table)
+
+
+def _wins(ids: Spec, table: Spec, **_: Any) -> str | None:
+    if min(table.shape) < _MIN_SIDE:
+        return f"the table has under {_MIN_SIDE} rows or columns, and XLA is as fast"
+    return limits.at_least(_MIN_ELEMENTS, Spec((ids.size, table.shape[1]), table.dtype))
 
 
 def _batch(ids: Spec, *_: Any, **__: Any) -> set[str] | None:
     return {"ids"} if ids.ndim else None
 
 
-@embedding.def_kernel(fits=_fits, batch=_batch)
+@embedding.def_kernel(fits=_fits, wins=_wins, batch=_batch)
 def _embedding(ids: Array, table: Array, *, padding_idx: int | None, out_sharding: Any) -> Array:
     result = Spec((*ids.shape, table.shape[1]), table.dtype)
     padding = _padding_row(padding_idx, table)
     return library.call("embedding", result, _flat_ids(ids, table), table, padding=padding)
 
 
-@embedding.grad.def_kernel(fits=limits.of_forward(_fits), batch=_batch)
+@embedding.grad.def_kernel(fits=limits.of_forward(_fits), wins=limits.of_forward(_wins), batch=_batch)
 def _embedding_grad(
     grad: Array,
     ids: Array,

@@ -18,6 +18,8 @@ from jprim.ops._windows import PerAxis, Slide, output_shape
 _RANK = 3
 # The place of a maximum in its window is kept in 16 bits.
 _MAX_TAPS = 2**16
+_MIN_MEAN_CHANNELS = 8
+_MIN_MEAN_ELEMENTS = 4096
 
 
 class _Pool:
@@ -70,6 +72,11 @@ def _define_kernels(rank: int, max_pool: Op[..., Array], avg_pool: Op[..., Array
             return f"window is {window}, and the kernel takes at most {_MAX_TAPS} elements"
         return limits.floats(x=x)
 
+    def mean_wins(x: Spec, *_: Any, channel_axis: int, **__: Any) -> str | None:
+        if x.shape[channel_axis] < _MIN_MEAN_CHANNELS:
+            return f"below {_MIN_MEAN_CHANNELS} channels, XLA's sums are as fast"
+        return limits.at_least(_MIN_MEAN_ELEMENTS, x)
+
     @max_pool.def_kernel(fits=fits, batch=batches.images(rank))
     def maxima(x: Array, window: PerAxis, **options: Any) -> Array:
         return _Pool(rank, x, window, **options).maxima(x)[0]
@@ -83,12 +90,12 @@ def _define_kernels(rank: int, max_pool: Op[..., Array], avg_pool: Op[..., Array
         _, taps = pool.maxima(x)
         return {"x": pool.run("max_pool_grad", pool.x, pool.as_volumes(grad), taps)[0]}
 
-    @avg_pool.def_kernel(fits=fits, batch=batches.images(rank))
+    @avg_pool.def_kernel(fits=fits, wins=mean_wins, batch=batches.images(rank))
     def means(x: Array, window: PerAxis, **options: Any) -> Array:
         pool = _Pool(rank, x, window, **options)
         return pool.averages("avg_pool", pool.y, x)
 
-    @avg_pool.grad.def_kernel(fits=limits.of_forward(fits), batch=batches.images(rank))
+    @avg_pool.grad.def_kernel(fits=limits.of_forward(fits), wins=limits.of_forward(mean_wins), batch=batches.images(rank))
     def means_grad(
         grad: Array, x: Spec, window: PerAxis, needs: Names, **options: Any
     ) -> Gradients:

@@ -15,7 +15,8 @@ from jprim.ops._products import is_algorithm, summed_to
 from jprim.ops.linear_algebra import linear, matmul
 
 # The kernel packs the right operand, which fewer rows than this do not repay.
-_MIN_ROWS = 16
+_MIN_ROWS = 48
+_MIN_GRAD_ROWS = 16
 _MIN_MULTIPLY_ADDS = 2**17
 # An operand of `matmul` is often transposed first, and XLA does that for free in its own product.
 _MIN_MATMUL_ROWS = 128
@@ -84,7 +85,7 @@ def _gradients(name: str, grad: Array, a: Array, b: Array) -> tuple[Array, Array
 def _is_large(rows: int, least_rows: int, matrix: tuple[int, ...]) -> str | None:
     if rows < least_rows:
         return f"below {least_rows} rows, XLA's product is as fast"
-    if rows * math.prod(matrix) < _MIN_MULTIPLY_ADDS or min(matrix) < 4:
+    if rows * math.prod(matrix) < _MIN_MULTIPLY_ADDS or min(matrix) < 8:
         return "the product is so small or so thin that XLA's is as fast"
     return None
 
@@ -99,6 +100,10 @@ def _linear_wins(x: Spec, kernel: Spec, *_: Any, **__: Any) -> str | None:
     return _is_large(math.prod(x.shape[:-1]), _MIN_ROWS, kernel.shape)
 
 
+def _linear_grad_wins(grad: Spec, x: Spec, kernel: Spec, *_: Any, **__: Any) -> str | None:
+    return _is_large(math.prod(x.shape[:-1]), _MIN_GRAD_ROWS, kernel.shape)
+
+
 def _linear_batch(x: Spec, *_: Any, **__: Any) -> set[str] | None:
     return batches.rows(x, axis=-1)
 
@@ -110,7 +115,7 @@ def _linear(x: Array, kernel: Array, bias: Array | None, **_: Any) -> Array:
 
 
 @linear.grad.def_kernel(
-    fits=limits.of_forward(_linear_fits), wins=limits.of_forward(_linear_wins), batch=_linear_batch
+    fits=limits.of_forward(_linear_fits), wins=_linear_grad_wins, batch=_linear_batch
 )
 def _linear_grad(grad: Array, x: Array, kernel: Array, *_: Any, **__: Any) -> Gradients:
     grad_x, grad_kernel = dense_gradients("linear_grad", grad, x, kernel)
