@@ -69,20 +69,35 @@ def test_auto_leaves_a_lone_add_to_xla_but_takes_its_gradient():
     assert harness.run(both, X[0], X)[1] == {"add_grad"}
 
 
-@pytest.mark.parametrize(
-    "name, outputs, operands",
-    [
-        ("gelu", X[:5], (X,)),
-        ("add", X, (X, X[0, :7])),
-        ("softmax", X, (X, np.ones((3, 300), bool))),
-        ("dropout_grad", X[0], (X[0], np.ones(5, np.uint8), np.float32(1))),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_handlers_refuse_buffers_that_do_not_match(name, outputs, operands):
+def zeros(*shape, dtype=np.float32):
+    return np.zeros(shape, dtype)
+
+
+IMAGES, ONE, STEPS = zeros(2, 1, 5, 5, 4), np.float32(1), np.int64([1, 1, 0] * 3)
+MISMATCHES = {
+    "gelu": (X[:5], (X,), {}),
+    "add": (X, (X, X[0, :7]), {}),
+    "softmax": (X, (X, np.ones((3, 300), bool)), {}),
+    "dropout_grad": (X[0], (X[0], np.ones(5, np.uint8), ONE), {}),
+    "matmul": (X, (X, X, zeros(0)), {"a_transposed": False, "b_transposed": False}),
+    "conv": (IMAGES, (IMAGES, zeros(1, 3, 3, 5, 4), zeros(0)), {"steps": STEPS}),
+    "conv_input_grad": (IMAGES, (IMAGES[:1], zeros(1, 3, 3, 4, 4)), {"steps": STEPS}),
+    "conv_kernel_grad": (zeros(1, 3, 3, 4, 4), (IMAGES, IMAGES), {"steps": 0 * STEPS}),
+    "conv_depthwise": (IMAGES, (IMAGES, zeros(1, 3, 3, 1, 4), zeros(3)), {"steps": STEPS}),
+    "avg_pool": (IMAGES, (IMAGES, zeros(3)), {"slides": STEPS}),
+    "batch_norm": (X, (X, zeros(4, 7)), {}),
+    "group_norm": (IMAGES, (IMAGES, X[0], X[0]), {"groups": np.int64(5), "epsilon": ONE}),
+    "embedding": (X, (zeros(3, dtype=np.int32), X), {"padding": np.int32(-1)}),
+    "cross_entropy": ([X[:, 0]] * 3, (X, zeros(3, dtype=np.int32)), {"smoothing": ONE}),
+}
+
+
+@pytest.mark.parametrize("name", MISMATCHES)
+def test_handlers_refuse_buffers_that_do_not_match(name):
+    outputs, operands, attributes = MISMATCHES[name]
     jprim.load_kernels()
     with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="buffer shapes"):
-        jax.block_until_ready(library.call(name, outputs, *operands))
+        jax.block_until_ready(library.call(name, outputs, *operands, **attributes))
 
 
 def test_a_serialized_executable_runs_after_load_kernels(tmp_path):
