@@ -15,7 +15,7 @@ from jprim.checks import Spec
 from jprim.define import op
 from jprim.ops._common import Fold, Gradients, Names, Operand, masked
 from jprim.ops._products import check_precision, contract, summed_to
-from jprim.ops.dropout import Rate, _dropout, _rate
+from jprim.ops.dropout import Rate, dropout_op, rate_of
 from jprim.ops.softmax import softmax
 from jprim.rules.sharding import explicit_sharding
 
@@ -222,7 +222,7 @@ def _dropout_rate(rate: Any) -> Rate | None:
     is_readable = checks.is_on_host(rate) and np.ndim(rate) == 0
     if is_readable or checks.rank_of(rate) is None:
         checks.number(0, 1, dropout_rate=np.asarray(rate).item() if is_readable else rate)
-    return None if is_readable and np.asarray(rate) == 0 else _rate(rate)
+    return None if is_readable and np.asarray(rate) == 0 else rate_of(rate)
 
 
 def _promoted(*operands: Array) -> list[Array]:
@@ -276,7 +276,7 @@ def _weights(
         return weights
     axis = (-2, -1) if broadcast_dropout else None
     options: dict[str, Any] = {"training": True, "mode": "upscale_in_train", "axis": axis}
-    return _dropout(weights, dropout_key, dropout_rate, **options).y
+    return dropout_op(weights, dropout_key, dropout_rate, **options).y
 
 
 def _finite(x: Array) -> Array:

@@ -51,7 +51,7 @@ class Rate(NamedTuple):
 
 
 @op(name="dropout")
-def _dropout(
+def dropout_op(
     x: Operand, key: Operand | None, p: Rate, *, training: bool, mode: Mode, axis: Axes
 ) -> Dropped:
     if training:
@@ -64,7 +64,7 @@ def _dropout(
     return Dropped(apply_mask(x, mask, p, training, mode), mask)
 
 
-@_dropout.def_shape
+@dropout_op.def_shape
 def _dropout_shape(
     x: Spec, key: Spec | None, p: Rate, *, training: bool, mode: Mode, axis: Axes
 ) -> Dropped:
@@ -79,7 +79,7 @@ def _dropout_shape(
     return Dropped(x, Spec(x.shape, np.uint8))
 
 
-@_dropout.def_backward(saves=("p", "mask"))
+@dropout_op.def_backward(saves=("p", "mask"))
 def _dropout_backward(
     grad: Dropped,
     x: Spec,
@@ -113,7 +113,7 @@ def _mask_sharding(x: Array, axis: Axes) -> jax.NamedSharding | None:
     return sharding.update(spec=PartitionSpec(*spec))
 
 
-@_dropout.def_front
+@dropout_op.def_front
 def dropout(
     x: ArrayLike,
     key: ArrayLike | None = None,
@@ -146,14 +146,14 @@ def dropout(
     [0. 0. 2. 2. 0. 2.]
     """
     checks.flag(training=training, return_mask=return_mask)
-    rate = _rate(p)
+    rate = rate_of(p)
     if key is None and checks.is_on_host(p) and np.ndim(p) == 0 and p == 0:
         training = False
-    dropped = _dropout(x, key if training else None, rate, training=training, mode=mode, axis=axis)
+    dropped = dropout_op(x, key if training else None, rate, training=training, mode=mode, axis=axis)
     return tuple(dropped) if return_mask else dropped.y
 
 
-def _rate(p: Any) -> Rate:
+def rate_of(p: Any) -> Rate:
     if not checks.is_on_host(p) or np.ndim(p) != 0:
         return Rate(drop=p)
     checks.number(0, 1, p=np.asarray(p).item())

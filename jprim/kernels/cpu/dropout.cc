@@ -7,7 +7,7 @@ namespace jprim {
 namespace {
 
 using Keys = ffi::Buffer<ffi::U32>;
-using Piece = ffi::Buffer<ffi::S32>;
+using Numbers = ffi::Buffer<ffi::S32>;
 using Mask = ffi::Buffer<ffi::U8>;
 using MaskOut = ffi::ResultBuffer<ffi::U8>;
 
@@ -17,7 +17,7 @@ constexpr int64_t kDrawCost = 4;
 // x is [n], and the key is [2]; the rest are scalars. x is piece number `piece` of an array that
 // is split across devices into pieces of n, and gets that piece of the mask.
 ffi::Future Dropout(ffi::ThreadPool pool, Reals x_buffer, Keys key_buffer, Floats keep_buffer,
-                    Floats factor_buffer, Piece piece_buffer, int32_t uniform_bits,
+                    Floats factor_buffer, Numbers piece_buffer, int32_t uniform_bits,
                     RealsOut y_buffer, MaskOut mask_buffer) {
   const int64_t groups = OuterSize(x_buffer, 1), n = AxisFromEnd(x_buffer, 0);
   JPRIM_REQUIRE(HaveSize(groups * n, *y_buffer, *mask_buffer));
@@ -69,7 +69,7 @@ JPRIM_KERNEL(dropout, Dropout,
                  .Arg<Keys>()
                  .Arg<Floats>()
                  .Arg<Floats>()
-                 .Arg<Piece>()
+                 .Arg<Numbers>()
                  .Attr<int32_t>("uniform_bits")
                  .Ret<Reals>()
                  .Ret<Mask>());
