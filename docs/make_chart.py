@@ -6,7 +6,12 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 DOCS = Path(__file__).parent
-COLORS = {"jprim": "#1b6ca8", "PyTorch": "#e8833a", "torch.compile": "#f3c29b", "plain JAX": "#9aa0a6"}
+COLORS = {
+    "jprim": "#1b6ca8",
+    "PyTorch": "#e8833a",
+    "torch.compile": "#f3c29b",
+    "plain JAX": "#9aa0a6",
+}
 
 
 def read_models() -> list[dict[str, str]]:

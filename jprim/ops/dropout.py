@@ -149,7 +149,9 @@ def dropout(
     rate = rate_of(p)
     if key is None and checks.is_on_host(p) and np.ndim(p) == 0 and p == 0:
         training = False
-    dropped = dropout_op(x, key if training else None, rate, training=training, mode=mode, axis=axis)
+    dropped = dropout_op(
+        x, key if training else None, rate, training=training, mode=mode, axis=axis
+    )
     return tuple(dropped) if return_mask else dropped.y
 
 

@@ -36,7 +36,9 @@ def _embedding(ids: Array, table: Array, *, padding_idx: int | None, out_shardin
     return library.call("embedding", result, _flat_ids(ids, table), table, padding=padding)
 
 
-@embedding.grad.def_kernel(fits=limits.of_forward(_fits), wins=limits.of_forward(_wins), batch=_batch)
+@embedding.grad.def_kernel(
+    fits=limits.of_forward(_fits), wins=limits.of_forward(_wins), batch=_batch
+)
 def _embedding_grad(
     grad: Array,
     ids: Array,

@@ -95,7 +95,9 @@ def _define_kernels(rank: int, max_pool: Op[..., Array], avg_pool: Op[..., Array
         pool = _Pool(rank, x, window, **options)
         return pool.averages("avg_pool", pool.y, x)
 
-    @avg_pool.grad.def_kernel(fits=limits.of_forward(fits), wins=limits.of_forward(mean_wins), batch=batches.images(rank))
+    @avg_pool.grad.def_kernel(
+        fits=limits.of_forward(fits), wins=limits.of_forward(mean_wins), batch=batches.images(rank)
+    )
     def means_grad(
         grad: Array, x: Spec, window: PerAxis, needs: Names, **options: Any
     ) -> Gradients:
