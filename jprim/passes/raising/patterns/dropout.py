@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jprim import dtypes
-from jprim.ops.dropout import Rate, _dropout
+from jprim.ops.dropout import Rate, dropout_op
 from jprim.passes.raising.layout import Axis, Layout, merged, require
 from jprim.passes.raising.pattern import SCALAR, key, replaces
 from jprim.passes.raising.site import Site
@@ -44,7 +44,7 @@ def dropout(site: Site) -> tuple[Array, Layout]:
     axis = None if len(varying) == len(own) else tuple(varying)
 
     def drop(x: Array, key: Array) -> Array:
-        return _dropout(x, key, rate, training=True, mode="upscale_in_train", axis=axis).y
+        return dropout_op(x, key, rate, training=True, mode="upscale_in_train", axis=axis).y
 
     mapped = functools.reduce(lambda fn, _: jax.vmap(fn), examples, drop)
     layout = [*examples, *own]
