@@ -5,7 +5,7 @@ import os
 import hypothesis
 import jax
 
-from tests import accelerator, optional
+from tests import optional
 
 jax.config.update("jax_num_cpu_devices", 4)
 
@@ -23,7 +23,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     if config.getoption("accelerator"):
-        config.pluginmanager.register(accelerator)
+        config.pluginmanager.import_plugin("tests.accelerator")
     else:
         # The tests expect the CPU's kernels and its four devices, in their subprocesses too.
         os.environ["JAX_PLATFORMS"] = "cpu"

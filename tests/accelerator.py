@@ -5,11 +5,13 @@ import re
 import jax
 import pytest
 
+import jprim
+from tests import harness
+
 # The other files test the CPU kernels, or machinery that is the same on every platform.
 FILES = re.compile(
-    r"tests/(hard_inputs/|test_(values|dtypes|transformations|dropout|hard_inputs)\.py)"
+    r"/tests/(hard_inputs/|test_(values|dtypes|transformations|dropout|hard_inputs)\.py)"
 )
-NEEDS_CPU_KERNELS = re.compile(r"native|kernels|test_kernel\[")
 MESH_SIZE = 4
 
 
@@ -22,12 +24,26 @@ def pytest_sessionstart():
     jax.config.update("jax_default_matmul_precision", "highest")
 
 
-def pytest_collection_modifyitems(config, items):
-    def is_portable(item):
-        return FILES.match(item.nodeid) and not NEEDS_CPU_KERNELS.search(item.name)
+def pytest_ignore_collect(collection_path):
+    is_other_file = collection_path.is_file() and not FILES.search(collection_path.as_posix())
+    return is_other_file or None
 
-    config.hook.pytest_deselected(items=[item for item in items if not is_portable(item)])
-    items[:] = filter(is_portable, items)
+
+@pytest.fixture(autouse=True)
+def skip_tests_of_cpu_kernels(monkeypatch):
+    """Such a test asks for "native", or looks for kernels in a program."""
+
+    def skip(*_):
+        pytest.skip("it tests the CPU kernels")
+
+    def implementation(name, original=jprim.implementation):
+        return skip() if name == "native" else original(name)
+
+    monkeypatch.setattr(jprim, "implementation", implementation)
+    monkeypatch.setattr(harness, "kernels_in", skip)
+    monkeypatch.setattr(
+        harness, "run", lambda fn, *args: (jax.jit(lambda *a: fn(*a))(*args), set())
+    )
 
 
 @pytest.fixture(autouse=True)
