@@ -65,7 +65,7 @@ accelerator: $(VENV)/built $(VENV)/has-test $(VENV)/has-torch
 	$(BIN)/python -m pip install --quiet "jax[$(BACKEND)]"
 	$(BIN)/python -c 'import jax; assert "$(BACKEND)" == "cpu" or jax.default_backend() != "cpu", "JAX found no $(BACKEND) device"'
 	$(BIN)/python -m pytest --accelerator; tests=$$?; \
-	  $(BIN)/python -m benchmarks --only ops $(ARGS) && exit $$tests
+	  $(BIN)/python -m benchmarks $(ARGS) && exit $$tests
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -77,7 +77,7 @@ def contestants(sentences: int, length: int, torch_compile: bool) -> timing.Cont
         for attention in ("sdpa", "eager")
     }
     with torch.no_grad():
-        wanted = torch_embeddings(models["sdpa"].eval(), *map(torch.tensor, batch)).numpy()
+        wanted = torch_embeddings(models["sdpa"].eval(), *map(torch.tensor, batch))
     timing.check_agreement(
         "embeddings", jax.jit(lambda w: minilm.embed(w, config, *batch))(weights), wanted
     )

@@ -96,4 +96,4 @@ class TorchStep:
             result.backward()
             self.optimizer.step()
             self.optimizer.zero_grad()
-        return result.detach().numpy()
+        return result.numpy(force=True)
