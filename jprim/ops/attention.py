@@ -145,6 +145,8 @@ def _attention_backward(
     (grad_logits,) = pullback(masked(_pair(grad, value, precision), allowed, 0))
     if allowed is not None:
         query, key = _finite(query), _finite(key)
+        # A query's NaN spreads over its whole softmax, but must not reach a key masked from it.
+        weights = masked(weights, allowed | ~jnp.isnan(weights), 0)
     toward_keys = _sum_over_keys(grad_logits, key, query, precision)
     gradients = {
         "query": toward_keys * factor,

@@ -135,6 +135,19 @@ def test_the_dropout_rate_may_be_traced():
     assert np.isnan(evaluate(1.5)[0]).all()
 
 
+@pytest.mark.parametrize("implementation", ["native", "decomposition"])
+def test_a_nan_query_leaves_the_gradients_of_keys_that_are_masked_from_it(implementation):
+    query, key, value = np.random.default_rng(0).normal(size=(3, 1, 6, 2, 4)).astype(np.float32)
+    spoiled = query.copy()
+    spoiled[0, 2] = np.nan
+    gradients = jax.grad(lambda *x: attention(*x, is_causal=True).sum(), (1, 2))
+    with jprim.implementation(implementation):
+        pairs = zip(gradients(spoiled, key, value), gradients(query, key, value), strict=True)
+    for gradient, clean in pairs:
+        assert np.isnan(gradient[0, :3]).all()
+        np.testing.assert_array_equal(gradient[0, 3:], clean[0, 3:])
+
+
 def test_the_memory_of_attention_is_linear_in_its_length():
     fn = functools.partial(attention, is_causal=True, dropout_rate=0.1, dropout_key=KEY)
     x = jax.ShapeDtypeStruct((1, 8192, 2, 64), np.float32)
