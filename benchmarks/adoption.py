@@ -3,6 +3,7 @@
 import argparse
 import gc
 import os
+import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -20,7 +21,6 @@ MODELS = {
     "mobilenet": ("MobileNetV2, 8x128x128", flax_models.mobilenet_v2, jprim_models.mobilenet_v2),
     "resnet": ("ResNet-18, 8x128x128", flax_models.resnet18, jprim_models.resnet18),
     "transformer": ("transformer, 8x128", flax_models.transformer, jprim_models.transformer),
-    "cnn": ("small CNN, 32x28x28", flax_models.cnn, jprim_models.cnn),
     "mlp": ("MLP, 128x784", flax_models.mlp, jprim_models.mlp),
 }
 # The plain Flax that each contestant is compared with.
@@ -36,7 +36,7 @@ OPTIMIZER = optax.adamw(1e-4)
 # A compilation is short and noisy for a small model, so it is repeated for about this long.
 COMPILING = 1.0
 # The least time for which a model's steps are raced.
-RACING = 8.0
+RACING = 12.0
 
 
 class Step:
@@ -51,9 +51,10 @@ class Step:
             updates, moments = OPTIMIZER.update(grads, moments, params)
             return (optax.apply_updates(params, updates), state, moments), value
 
+        shapes = jax.eval_shape(OPTIMIZER.init, params)
+        moments = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
         # A copy, because the step donates it.
-        carried = params, state, OPTIMIZER.init(params)
-        self.carried = jax.device_put(carried, may_alias=False)
+        self.carried = jax.device_put((params, state, moments), may_alias=False)
         self.batch = jax.device_put(batch)
         seconds: list[float] = []
         while sum(seconds) < COMPILING:
@@ -101,14 +102,28 @@ def _check(title: str, steps: dict[str, Step]) -> None:
         np.testing.assert_array_less(error, 0.02, err_msg=f"{title}, {name}: the gradient")
 
 
+def _race(steps: dict[str, Step], rounds: int) -> dict[str, float]:
+    """The median seconds of each step. Unlike in `timing.race`, a turn suits the slowest."""
+    seconds: dict[str, list[float]] = {name: [] for name in steps}
+    turn, start = timing.TURN, time.perf_counter()
+    while rounds > 0 or time.perf_counter() - start < RACING:
+        rounds -= 1
+        for name, step in steps.items():
+            spent = 0.0
+            while spent < turn:
+                begun = time.perf_counter()
+                step()
+                seconds[name].append(time.perf_counter() - begun)
+                spent += seconds[name][-1]
+        turn = max(timing.TURN, max(map(min, seconds.values())) / 2)
+    return {name: statistics.median(times) for name, times in seconds.items()}
+
+
 def _rows(models: Sequence[str], rounds: int) -> Iterator[list[str]]:
     for title, workload, network in map(MODELS.__getitem__, models):
         steps = _steps(workload(), network)
         _check(title, steps)
-        # Short steps are noisy, and can afford more turns.
-        seconds = timing.race(steps, 1)
-        one_round = sum(max(x, timing.TURN) + timing.PAUSE for x in seconds.values())
-        seconds = timing.race(steps, max(rounds, int(RACING / one_round)))
+        seconds = _race(steps, rounds)
         for name, baseline in BASELINES.items():
             compile_time = steps[name].compile_time
             yield [
@@ -123,7 +138,6 @@ def _rows(models: Sequence[str], rounds: int) -> Iterator[list[str]]:
 
 
 def run(rounds: int, models: Sequence[str] = tuple(MODELS)) -> None:
-    timing.keep_freed_memory()
     timing.print_table(
         "Flax training steps with AdamW (compiling includes tracing)",
         [
@@ -137,7 +151,7 @@ def run(rounds: int, models: Sequence[str] = tuple(MODELS)) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.adoption", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--rounds", type=int, default=5, help="least turns for each (default: 5)")
+    parser.add_argument("--rounds", type=int, default=4, help="least turns for each (default: 4)")
     args = parser.parse_args()
     print(
         f"JAX {jax.__version__} on {jax.default_backend()}, Flax {flax.__version__}, "

@@ -111,17 +111,6 @@ class LinenTransformer(nn.Module):
         return nn.Dense(vocabulary)(nn.LayerNorm()(x))
 
 
-class LinenCnn(nn.Module):
-    """The model of Flax's MNIST tutorial."""
-
-    @nn.compact
-    def __call__(self, x: Array) -> Array:
-        for features in (32, 64):
-            x = nn.avg_pool(nn.relu(nn.Conv(features, (3, 3))(x)), (2, 2), (2, 2))
-        x = nn.relu(nn.Dense(256)(x.reshape(len(x), -1)))
-        return nn.Dense(CLASSES)(x)
-
-
 class LinenMlp(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
@@ -160,10 +149,6 @@ def transformer(batch: int = 8, **sizes: Any) -> Workload:
         ids[:, :-1],
         ids[:, 1:],
     )
-
-
-def cnn(batch: int = 32, side: int = 28) -> Workload:
-    return Workload(LinenCnn(), _nnx_builder("NnxCnn", side), *_labelled(batch, side, side, 1))
 
 
 def mlp(batch: int = 128, features: int = 784) -> Workload:

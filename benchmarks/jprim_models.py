@@ -41,9 +41,6 @@ class Layers:
     def dense(self, x: Array) -> Array:
         return jprim.linear(x, **self.take("Dense")[1])
 
-    def conv(self, x: Array) -> Array:
-        return jprim.conv2d(x, **self.take("Conv")[1], padding="SAME")
-
     def layer_norm(self, x: Array) -> Array:
         return jprim.layer_norm(x, **self.take("LayerNorm")[1], epsilon=1e-6)
 
@@ -114,12 +111,6 @@ def transformer(net: Layers, ids: Array) -> Array:
         hidden = net.dropout(jprim.gelu(net.dense(net.layer_norm(x))), size.dropout)
         x += net.dropout(net.dense(hidden), size.dropout)
     return net.dense(net.layer_norm(x))
-
-
-def cnn(net: Layers, x: Array) -> Array:
-    for _ in range(2):
-        x = jprim.avg_pool2d(jprim.relu(net.conv(x)), 2)
-    return net.dense(jprim.relu(net.dense(x.reshape(len(x), -1))))
 
 
 def mlp(net: Layers, x: Array) -> Array:

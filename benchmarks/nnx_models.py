@@ -127,19 +127,6 @@ class NnxTransformer(nnx.Module):
         return self.head(self.norm(x))
 
 
-class NnxCnn(nnx.Module):
-    def __init__(self, side: int, *, rngs: nnx.Rngs) -> None:
-        self.first = nnx.Conv(1, 32, (3, 3), rngs=rngs)
-        self.second = nnx.Conv(32, 64, (3, 3), rngs=rngs)
-        self.hidden = nnx.Linear(64 * (side // 4) ** 2, 256, rngs=rngs)
-        self.classifier = nnx.Linear(256, CLASSES, rngs=rngs)
-
-    def __call__(self, x: Array) -> Array:
-        for conv in (self.first, self.second):
-            x = nnx.avg_pool(nnx.relu(conv(x)), (2, 2), (2, 2))
-        return self.classifier(nnx.relu(self.hidden(x.reshape(len(x), -1))))
-
-
 def nnx_mlp(features: int, *, rngs: nnx.Rngs) -> nnx.Module:
     return nnx.Sequential(
         nnx.Linear(features, 256, rngs=rngs),
