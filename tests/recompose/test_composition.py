@@ -15,7 +15,7 @@ import jprim
 from benchmarks import flax_models
 from tests import harness
 from tests.harness import ops_in, primitives_in
-from tests.optional import nnx
+from tests.optional import HAS_NNX, nnx
 from tests.recompose.programs import (
     assert_same,
     check,
@@ -308,6 +308,8 @@ WORKLOADS = {
 @pytest.mark.parametrize("api", ["linen", "nnx"])
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_all_of_a_training_step_is_raised(name, api):
+    if api == "nnx" and not HAS_NNX:
+        pytest.skip(f"Flax's NNX cannot be imported on JAX {jax.__version__}")
     make, counts = WORKLOADS[name]
     workload = make()
     if api == "linen":
@@ -321,7 +323,10 @@ def test_all_of_a_training_step_is_raised(name, api):
         return value, grads
 
     ops = check(step, params, tolerance=2e-4)
-    assert sorted(ops) == with_gradient_ops(list(collections.Counter(counts).elements()))
+    # On JAX 0.12, the gradient of the loss's logsumexp is itself a softmax.
+    in_loss = ops_in(jprim.recompose(jax.grad(flax_models.cross_entropy)), X, np.arange(len(X)))
+    layers = list(collections.Counter(counts).elements())
+    assert sorted(ops) == sorted(with_gradient_ops(layers) + in_loss)
 
 
 def test_scanned_and_rematerialized_flax_layers_are_raised():
