@@ -21,7 +21,7 @@ test-thorough: $(VENV)/built $(VENV)/has-test $(VENV)/has-torch
 	$(PYTEST) -m thorough
 
 test-without-torch: $(VENV)/built $(VENV)/has-test
-	$(PYTEST) -m "not torch"
+	$(PYTEST) -m "not torch and not thorough"
 
 # Every op against Paddle, PyTorch and ONNX's node tests, and exports run by IREE. Each library
 # gets a process of its own.

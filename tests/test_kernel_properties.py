@@ -7,14 +7,12 @@ import pytest
 from jprim.kernels.cpu import library
 from tests.kernel_properties import runner
 
-DRAWS = [
-    pytest.param(range(3), id="first"),
-    pytest.param(range(3, 12), id="more", marks=pytest.mark.thorough),
-]
+DRAWS = [range(6), range(6, 12)]
 results = functools.cache(runner.results)
 
 
-@pytest.mark.parametrize("numbers", DRAWS)
+@pytest.mark.thorough
+@pytest.mark.parametrize("numbers", DRAWS, ids=str)
 def test_kernels_agree_with_decompositions(numbers, subtests):
     _, decomposed = results("decomposition", numbers)
     for isa in library.runnable():

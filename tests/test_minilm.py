@@ -25,7 +25,7 @@ def test_embeddings_match_pytorch():
     weights, config, tokenizer = minilm.load()
     batch = minilm.tokenize(tokenizer, SENTENCES, 40)
     ours, kernels = harness.run(lambda w: minilm.embed(w, config, *batch), weights)
-    assert {"layer_norm", "softmax", "gelu_exact"} <= kernels
+    assert {"layer_norm", "linear", "dot_product_attention", "gelu_exact"} <= kernels
 
     their_tokenizer = transformers.AutoTokenizer.from_pretrained(minilm.REPOSITORY)
     inputs = their_tokenizer(SENTENCES, padding=True, return_tensors="pt")

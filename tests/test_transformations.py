@@ -67,6 +67,7 @@ def test_vmap_over_any_operand(case):
     harness.check_op(case, sample, arrays, "vmap")
 
 
+@pytest.mark.thorough
 @for_each_case(lambda case: case.kernel)
 def test_kernels_keep_running_under_vmap(case):
     sample, _, arrays = first(case)
@@ -124,6 +125,7 @@ def test_gradient_through_checkpoint_scan_and_cond(case):
     assert_close(jax.jit(jax.grad(looped, positions))(*arrays), numerical)
 
 
+@pytest.mark.thorough
 @for_each_case()
 def test_exports_with_symbolic_sizes(case):
     sample, _, arrays = first(case)

@@ -98,10 +98,12 @@ def batch_norm_backward(
     channel_axis: int,
     take_sums: Callable[[Moments], tuple[Array, Array]] | None = None,
     shards: int = 1,
+    stored: Callable[..., Any] = lambda *terms: terms,
 ) -> Gradients:
     """A kernel passes `take_sums`, which sums `grad.y` and `grad.y * (x - mean)` by channel.
 
     Its `x` may be one of several `shards` of the batch, and the sums then cover them all.
+    `stored` returns its arguments, which have a value per channel.
     """
     channel = checks.one_axis(x, channel_axis)
     axes = other_axes(x, [channel])
@@ -122,6 +124,7 @@ def batch_norm_backward(
         count = shards * math.prod(x.shape[axis] for axis in axes)
         shift = (grad_mean + grad.moments.offset) / count
         slope = 2 * (grad_variance + grad.moments.variance) / count
+        slope, shift = stored(slope, shift)
         grad_x += affine(centered, slope, shift, (channel,))
     if step == "infer":
         gradients |= {"running_mean": grad_mean, "running_var": grad_variance}

@@ -15,6 +15,7 @@ from jprim import checks, dtypes
 from jprim.checks import Spec
 from jprim.kernels.cpu import batches, library, limits
 from jprim.kernels.cpu.normalization import parameter
+from jprim.kernels.cpu.products import bias_gradient
 from jprim.lowering.batch import Coupled, current_shard
 from jprim.ops._common import Gradients, Names
 from jprim.ops._moments import Moments, inverse_std, pool
@@ -103,9 +104,20 @@ def _batch_norm_grad(
         channel_axis=-1,
         take_sums=take_sums,
         shards=shard.shards,
+        stored=_stored,
         **options,
     )
     return gradients | {"x": jnp.moveaxis(gradients["x"], -1, channel)}
+
+
+def _stored(*terms: Array) -> tuple[Array, ...]:
+    """The terms, passed through a kernel as a sum of one row.
+
+    XLA would otherwise work them out again for each element, with last bits that depend on how it
+    shares that loop among threads. On the CPU it fuses straight through an optimization barrier.
+    """
+    row = jnp.concatenate(terms)[None]
+    return tuple(jnp.split(bias_gradient(row), len(terms)))
 
 
 def _normalize(
