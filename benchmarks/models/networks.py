@@ -23,7 +23,7 @@ CLASSES, VOCABULARY = 1000, 8192
 class Layers:
     """Hands out weights and running statistics in the order in which a network asks for them.
 
-    `take(kind, initial)` returns the next array of that kind, and `initial()` makes a new one.
+    `take(kind, initial)` returns the next array of that kind, and `initial(rng)` makes a new one.
     """
 
     def __init__(
@@ -31,14 +31,13 @@ class Layers:
     ) -> None:
         self.ops, self.take, self.training, self.channel_axis = ops, take, training, channel_axis
         self.statistics: list[Any] = []
-        self._rng = np.random.default_rng(0)
 
     def random(self, *shape: int) -> Any:
         spread = math.prod(shape[:-1]) ** -0.5
-        return self.take("weights", lambda: self._rng.normal(0, spread, shape))
+        return self.take("weights", lambda rng: rng.normal(0, spread, shape))
 
     def filled(self, size: int, value: float, kind: str = "weights") -> Any:
-        return self.take(kind, lambda: np.full(size, value))
+        return self.take(kind, lambda _: np.full(size, value))
 
     def conv_and_norm(
         self, x: Any, features: int, size: int, stride: int = 1, groups: int = 1

@@ -23,9 +23,10 @@ class Work(NamedTuple):
 
     def initial_state(self) -> dict[str, list[np.ndarray]]:
         state: dict[str, list[np.ndarray]] = {"weights": [], "statistics": []}
+        rng = np.random.default_rng(0)
 
-        def take(kind: str, initial: Callable[[], np.ndarray]) -> np.ndarray:
-            state[kind].append(np.float32(initial()))
+        def take(kind: str, initial: Callable[[Any], np.ndarray]) -> np.ndarray:
+            state[kind].append(np.float32(initial(rng)))
             return jax.device_put(state[kind][-1])
 
         jax.eval_shape(lambda x: self.network(Layers(plain_ops, take, False), x), self.inputs)
@@ -33,8 +34,8 @@ class Work(NamedTuple):
 
     def evaluate(self, ops: ModuleType, state: Any, batch: Any, channel_axis: int) -> Any:
         """The loss, or else the logits, and the new running statistics."""
-        (inputs, labels), supply = batch, {kind: iter(arrays) for kind, arrays in state.items()}
-        net = Layers(ops, lambda kind, _: next(supply[kind]), labels is not None, channel_axis)
+        (inputs, labels), supply = batch, {kind: arrays[::-1] for kind, arrays in state.items()}
+        net = Layers(ops, lambda kind, _: supply[kind].pop(), labels is not None, channel_axis)
         logits = self.network(net, inputs)
         return logits if labels is None else ops.cross_entropy(logits, labels), net.statistics
 
@@ -87,7 +88,7 @@ class TorchStep:
         def evaluate() -> torch.Tensor:
             return work.evaluate(torch_ops, self.state, self.batch, 1)[0]
 
-        self.evaluate = torch.compile(evaluate) if compiled else evaluate
+        self.evaluate = torch.compile(evaluate, fullgraph=True, dynamic=False) if compiled else evaluate
 
     def __call__(self) -> Any:
         with torch.inference_mode(not self.trains):

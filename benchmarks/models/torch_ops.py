@@ -44,13 +44,18 @@ def swiglu(gate: Tensor, x: Tensor) -> Tensor:
     return F.silu(gate) * x
 
 
+@torch.compiler.assume_constant_result
+def _constant_rotations(length: int, dim: int) -> Tensor:
+    return _rotations(length, dim)
+
+
 @functools.cache
 def _rotations(length: int, dim: int) -> Tensor:
     return torch.tensor(plain_ops.rotations(length, dim))
 
 
 def rope(x: Tensor, positions: Any) -> Tensor:
-    cos, sin = _rotations(len(positions), x.shape[-1])
+    cos, sin = _constant_rotations(x.shape[1], x.shape[-1])
     first, second = x.chunk(2, -1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
