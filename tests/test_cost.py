@@ -118,14 +118,15 @@ def test_symbolic_sizes():
     assert report.flops == (2 * 8 * 2 + 2) * x.shape[0]
 
 
-def assert_counts_match_pytorch(ours, weights, theirs):
+def assert_counts_match_pytorch(ours, weights, theirs, recomputed=0):
     from torch.utils.flop_counter import FlopCounterMode
 
     with FlopCounterMode(display=False) as counter:
         total = theirs().sum()
         forward = counter.get_total_flops()
         total.backward()
-    for fn, flops in ((ours, forward), (with_gradients(ours, 1), counter.get_total_flops())):
+    both_ways = counter.get_total_flops() + recomputed
+    for fn, flops in ((ours, forward), (with_gradients(ours, 1), both_ways)):
         report = jprim.explain(fn, weights)
         assert report.product_flops == flops
         # PyTorch counts nothing but products, which are nearly all of the work.
@@ -164,4 +165,6 @@ def test_minilm_against_pytorchs_counter():
         lambda weights: minilm.embed(weights, config, ids, ids > 0),
         weights,
         lambda: model(torch.tensor(ids))[0],
+        # Attention's gradient computes the scores again, where PyTorch's eager form stores them.
+        recomputed=config["num_hidden_layers"] * 2 * ids.size * 32 * config["hidden_size"],
     )
