@@ -78,7 +78,7 @@ ffi::Future Attend(ffi::ThreadPool& pool, const Attention& all, float* output) {
   const int64_t scratch = kQueryBlock * stride + all.keys * (all.value_dim + 1);
 
   return RunWithScratch(
-      pool, all.batch * all.heads * pieces, scratch, [=](int64_t task, float* space) {
+      pool, all.batch * all.heads * pieces, all.Cost(), scratch, [=](int64_t task, float* space) {
         const Head head(all, task / pieces);
         Arena arena{space};
         const RowsOf<float> weights{arena.Take(kQueryBlock * stride), stride};
@@ -137,41 +137,43 @@ ffi::Future AttendBack(ffi::ThreadPool& pool, const Attention& all, const float*
   const int64_t scratch =
       (2 * kQueryBlock + 2) * stride + all.keys * (dim + value_dim) + kQueryBlock * dim;
 
-  return RunWithScratch(pool, all.batch * all.heads, scratch, [=](int64_t index, float* space) {
-    const Head head(all, index);
-    Arena arena{space};
-    const RowsOf<float> weights{arena.Take(kQueryBlock * stride), stride};
-    const RowsOf<float> slopes{arena.Take(kQueryBlock * stride), stride};
-    float *flaws = arena.Take(stride), *spare = arena.Take(stride);
-    float* query_copy = arena.Take(kQueryBlock * dim);
-    const auto keys =
-        head.Cleaned(head.OfKeys(all.key, dim), all.keys, dim, arena.Take(all.keys * dim));
-    const auto values = head.Cleaned(head.OfKeys(all.value, value_dim), all.keys, value_dim,
-                                     arena.Take(all.keys * value_dim), flaws);
-    const auto dkeys = head.OfOwnKeys(d.key, dim), dvalues = head.OfOwnKeys(d.value, value_dim);
-    FillRows(dkeys, all.keys, dim);
-    FillRows(dvalues, all.keys, value_dim);
+  return RunWithScratch(
+      pool, all.batch * all.heads, all.Cost(), scratch, [=](int64_t index, float* space) {
+        const Head head(all, index);
+        Arena arena{space};
+        const RowsOf<float> weights{arena.Take(kQueryBlock * stride), stride};
+        const RowsOf<float> slopes{arena.Take(kQueryBlock * stride), stride};
+        float *flaws = arena.Take(stride), *spare = arena.Take(stride);
+        float* query_copy = arena.Take(kQueryBlock * dim);
+        const auto keys =
+            head.Cleaned(head.OfKeys(all.key, dim), all.keys, dim, arena.Take(all.keys * dim));
+        const auto values = head.Cleaned(head.OfKeys(all.value, value_dim), all.keys, value_dim,
+                                         arena.Take(all.keys * value_dim), flaws);
+        const auto dkeys = head.OfOwnKeys(d.key, dim), dvalues = head.OfOwnKeys(d.value, value_dim);
+        FillRows(dkeys, all.keys, dim);
+        FillRows(dvalues, all.keys, value_dim);
 
-    for (int64_t first = 0; first < all.queries; first += kQueryBlock) {
-      const int64_t count = std::min(kQueryBlock, all.queries - first);
-      Reach reaches[kQueryBlock];
-      const int64_t width = head.Weigh({first, count}, flaws, weights, reaches);
-      const Factor upstream{head.OfQueries(doutput, value_dim).From(first, 0)};
-      Multiply({count, width, value_dim, upstream, Factor{values, true}, slopes});
-      for (int64_t i = 0; i < count; ++i) {
-        BackThroughSoftmax(all, head, first + i, reaches[i], width, weights[i], slopes[i], spare);
-        if (!d.logits) continue;
-        float* row = d.logits + (index * all.queries + first + i) * all.keys;
-        std::fill(std::copy_n(slopes[i], width, row), row + all.keys, 0);
-      }
-      const auto queries =
-          head.Cleaned(head.OfQueries(all.query, dim).From(first, 0), count, dim, query_copy);
-      Multiply({count, dim, width, Factor{slopes}, Factor{keys},
-                head.OfQueries(d.query, dim).From(first, 0)});
-      Multiply({width, dim, count, Factor{slopes, true}, Factor{queries}, dkeys, true});
-      Multiply({width, value_dim, count, Factor{weights, true}, upstream, dvalues, true});
-    }
-  });
+        for (int64_t first = 0; first < all.queries; first += kQueryBlock) {
+          const int64_t count = std::min(kQueryBlock, all.queries - first);
+          Reach reaches[kQueryBlock];
+          const int64_t width = head.Weigh({first, count}, flaws, weights, reaches);
+          const Factor upstream{head.OfQueries(doutput, value_dim).From(first, 0)};
+          Multiply({count, width, value_dim, upstream, Factor{values, true}, slopes});
+          for (int64_t i = 0; i < count; ++i) {
+            BackThroughSoftmax(all, head, first + i, reaches[i], width, weights[i], slopes[i],
+                               spare);
+            if (!d.logits) continue;
+            float* row = d.logits + (index * all.queries + first + i) * all.keys;
+            std::fill(std::copy_n(slopes[i], width, row), row + all.keys, 0);
+          }
+          const auto queries =
+              head.Cleaned(head.OfQueries(all.query, dim).From(first, 0), count, dim, query_copy);
+          Multiply({count, dim, width, Factor{slopes}, Factor{keys},
+                    head.OfQueries(d.query, dim).From(first, 0)});
+          Multiply({width, dim, count, Factor{slopes, true}, Factor{queries}, dkeys, true});
+          Multiply({width, value_dim, count, Factor{weights, true}, upstream, dvalues, true});
+        }
+      });
 }
 
 // Checks the operands that both kernels take, and runs `body` on them. `numbers` holds the scale,

@@ -78,6 +78,9 @@ struct Attention {
   int64_t earlier_heads;
 
   bool IsMasked() const { return is_causal || bias.IsPresent() || mask.IsPresent(); }
+  // A logit costs its products, and its softmax about as much as 64 multiplications more. Streaming
+  // a float costs about as much as 16.
+  int64_t Cost() const { return batch * heads * queries * keys * (dim + value_dim + 64) / 16; }
   // Rows of weights do not start a power of two apart, where they would evict each other.
   int64_t WeightStride() const { return (CeilDiv(keys, 16) | 1) * 16; }
 };

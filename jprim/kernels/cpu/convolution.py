@@ -129,7 +129,8 @@ def _define_kernels(op: Op[..., Array], rank: int) -> None:
     def wins(x: Spec, kernel: Spec, bias: Spec | None, **options: Any) -> str | None:
         layout, slides, *_ = plan(x, kernel, options)
         pixels = math.prod(output_shape(x, slides)) // x.shape[layout.channel]
-        if pixels * kernel.size < _MIN_MULTIPLY_ADDS:
+        # XLA's grouped convolutions are slow at any size.
+        if options["groups"] == 1 and pixels * kernel.size < _MIN_MULTIPLY_ADDS:
             return "the convolution is so small that XLA's is as fast"
         return None
 

@@ -40,9 +40,12 @@ ffi::Future RunTasks(
     std::function<void()> finish = [] {});
 
 // Runs `task(i, scratch)` for each i below `count`. Each thread has `floats` of scratch to itself.
+// All the tasks together take about as long as streaming `cost` floats.
 template <typename Task>
-ffi::Future RunWithScratch(ffi::ThreadPool& pool, int64_t count, int64_t floats, Task task) {
-  const int64_t threads = std::max<int64_t>(std::min(count, pool.num_threads()), 1);
+ffi::Future RunWithScratch(ffi::ThreadPool& pool, int64_t count, int64_t cost, int64_t floats,
+                           Task task) {
+  const int64_t repaid = CeilDiv(cost, kElementsPerTask);
+  const int64_t threads = std::max<int64_t>(std::min({count, repaid, pool.num_threads()}), 1);
   const auto scratch = Allocate(threads * floats);
   if (!scratch) return OutOfMemory();
   const auto started = std::make_shared<std::atomic<int64_t>>(0);

@@ -19,7 +19,7 @@ _RANK = 3
 # The place of a maximum in its window is kept in 16 bits.
 _MAX_TAPS = 2**16
 _MIN_MEAN_CHANNELS = 8
-_MIN_MEAN_ELEMENTS = 4096
+_MIN_MEAN_ELEMENTS = 1024
 
 
 class _Pool:
