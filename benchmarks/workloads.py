@@ -194,9 +194,9 @@ def _conv(size: int, stride: int, is_depthwise: bool) -> Workload:
     )
 
 
-def _batch_norm(ops: Any, zeros: Callable[[int], Any], channel_axis: int) -> Callable[..., Any]:
+def _batch_norm(ops: Any, zeros_like: Any, channel_axis: int) -> Callable[..., Any]:
     def normalize(x: Any, scale: Any, bias: Any) -> Any:
-        running = zeros(len(scale)), zeros(len(scale))
+        running = zeros_like(scale), zeros_like(scale)
         return ops.batch_norm(x, *running, scale, bias, training=True, channel_axis=channel_axis)[0]
 
     return normalize
@@ -235,9 +235,9 @@ WORKLOADS = {
         vectors=1,
     ),
     "batch_norm": Workload(
-        _batch_norm(jprim, jnp.zeros, -1),
-        _batch_norm(plain_ops, jnp.zeros, -1),
-        on_channels_last(_batch_norm(torch_ops, torch.zeros, 1)),
+        _batch_norm(jprim, jnp.zeros_like, -1),
+        _batch_norm(plain_ops, jnp.zeros_like, -1),
+        on_channels_last(_batch_norm(torch_ops, torch.zeros_like, 1)),
         with_vectors(2),
         IMAGES,
         # Each way, the sums over the batch must be complete before any result is written.

@@ -86,5 +86,7 @@ def contestants(sentences: int, length: int, torch_compile: bool) -> timing.Cont
     timing.check_agreement("loss", 1 + ours(), 1 + theirs(), 1e-5)
     trainers = {f"torch, {name}": torch_trainer(model, batch) for name, model in models.items()}
     if torch_compile:
-        trainers["compiled"] = torch_trainer(torch.compile(copy.deepcopy(models["sdpa"]), dynamic=False), batch)
+        trainers["compiled"] = torch_trainer(
+            torch.compile(copy.deepcopy(models["sdpa"]), dynamic=False), batch
+        )
     return {"jprim": ours, "jax": theirs, **trainers}

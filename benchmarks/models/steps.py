@@ -88,7 +88,9 @@ class TorchStep:
         def evaluate() -> torch.Tensor:
             return work.evaluate(torch_ops, self.state, self.batch, 1)[0]
 
-        self.evaluate = torch.compile(evaluate, fullgraph=True, dynamic=False) if compiled else evaluate
+        self.evaluate = (
+            torch.compile(evaluate, fullgraph=True, dynamic=False) if compiled else evaluate
+        )
 
     def __call__(self) -> Any:
         with torch.inference_mode(not self.trains):
