@@ -156,8 +156,16 @@ def _attention_backward(
     }
     if bias is not None:
         rank = max(bias.ndim, grad_logits.ndim)
-        gradients["bias"] = summed_to(lax.broadcast_to_rank(grad_logits, rank), bias)
+        gradients["bias"] = without_shift(summed_to(lax.broadcast_to_rank(grad_logits, rank), bias))
     return gradients
+
+
+def without_shift(grad_bias: Array) -> Array:
+    """A bias that is the same for every key leaves the softmax as it is.
+
+    Its gradient is then 0, or NaN, and anything else in the sum is rounding error.
+    """
+    return grad_bias - grad_bias if grad_bias.shape[-1:] in [(), (1,)] else grad_bias
 
 
 @_attention.def_front

@@ -205,3 +205,11 @@ def test_rope_does_not_narrow_or_hide_a_position():
     with pytest.raises(ValueError, match="rope: positions holds 4294967297"):
         jprim.rope(x, np.array([2**32 + 1]))
     assert np.isnan(jprim.rope(x, np.nan)).all() and np.isnan(jprim.rope(x, np.inf)).all()
+
+
+@pytest.mark.parametrize("implementation", ["native", "decomposition"])
+@pytest.mark.parametrize("shape", [(), (2, 1, 1, 1), (4, 1)])
+def test_a_bias_that_all_keys_share_has_no_gradient(shape, implementation):
+    with jprim.implementation(implementation):
+        *_, grad_bias = gradients(attention, *operands(), np.ones(shape, np.float32))
+    np.testing.assert_array_equal(grad_bias, np.zeros(shape))

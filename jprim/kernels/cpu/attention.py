@@ -10,11 +10,10 @@ from jax import Array, lax
 from jprim import _compat, dtypes
 from jprim.checks import Spec
 from jprim.kernels.cpu import batches, dropout, library, limits, products
-from jprim.kernels.cpu.products import wide
+from jprim.kernels.cpu.products import summed_to, wide
 from jprim.lowering.batch import current_shard
 from jprim.ops._common import Gradients, Names
-from jprim.ops._products import summed_to
-from jprim.ops.attention import dot_product_attention, scale_of
+from jprim.ops.attention import dot_product_attention, scale_of, without_shift
 from jprim.ops.dropout import Rate
 
 # Each head's keys are packed, which fewer queries than this do not repay.
@@ -98,10 +97,10 @@ def _attention_grad(
         "query": toward_keys * factor,
         "key": sum(jnp.unstack(toward_queries, axis=-2)) * factor,
         "value": sum(jnp.unstack(grad_value, axis=-2)),
-        "scale": jnp.sum(toward_keys * jnp.where(jnp.isfinite(query), wide(query), 0)),
+        "scale": summed_to(toward_keys * jnp.where(jnp.isfinite(query), wide(query), 0), factor),
     }
     if bias is not None and "bias" in needs:
-        gradients["bias"] = summed_to(grad_logits, bias)
+        gradients["bias"] = without_shift(summed_to(grad_logits, bias))
     return gradients
 
 

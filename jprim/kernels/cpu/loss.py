@@ -9,6 +9,7 @@ from jax import Array
 from jprim import dtypes
 from jprim.checks import Spec
 from jprim.kernels.cpu import library, limits
+from jprim.kernels.cpu.products import summed_to
 from jprim.lowering.batch import current_shard
 from jprim.ops._common import Gradients, Names
 from jprim.ops.loss import Reduction, cross_entropy, row_weights
@@ -40,7 +41,7 @@ def _cross_entropy(
 ) -> Array:
     counted, weights = _row_weights(logits, labels, ignore_index, reduction)
     losses = _measure(logits, _classes(labels, counted, weights), label_smoothing)[0] * weights
-    return losses if reduction == "none" else losses.sum()
+    return losses if reduction == "none" else summed_to(losses, Spec((), losses.dtype))
 
 
 @cross_entropy.grad.def_kernel(fits=limits.of_forward(_fits), batch=_batch)

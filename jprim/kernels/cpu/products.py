@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jprim import _compat, dtypes
+from jprim import _compat, dtypes, shapes
 from jprim.checks import Spec
 from jprim.kernels.cpu import batches, library, limits
 from jprim.ops._common import Gradients, Names
-from jprim.ops._products import is_algorithm, summed_to
+from jprim.ops._products import is_algorithm
 from jprim.ops.linear_algebra import linear, matmul
 
 # The kernel packs the right operand, which fewer rows than this do not repay.
@@ -38,6 +38,20 @@ def bias_gradient(grad: Array) -> Array:
     """The sum of `grad` over all axes but the last."""
     rows = _as_matrix(grad)[..., None]
     return library.call("add_grad", Spec(grad.shape[-1:], np.float32), rows)
+
+
+def summed_to(terms: Array, operand: Array | Spec) -> Array:
+    """Sums `terms` to the shape of an operand that was broadcast to theirs.
+
+    The order is fixed, whereas XLA's depends on the number of threads.
+    """
+    axes = shapes.reduce_axes(terms.shape, operand.shape)
+    rows = math.prod(terms.shape[axis] for axis in axes)
+    if rows != 1:
+        terms = bias_gradient(
+            jnp.moveaxis(terms, axes, range(len(axes))).reshape(rows, operand.size)
+        )
+    return terms.reshape(operand.shape)
 
 
 def dense(name: str, x: Array, kernel: Array, bias: Array | None) -> Array:
