@@ -19,7 +19,7 @@ def cross_entropy(
         # Paddle's mean counts the ignored rows unless their label is positive or 0.
         unused = logits.shape[axis]
         labels, ignore_index = labels.masked_fill(labels == ignore_index, unused), unused
-    return F.cross_entropy(
+    loss = F.cross_entropy(
         logits,
         labels.astype("int64"),
         ignore_index=ignore_index,
@@ -27,6 +27,8 @@ def cross_entropy(
         axis=axis,
         label_smoothing=label_smoothing,
     )
+    # Smoothed labels are soft ones to Paddle, whose losses keep the class axis.
+    return loss.squeeze(-1) if label_smoothing and reduction == "none" else loss
 
 
 def soft(logits, labels, smoothing, reduction):
