@@ -16,11 +16,11 @@ def main():
     # With a period that is no power of two, an index that wraps around reads other values.
     rows = np.random.default_rng(0).normal(size=(7, COLUMNS)).astype(jnp.bfloat16)
     x = jax.jit(lambda rows: rows[jnp.arange(ROWS) % 7])(rows)
-    last = harness.as_float64(rows[np.arange(ROWS - 7, ROWS) % 7])
+    last = rows[np.arange(ROWS - 7, ROWS) % 7].astype(np.float64)
     for op, reference in [(jprim.gelu, gelu), (jprim.layer_norm, layer_norm)]:
         tail, kernels = harness.run(lambda x, op=op: op(x)[-7:], x)
         assert kernels == {op.name}
-        np.testing.assert_allclose(harness.as_float64(tail), reference(last), 2**-8, 1e-6)
+        np.testing.assert_allclose(np.asarray(tail, np.float64), reference(last), 2**-8, 1e-6)
         print(f"{op.name} is right at the end of {x.size} elements", flush=True)
 
 
