@@ -111,16 +111,17 @@ ffi::Future MaxPool(ffi::ThreadPool pool, Reals x_buffer, Sizes options, RealsOu
         // As in XLA, the choice moves on unless it is at least the next value, and padding is -inf.
         Vec best = Splat(-kInfinity);
         Bits chosen{}, tap{};
-        Ints has_nan{};
+        // A flag in its place compiles to a masked load of a constant, which .ci/native explains.
+        Vec last_nan{};
         for (const Link& link : links) {
           const Vec value =
               link.pixel == kPadding ? Splat(-kInfinity) : at.Load(x + link.pixel * n);
           chosen = best >= value ? chosen : tap;
           best = best > value ? best : value;
-          has_nan |= value != value;
+          last_nan = value != value ? value : last_nan;
           tap += 1;
         }
-        at.Store(y + pixel * n, (Vec)((Ints)best | has_nan));
+        at.Store(y + pixel * n, last_nan != last_nan ? last_nan : best);
         at.Store(taps + pixel * n, Shortened(chosen));
       });
     });
