@@ -93,11 +93,12 @@ def _attention_grad(
         "dot_product_attention_grad", outputs, (wide(grad),), *operands, **options
     )
     factor = scale_of(scale, wide(query))
+    finite_query = jnp.where(jnp.isfinite(query), wide(query), 0)
     gradients = {
         "query": toward_keys * factor,
         "key": sum(jnp.unstack(toward_queries, axis=-2)) * factor,
         "value": sum(jnp.unstack(grad_value, axis=-2)),
-        "scale": summed_to(toward_keys * jnp.where(jnp.isfinite(query), wide(query), 0), factor),
+        "scale": summed_to(toward_keys * finite_query, Spec((), np.float32)),
     }
     if bias is not None and "bias" in needs:
         gradients["bias"] = without_shift(summed_to(grad_logits, bias))
