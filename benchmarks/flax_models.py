@@ -16,17 +16,9 @@ import numpy as np
 import optax
 from jax import Array
 
-# Expansion, channels, blocks and stride, from table 2 of arXiv:1801.04381.
+from benchmarks.models.networks import MOBILENET_STAGES
+
 Stages = Sequence[tuple[int, int, int, int]]
-STAGES = (
-    (1, 16, 1, 1),
-    (6, 24, 2, 2),
-    (6, 32, 3, 2),
-    (6, 64, 4, 2),
-    (6, 96, 3, 1),
-    (6, 160, 3, 2),
-    (6, 320, 1, 1),
-)
 STEM, HEAD, CLASSES = 32, 1280, 10
 # The input and output channels of each block of ResNet-18. One that widens also halves the image.
 RESIDUAL_BLOCKS = tuple(itertools.pairwise((64, 64, 64, 128, 128, 256, 256, 512, 512)))
@@ -66,7 +58,7 @@ class LinenConvNorm(nn.Module):
 
 
 class LinenMobileNetV2(nn.Module):
-    stages: Stages = STAGES
+    stages: Stages = MOBILENET_STAGES
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
@@ -128,7 +120,7 @@ class Workload(NamedTuple):
     labels: np.ndarray
 
 
-def mobilenet_v2(batch: int = 8, side: int = 128, stages: Stages = STAGES) -> Workload:
+def mobilenet_v2(batch: int = 8, side: int = 128, stages: Stages = MOBILENET_STAGES) -> Workload:
     return Workload(
         LinenMobileNetV2(stages),
         _nnx_builder("NnxMobileNetV2", stages),

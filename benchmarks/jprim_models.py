@@ -12,7 +12,8 @@ from flax.core.scope import LazyRng
 from jax import Array
 
 import jprim
-from benchmarks.flax_models import RESIDUAL_BLOCKS, STAGES, TransformerSize, blocks_of
+from benchmarks.flax_models import RESIDUAL_BLOCKS, TransformerSize, blocks_of
+from benchmarks.models.networks import MOBILENET_STAGES
 
 
 class Layers:
@@ -87,7 +88,7 @@ def as_apply(network: Callable[[Layers, Array], Array]) -> Callable[..., Any]:
 
 def mobilenet_v2(net: Layers, x: Array) -> Array:
     x = jprim.relu6(net.conv_norm(x, 2))
-    for inputs, hidden, _, stride in blocks_of(STAGES):
+    for inputs, hidden, _, stride in blocks_of(MOBILENET_STAGES):
         y = x if hidden == inputs else jprim.relu6(net.conv_norm(x))
         y = net.conv_norm(jprim.relu6(net.conv_norm(y, stride, groups=hidden)))
         x = x + y if y.shape == x.shape else y

@@ -11,13 +11,13 @@ from benchmarks.flax_models import (
     CLASSES,
     HEAD,
     RESIDUAL_BLOCKS,
-    STAGES,
     STEM,
     Stages,
     TransformerSize,
     blocks_of,
     cross_entropy,
 )
+from benchmarks.models.networks import MOBILENET_STAGES
 
 
 class NnxConvNorm(nnx.Module):
@@ -54,7 +54,7 @@ class NnxInvertedResidual(nnx.Module):
 
 
 class NnxMobileNetV2(nnx.Module):
-    def __init__(self, stages: Stages = STAGES, *, rngs: nnx.Rngs) -> None:
+    def __init__(self, stages: Stages = MOBILENET_STAGES, *, rngs: nnx.Rngs) -> None:
         self.stem = NnxConvNorm(3, STEM, 3, 2, rngs=rngs)
         self.blocks = nnx.Sequential(*(NnxInvertedResidual(*b, rngs) for b in blocks_of(stages)))
         self.head = NnxConvNorm(stages[-1][1], HEAD, rngs=rngs)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 # Expansion, channels, repeats and the first stride of each stage (Sandler et al., 2018).
-MOBILENET_STAGES = [
+MOBILENET_STAGES = (
     (1, 16, 1, 1),
     (6, 24, 2, 2),
     (6, 32, 3, 2),
@@ -16,7 +16,7 @@ MOBILENET_STAGES = [
     (6, 96, 3, 1),
     (6, 160, 3, 2),
     (6, 320, 1, 1),
-]
+)
 CLASSES, VOCABULARY = 1000, 8192
 
 
