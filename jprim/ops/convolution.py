@@ -278,7 +278,7 @@ def _past_the_end(slide: Slide) -> Size:
 
 
 def _move_groups(x: Array, groups: int, source: int, target: int) -> Array:
-    """`x` with its groups side by side along `target`, and no longer along `source`."""
+    """`x` with its groups moved from `source` to lie side by side along `target`."""
     shape = list(x.shape)
     shape[source] //= groups
     split = x.reshape(*shape[:source], groups, *shape[source:])

@@ -197,7 +197,7 @@ def _sharded_alike(arrays: Sequence[Any]) -> Sequence[Any]:
 
 @op(widen=False)
 def unstack(x: ArrayLike, *, axis: int = 0) -> tuple[Array, ...]:
-    """Splits `x` into its slices along `axis`, which they no longer have.
+    """Splits `x` into its slices along `axis`, each without that axis.
 
     >>> print(*unstack(jnp.array([[1, 2], [3, 4]]), axis=1))
     [1 3] [2 4]
