@@ -40,7 +40,7 @@ def _attention(
     allowed = _allowed(logits, bias, mask, is_causal)
     weights = _weights(logits, value, bias, allowed, dropout_rate, dropout_key, broadcast_dropout)
     if allowed is not None:
-        value = _finite(value)
+        value = finite_or_zero(value)
     return dtypes.cast(_sum_over_keys(weights, value, query, precision), query.dtype)
 
 
@@ -144,7 +144,7 @@ def _attention_backward(
     weights, pullback = jax.vjp(lambda x: _weights(x, value, bias, allowed, *dropout), logits)
     (grad_logits,) = pullback(masked(_pair(grad, value, precision), allowed, 0))
     if allowed is not None:
-        query, key = _finite(query), _finite(key)
+        query, key = finite_or_zero(query), finite_or_zero(key)
         # A query's NaN spreads over its whole softmax, but must not reach a key masked from it.
         weights = masked(weights, allowed | ~jnp.isnan(weights), 0)
     toward_keys = _sum_over_keys(grad_logits, key, query, precision)
@@ -289,13 +289,13 @@ def _weights(
     return dropout_op(weights, dropout_key, dropout_rate, **options).y
 
 
-def _finite(x: Array) -> Array:
+def finite_or_zero(x: Array) -> Array:
     """`x` with 0 for inf and NaN, which a weight of 0 would not keep out of a product."""
     return jnp.where(jnp.isfinite(x), x, 0)
 
 
 def _nan_unless_finite(value: Array, logits: Array) -> Array:
-    """A term for the logits that takes what `_finite` removes to the queries that attend to it."""
+    """A logits term that takes what `finite_or_zero` removes to the queries that attend to it."""
     *batch, keys, key_heads, _ = value.shape
     heads = logits.shape[-3]
     term = jnp.where(jnp.isfinite(value).all(-1), jnp.zeros((), logits.dtype), jnp.nan)
@@ -344,7 +344,7 @@ def _weighted_sum(subscripts: str, weights: Array, x: Array, like: Array, precis
         return contract(subscripts, dtypes.cast(weights, x.dtype), x, precision, sharding)
     # Weights over many keys underflow float16, and their gradients can overflow it. So they are
     # rounded as fractions of each example's largest.
-    sizes = jnp.abs(_finite(lax.stop_gradient(weights)))
+    sizes = jnp.abs(finite_or_zero(lax.stop_gradient(weights)))
     peak = sizes.max((-4, -3, -2, -1), initial=2.0**-60)
     fractions = weights / lax.expand_dims(peak, range(peak.ndim, weights.ndim))
     sums = contract(subscripts, dtypes.cast(fractions, x.dtype), x, precision, sharding)

@@ -13,7 +13,7 @@ from jprim.kernels.cpu import batches, dropout, library, limits, products
 from jprim.kernels.cpu.products import summed_to, wide
 from jprim.lowering.batch import current_shard
 from jprim.ops._common import Gradients, Names
-from jprim.ops.attention import dot_product_attention, scale_of, without_shift
+from jprim.ops.attention import dot_product_attention, finite_or_zero, scale_of, without_shift
 from jprim.ops.dropout import Rate
 
 # Each head's keys are packed, which fewer queries than this do not repay.
@@ -93,12 +93,11 @@ def _attention_grad(
         "dot_product_attention_grad", outputs, (wide(grad),), *operands, **options
     )
     factor = scale_of(scale, wide(query))
-    finite_query = jnp.where(jnp.isfinite(query), wide(query), 0)
     gradients = {
         "query": toward_keys * factor,
         "key": sum(jnp.unstack(toward_queries, axis=-2)) * factor,
         "value": sum(jnp.unstack(grad_value, axis=-2)),
-        "scale": summed_to(toward_keys * finite_query, Spec((), np.float32)),
+        "scale": summed_to(toward_keys * finite_or_zero(wide(query)), Spec((), np.float32)),
     }
     if bias is not None and "bias" in needs:
         gradients["bias"] = without_shift(summed_to(grad_logits, bias))

@@ -15,7 +15,7 @@ from jprim import checks, dtypes
 from jprim.checks import Spec
 from jprim.kernels.cpu import batches, library, limits
 from jprim.kernels.cpu.normalization import parameter
-from jprim.kernels.cpu.products import bias_gradient
+from jprim.kernels.cpu.products import column_sums
 from jprim.lowering.batch import Coupled, current_shard
 from jprim.ops._common import Gradients, Names
 from jprim.ops._moments import Moments, inverse_std, pool
@@ -117,7 +117,7 @@ def _stored(*terms: Array) -> tuple[Array, ...]:
     shares that loop among threads. On the CPU it fuses straight through an optimization barrier.
     """
     row = jnp.concatenate(terms)[None]
-    return tuple(jnp.split(bias_gradient(row), len(terms)))
+    return tuple(jnp.split(column_sums(row), len(terms)))
 
 
 def _normalize(

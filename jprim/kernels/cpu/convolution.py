@@ -153,7 +153,7 @@ def _define_kernels(op: Op[..., Array], rank: int) -> None:
         return {
             "x": _from_images(grad_x, list(x.shape), conv.plan),
             "kernel": grad_kernel.transpose(np.argsort(order)),
-            "bias": products.bias_gradient(grad),
+            "bias": products.column_sums(grad),
         }
 
 

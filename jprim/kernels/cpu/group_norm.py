@@ -10,7 +10,7 @@ from jprim import checks, shapes
 from jprim.checks import Spec
 from jprim.kernels.cpu import library, limits
 from jprim.kernels.cpu.normalization import parameter
-from jprim.kernels.cpu.products import bias_gradient
+from jprim.kernels.cpu.products import column_sums
 from jprim.ops._common import Gradients, Names
 from jprim.ops.normalization import group_norm, instance_norm
 
@@ -76,7 +76,7 @@ def _group_norm_grad(
         groups=np.int64(num_groups),
         epsilon=np.float32(epsilon),
     )
-    return {"x": grad_x, "scale": bias_gradient(grad_scale), "bias": bias_gradient(grad_bias)}
+    return {"x": grad_x, "scale": column_sums(grad_scale), "bias": column_sums(grad_bias)}
 
 
 @instance_norm.def_kernel(fits=_fits, batch=_batch)

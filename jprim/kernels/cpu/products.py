@@ -34,10 +34,10 @@ def wide(x: Array | None) -> Array:
     return jnp.zeros(0, np.float32) if x is None else dtypes.cast(x, np.float32)
 
 
-def bias_gradient(grad: Array) -> Array:
-    """The sum of `grad` over all axes but the last."""
-    rows = _as_matrix(grad)[..., None]
-    return library.call("add_grad", Spec(grad.shape[-1:], np.float32), rows)
+def column_sums(terms: Array) -> Array:
+    """The sum of `terms` over all axes but the last, in a fixed order."""
+    rows = _as_matrix(terms)[..., None]
+    return library.call("add_grad", Spec(terms.shape[-1:], np.float32), rows)
 
 
 def summed_to(terms: Array, operand: Array | Spec) -> Array:
@@ -48,9 +48,7 @@ def summed_to(terms: Array, operand: Array | Spec) -> Array:
     axes = shapes.reduce_axes(terms.shape, operand.shape)
     rows = math.prod(terms.shape[axis] for axis in axes)
     if rows != 1:
-        terms = bias_gradient(
-            jnp.moveaxis(terms, axes, range(len(axes))).reshape(rows, operand.size)
-        )
+        terms = column_sums(jnp.moveaxis(terms, axes, range(len(axes))).reshape(rows, operand.size))
     return terms.reshape(operand.shape)
 
 
@@ -133,7 +131,7 @@ def _linear(x: Array, kernel: Array, bias: Array | None, **_: Any) -> Array:
 )
 def _linear_grad(grad: Array, x: Array, kernel: Array, *_: Any, **__: Any) -> Gradients:
     grad_x, grad_kernel = dense_gradients("linear_grad", grad, x, kernel)
-    return {"x": grad_x, "kernel": grad_kernel, "bias": bias_gradient(grad)}
+    return {"x": grad_x, "kernel": grad_kernel, "bias": column_sums(grad)}
 
 
 def _matmul_fits(
