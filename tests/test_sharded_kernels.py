@@ -234,3 +234,50 @@ def test_the_batch_must_stay_the_first_axis():
     op.def_kernel(lambda x: x.T, batch=lambda x: {"x"})
     with pytest.raises(ValueError, match="an output's first axis alone"):
         run_sharded(op, make_mesh(), [X], [P("data")])
+
+
+def jprim_batch_norm(x, scale, axis_name):
+    return jprim.batch_norm(x, SCALE, SCALE, scale, training=True, axis_name=axis_name)[0]
+
+
+def one_pass_batch_norm(x, scale, axis_name):
+    """Flax's formula, whose two sums travel together."""
+    sums = jnp.stack([x.mean((0, 1)), (x * x).mean((0, 1))])
+    mean, square = lax.pmean(sums, axis_name) if axis_name else sums
+    factor = lax.rsqrt(square - mean * mean + 1e-5) * scale
+    return (x - mean[None, None]) * factor[None, None]
+
+
+@pytest.mark.parametrize("how", [*AXIS_TYPES, "shard_map"])
+def test_batch_norm_takes_no_more_all_reduces_than_plain_jax(how):
+    def run(norm):
+        axis_name = "data" if how == "shard_map" else None
+        specs = P("data"), P()
+
+        def layers(x, scale):
+            for _ in range(3):
+                x = jnp.sin(norm(x, scale, axis_name))
+            return [x]
+
+        if axis_name:
+            layers = jax.shard_map(layers, in_specs=specs, out_specs=[P("data")])
+        mesh = make_mesh(AXIS_TYPES.get(how, AxisType.Auto))
+        return run_sharded(outputs_and_gradients(layers, (0, 1)), mesh, (X, SCALE), specs, "native")
+
+    results, kernels, compiled = run(jprim_batch_norm)
+    wanted, _, plain = run(one_pass_batch_norm)
+    assert_close_to_scale(results, wanted)
+    assert harness.has_kernel(kernels, "batch_norm")
+    assert {kind for kind, _ in collectives(compiled)} == {"all-reduce"}
+    assert len(collectives(compiled)) <= len(collectives(plain))
+
+
+def test_batch_norm_sends_no_table_among_many_devices(monkeypatch):
+    monkeypatch.setattr("jprim.ops._moments._MOST_TABLE_ROWS", 3)
+    specs = P("data"), P()
+    norm = jax.shard_map(
+        lambda x, scale: jprim_batch_norm(x, scale, "data"), in_specs=specs, out_specs=P("data")
+    )
+    y, _, compiled = run_sharded(norm, make_mesh(), (X, SCALE), specs)
+    assert_close_to_scale(y, one_pass_batch_norm(X, SCALE, None))
+    assert collectives(compiled) == [("all-reduce", len(SCALE))] * 3

@@ -1,6 +1,6 @@
 """What the normalizations share: statistics that are accurate whatever the mean."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +10,9 @@ from jax.typing import ArrayLike
 
 from jprim.ops._common import along
 from jprim.rules.sharding import explicit_sharding
+
+# Bounds what `pool_devices` sends: 1.5 MB for 2048 channels.
+_MOST_TABLE_ROWS = 64
 
 
 class Moments(NamedTuple):
@@ -45,12 +48,32 @@ def measure(x: Array, axes: tuple[int, ...]) -> tuple[Array, Moments]:
 
 
 def pool(local: Moments, axis_name: Hashable) -> Moments:
-    """The moments of all devices' batches together. No step subtracts two large sums."""
-    origin = lax.pmax(lax.stop_gradient(local.origin), axis_name)
-    local_offset = _distance(local.origin, origin) + local.offset
-    offset = lax.pmean(local_offset, axis_name)
-    variance = lax.pmean(local.variance + lax.square(local_offset - offset), axis_name)
-    return Moments(origin, offset, variance)
+    """The moments of all parts of the batch together."""
+    return _merged(local, lambda x: lax.pmax(x, axis_name), lambda x: lax.pmean(x, axis_name))
+
+
+def pool_devices(local: Moments, axis_name: Hashable) -> Moments:
+    """`pool` in one all-reduce, not three in a row.
+
+    Each device fills its own row of a table, and merges the rows of the summed table by itself.
+    """
+    devices = lax.axis_size(axis_name)
+    if devices > _MOST_TABLE_ROWS:
+        return pool(local, axis_name)
+    is_own = (jnp.arange(devices) == lax.axis_index(axis_name))[None, :, None]
+    table = Moments(*lax.psum(jnp.where(is_own, jnp.stack(local)[:, None], 0), axis_name))
+    merged = _merged(table, lambda x: x.max(0, keepdims=True), lambda x: x.mean(0, keepdims=True))
+    return Moments(*(part.squeeze(0) for part in merged))
+
+
+def _merged(
+    parts: Moments, largest: Callable[[Array], Array], mean: Callable[[Array], Array]
+) -> Moments:
+    """The moments of equally large parts, taken together. No step subtracts two large sums."""
+    origin = largest(lax.stop_gradient(parts.origin))
+    offsets = _distance(parts.origin, origin) + parts.offset
+    offset = mean(offsets)
+    return Moments(origin, offset, mean(parts.variance + lax.square(offsets - offset)))
 
 
 def inverse_std(variance: Array, epsilon: float) -> Array:

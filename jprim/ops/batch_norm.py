@@ -13,7 +13,7 @@ from jprim import checks, dtypes
 from jprim.checks import Spec
 from jprim.define import op
 from jprim.ops._common import Gradients, Names, Operand, along, other_axes
-from jprim.ops._moments import Moments, affine, inverse_std, measure, pool
+from jprim.ops._moments import Moments, affine, inverse_std, measure, pool, pool_devices
 from jprim.ops.normalization import check_channels, check_norm
 
 # An op cannot hold a collective, so across devices "train" becomes "measure" and "normalize".
@@ -246,7 +246,9 @@ def batch_norm(
     if axis_name is None:
         return _batch_norm(*operands, step="train", **options)[:3]
     names = _bound_names(axis_name)
-    batch = pool(_batch_norm(x, step="measure", **options).moments, names)
+    local = _batch_norm(x, step="measure", **options).moments
+    spans_devices = set(names) <= set(jax.sharding.get_abstract_mesh().manual_axes)
+    batch = pool_devices(local, names) if spans_devices else pool(local, names)
     y = _batch_norm(*operands, batch, step="normalize", **options).y
     return y, *_updated(_statistic(running_mean), _statistic(running_var), batch, momentum)
 

@@ -18,7 +18,7 @@ from jprim.kernels.cpu.normalization import parameter
 from jprim.kernels.cpu.products import column_sums
 from jprim.lowering.batch import Coupled, current_shard
 from jprim.ops._common import Gradients, Names
-from jprim.ops._moments import Moments, inverse_std, pool
+from jprim.ops._moments import Moments, inverse_std, pool_devices
 from jprim.ops.batch_norm import (
     MEASURING,
     Normalized,
@@ -75,7 +75,7 @@ def _batch_norm(
         return Normalized(jnp.moveaxis(y, -1, channel))
     moments = Moments(*library.call("batch_norm_moments", [_per_channel(x)] * 3, _as_rows(x)))
     if (shard := current_shard()).shards > 1:
-        moments = pool(moments, shard.axes)
+        moments = pool_devices(moments, shard.axes)
     if step == "measure":
         return Normalized(moments=moments)
     y = normalized(dtypes.widened(x), moments, scale, bias, epsilon, x.ndim - 1)
