@@ -11,6 +11,7 @@ from typing import Any
 import flax
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -39,6 +40,12 @@ COMPILING = 1.0
 RACING = 12.0
 
 
+def _sharding(*axes: str) -> jax.NamedSharding | None:
+    if jax.device_count() == 1:
+        return None
+    return jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("data",)), jax.P(*axes))
+
+
 class Step:
     """A compiled training step, and the state that it carries forward."""
 
@@ -54,8 +61,8 @@ class Step:
         shapes = jax.eval_shape(OPTIMIZER.init, params)
         moments = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
         # A copy, because the step donates it.
-        self.carried = jax.device_put((params, state, moments), may_alias=False)
-        self.batch = jax.device_put(batch)
+        self.carried = jax.device_put(jax.tree.map(jnp.copy, (params, state, moments)), _sharding())
+        self.batch = jax.device_put(batch, _sharding("data"))
         seconds: list[float] = []
         while sum(seconds) < COMPILING:
             jax.clear_caches()
@@ -134,6 +141,7 @@ def _rows(models: Sequence[str], rounds: int) -> Iterator[list[str]]:
                 timing.ratio(seconds[name], seconds["by hand"]),
                 f"{compile_time:.2f}",
                 timing.ratio(compile_time, steps[baseline].compile_time),
+                str(steps[name].compiled.as_text().count(" all-reduce(")),
             ]
 
 
@@ -142,7 +150,7 @@ def run(rounds: int, models: Sequence[str] = tuple(MODELS)) -> None:
         "Flax training steps with AdamW (compiling includes tracing)",
         [
             *("model", "computed by", "step, ms", "speed-up over Flax", "time over by hand"),
-            *("compiling, s", "compiling over Flax"),
+            *("compiling, s", "compiling over Flax", "all-reduces"),
         ],
         _rows(models, rounds),
     )
@@ -152,7 +160,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.adoption", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--rounds", type=int, default=4, help="least turns for each (default: 4)")
+    parser.add_argument(
+        "--cpu-devices", type=int, default=1, help="how many share the batch (default: 1)"
+    )
     args = parser.parse_args()
+    jax.config.update("jax_num_cpu_devices", args.cpu_devices)
     print(
         f"JAX {jax.__version__} on {jax.default_backend()}, Flax {flax.__version__}, "
         f"{os.cpu_count()} cores, CPU kernels: {jprim.load_kernels()}"
