@@ -6,7 +6,7 @@ execute_process(
   COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0])"
   OUTPUT_VARIABLE jaxlib_dir OUTPUT_STRIP_TRAILING_WHITESPACE)
 
-file(GLOB sources CONFIGURE_DEPENDS jprim/kernels/cpu/*.cc)
+file(GLOB sources CONFIGURE_DEPENDS jprim/kernels/cpu/csrc/*.cc)
 
 # The same sources make one plain shared library per instruction set. library.py picks one at run
 # time, and library.cc says which of them the processor can run.

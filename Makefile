@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-NATIVE := $(wildcard jprim/kernels/cpu/*.cc jprim/kernels/cpu/*.h)
+NATIVE := $(wildcard jprim/kernels/cpu/csrc/*.cc jprim/kernels/cpu/csrc/*.h)
 PYTEST := $(BIN)/python -m pytest --quiet -n auto --maxprocesses 8 --dist worksteal
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(NATIVE)
 

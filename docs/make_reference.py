@@ -9,8 +9,8 @@ import jax
 import jprim
 from jprim import _compat
 from jprim.passes import walk
-from tests import cases
-from tests.cases.records import Case
+from tests.ops import cases
+from tests.ops.cases.records import Case
 
 # Paddle's names, where they are not jprim's.
 PADDLE_NAMES = {

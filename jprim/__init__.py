@@ -4,7 +4,8 @@ import importlib
 import typing
 
 from jprim import shapes
-from jprim.core import list_ops
+from jprim.core.call import list_ops
+from jprim.core.settings import implementation
 from jprim.define import Op, op
 from jprim.kernels.cpu import load_kernels
 from jprim.ops.activation import (
@@ -52,7 +53,6 @@ from jprim.ops.softmax import log_softmax, softmax
 from jprim.passes.decompose import decompose
 from jprim.passes.explain import explain
 from jprim.passes.recompose import recompose
-from jprim.settings import implementation
 
 __version__ = "0.1.0"
 

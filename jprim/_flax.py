@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jprim import dtypes
+from jprim.core import dtypes
 from jprim.ops import attention, batch_norm, convolution, indexing, linear_algebra, normalization
 from jprim.ops.dropout import dropout as dropout_op
 from jprim.rules.sharding import explicit_sharding

@@ -9,9 +9,10 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 import jax
 from jax.extend.core import Primitive
 
-from jprim import _compat, checks, core, tracing
-from jprim.arguments import Arguments, unwrapped
-from jprim.core import Hook
+from jprim import _compat
+from jprim.core import checks, tracing
+from jprim.core.arguments import Arguments, unwrapped
+from jprim.core.call import REGISTRY, Backward, Definition, Hook, Kernel, avals_of
 from jprim.lowering import choice, execution
 from jprim.rules import abstract_eval, autodiff, batching, sharding
 
@@ -39,7 +40,7 @@ def _register_rules(primitive: Primitive) -> None:
 class _Binder:
     """Takes an op's arguments to one equation."""
 
-    def __init__(self, definition: core.Definition, static: tuple[str, ...]) -> None:
+    def __init__(self, definition: Definition, static: tuple[str, ...]) -> None:
         assert definition.body
         self.definition = definition
         self.signature = inspect.signature(definition.body)
@@ -59,7 +60,7 @@ class _Binder:
     def forget_traces(self) -> None:
         def bind(arguments: Arguments, default_prng: str, *leaves: Any) -> Any:
             operands = sharding.varying_alike(leaves)
-            call = tracing.trace_body(self.definition, arguments, core.avals_of(operands))
+            call = tracing.trace_body(self.definition, arguments, avals_of(operands))
             return call.out_tree.unflatten(call.bind(*operands))
 
         # jit makes eager calls fast, and keeps one Call for each set of types, options and
@@ -85,7 +86,7 @@ class _Binder:
 class _KernelHost:
     """An op, or its gradient: something that kernels can compute."""
 
-    def __init__(self, binder: _Binder, definition: core.Definition) -> None:
+    def __init__(self, binder: _Binder, definition: Definition) -> None:
         self._binder = binder
         self._definition = definition
 
@@ -153,7 +154,7 @@ class _KernelHost:
             )
         with checks.naming(self.name):
             checks.one_of(choice.PLATFORMS, platform=platform)
-        self._definition.kernels.append(core.Kernel(fn, platform, fits, wins, batch))
+        self._definition.kernels.append(Kernel(fn, platform, fits, wins, batch))
         self._binder.forget_traces()
         return fn
 
@@ -168,7 +169,7 @@ class Op(_KernelHost, Generic[P, R]):
         functools.update_wrapper(self, fn, updated=())
         super().__init__(binder, binder.definition)
         self._entry = entry
-        core.REGISTRY[self.name] = self
+        REGISTRY[self.name] = self
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         with checks.naming(self.name):
@@ -222,7 +223,7 @@ class Op(_KernelHost, Generic[P, R]):
         if rule is None:
             return functools.partial(self.def_backward, saves=saves)
         names = self._binder.operand_names if saves is None else _names(saves)
-        self._definition.backward = core.Backward(rule, names)
+        self._definition.backward = Backward(rule, names)
         self._binder.forget_traces()
         return rule
 
@@ -311,11 +312,11 @@ def op(
         name = fn.__name__ if _is_built_in(fn) else f"{fn.__module__}.{fn.__name__}"
     if not (isinstance(name, str) and name):
         raise ValueError(f"op: name is {name!r}, but must be a string that is not empty.")
-    if _is_built_in(core.REGISTRY.get(name)) and not _is_built_in(fn):
+    if _is_built_in(REGISTRY.get(name)) and not _is_built_in(fn):
         raise ValueError(f"op: name is {name!r}, which is a built-in op: choose another name.")
     with checks.naming(name):
         binder = _Binder(
-            core.Definition(name, _register_rules, fn, widen, _names(linear)), _names(static)
+            Definition(name, _register_rules, fn, widen, _names(linear)), _names(static)
         )
     return Op(binder, fn, binder)
 
@@ -330,10 +331,10 @@ def _is_built_in(fn: Any) -> bool:
 
 def _look_up(module: str, name: str) -> Op[..., Any]:
     """Unpickles an op. A copy would be a primitive that JAX has no rules for."""
-    if name not in core.REGISTRY:
+    if name not in REGISTRY:
         importlib.import_module(module)
-    if name not in core.REGISTRY:
+    if name not in REGISTRY:
         raise LookupError(
             f"op {name} is not defined: define it before unpickling what refers to it."
         )
-    return core.REGISTRY[name]
+    return REGISTRY[name]

@@ -10,7 +10,7 @@ from tests import harness
 
 # The other files test the CPU kernels, or machinery that is the same on every platform.
 FILES = re.compile(
-    r"/tests/(hard_inputs/|test_(values|dtypes|transformations|dropout|hard_inputs)\.py)"
+    r"/tests/ops/(hard_inputs/|test_(values|dtypes|transformations|dropout|hard_inputs)\.py)"
 )
 MESH_SIZE = 4
 

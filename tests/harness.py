@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import warnings
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,9 @@ from jax.extend.core import jaxprs_in_params
 
 import jprim
 from jprim.testing.numerics import as_float64, is_float, slope
-from tests import cases
+from tests.ops import cases
+
+ROOT = Path(__file__).parent.parent
 
 # Relative and absolute. A half type is computed in float32 and rounded once, so it may be off by
 # half a unit in the last place and float32's error.

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, Self
 
 import jax
 
-from jprim import _compat, checks, tracing
-from jprim.core import Call, Hook, Kernel
+from jprim import _compat
+from jprim.core import checks, tracing
+from jprim.core.call import Call, Hook, Kernel
 from jprim.lowering import batch
 
 # The lowering platforms that each `platform=` of a kernel stands for.

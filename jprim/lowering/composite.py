@@ -12,8 +12,8 @@ import numpy as np
 from jax import lax
 
 from jprim import _compat
-from jprim.arguments import Arguments
-from jprim.core import Call
+from jprim.core.arguments import Arguments
+from jprim.core.call import Call
 from jprim.lowering.labels import Label, labels
 
 # Goes up when a name that has been released is dropped, or changes its type or its meaning.

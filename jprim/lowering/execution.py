@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jprim import _compat
-from jprim.core import Call
+from jprim.core.call import Call
 from jprim.lowering import composite, partition
 from jprim.lowering.choice import Target, choose, kernel_function
 

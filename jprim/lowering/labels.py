@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jprim.arguments import Arguments
-from jprim.core import Call, Flags
+from jprim.core.arguments import Arguments
+from jprim.core.call import Call, Flags
 
 
 class Label(NamedTuple):

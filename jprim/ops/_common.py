@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jprim import checks, dtypes
-from jprim.checks import Axes, Spec
+from jprim.core import checks, dtypes
+from jprim.core.checks import Axes, Spec
 
 # Any array-like to the front that calls a body, and always an Array inside that body.
 Operand: TypeAlias = Any

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jprim import dtypes, shapes
-from jprim.checks import Spec
+from jprim import shapes
+from jprim.core import dtypes
+from jprim.core.checks import Spec
 
 
 def contract(

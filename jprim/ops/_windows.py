@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from jprim import checks
-from jprim.checks import Spec
+from jprim.core import checks
+from jprim.core.checks import Spec
 from jprim.shapes import Shape, Size
 
 PerAxis: TypeAlias = int | Sequence[int]

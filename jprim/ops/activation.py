@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jprim import checks, dtypes
-from jprim.checks import Spec
+from jprim.core import checks, dtypes
+from jprim.core.checks import Spec
 from jprim.define import Op, op
 from jprim.ops._common import (
     Fold,

@@ -12,8 +12,9 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
-from jprim import _compat, checks, dtypes
-from jprim.checks import Spec
+from jprim import _compat
+from jprim.core import checks, dtypes
+from jprim.core.checks import Spec
 from jprim.define import Op, op
 from jprim.ops import _windows as windows
 from jprim.ops._common import Fold, Gradients, Names, Operand, along, other_axes

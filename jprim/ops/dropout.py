@@ -9,8 +9,8 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jprim import checks, dtypes
-from jprim.checks import Axes, Spec
+from jprim.core import checks, dtypes
+from jprim.core.checks import Axes, Spec
 from jprim.define import op
 from jprim.ops._common import Gradients, Names, Operand, floated, other_axes, reduced_shape
 from jprim.rules.sharding import explicit_sharding

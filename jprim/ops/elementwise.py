@@ -11,8 +11,8 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
-from jprim import checks, dtypes
-from jprim.checks import Spec
+from jprim.core import checks, dtypes
+from jprim.core.checks import Spec
 from jprim.define import op
 from jprim.ops._common import Operand, floated, floated_spec, fold_elementwise
 from jprim.ops._pointwise import nan_or_one, of_one_rank

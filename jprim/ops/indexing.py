@@ -11,8 +11,8 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jprim import checks, dtypes
-from jprim.checks import Spec
+from jprim.core import checks, dtypes
+from jprim.core.checks import Spec
 from jprim.define import op
 from jprim.ops._common import Fold, Gradients, Names, Operand, masked, wide_indices
 from jprim.ops._products import check_out_sharding

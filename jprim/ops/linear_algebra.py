@@ -12,8 +12,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jprim import checks, dtypes
-from jprim.checks import Spec
+from jprim.core import checks, dtypes
+from jprim.core.checks import Spec
 from jprim.define import op
 from jprim.ops._common import Fold, Gradients, Names, along, other_axes, reduced_shape
 from jprim.ops._products import (

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jprim import checks, dtypes
-from jprim.checks import Spec
+from jprim.core import checks, dtypes
+from jprim.core.checks import Spec
 from jprim.define import op
 from jprim.ops._common import Gradients, Names, Operand, other_axes, reduced_shape, wide_indices
 from jprim.ops.softmax import log_probabilities

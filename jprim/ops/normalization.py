@@ -11,8 +11,8 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jprim import checks, dtypes
-from jprim.checks import Axes, Spec
+from jprim.core import checks, dtypes
+from jprim.core.checks import Axes, Spec
 from jprim.define import op
 from jprim.ops._common import (
     Fold,

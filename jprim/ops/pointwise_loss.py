@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jprim import checks, dtypes
-from jprim.checks import Spec
+from jprim.core import checks, dtypes
+from jprim.core.checks import Spec
 from jprim.define import op
 from jprim.ops._common import with_slope
 from jprim.ops.loss import Reduction

@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jprim import checks, dtypes
-from jprim.checks import Axes, Spec
+from jprim.core import checks, dtypes
+from jprim.core.checks import Axes, Spec
 from jprim.define import op
 from jprim.ops._common import Operand, floated, masked, reduced_shape
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jprim import checks
-from jprim.checks import Axes, Spec
+from jprim.core import checks
+from jprim.core.checks import Axes, Spec
 from jprim.define import Op, op
 from jprim.ops._common import (
     Fold,

@@ -13,8 +13,8 @@ import jax
 
 from jprim import _compat
 from jprim._compat import Aval, Equation, Jaxpr
-from jprim.arguments import Arguments
-from jprim.core import Call, call_of
+from jprim.core.arguments import Arguments
+from jprim.core.call import Call, call_of
 
 PRODUCTS = ("dot_general", "conv_general_dilated")
 

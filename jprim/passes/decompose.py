@@ -7,9 +7,10 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 from jax.extend.core import Primitive, jaxpr_as_fun
 
-from jprim import _compat, checks, settings
+from jprim import _compat
 from jprim._compat import Equation, Jaxpr
-from jprim.core import Call, call_of
+from jprim.core import checks, settings
+from jprim.core.call import Call, call_of
 from jprim.passes import walk
 from jprim.passes.selection import Ops, Selection
 

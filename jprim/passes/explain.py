@@ -10,7 +10,7 @@ import jax
 
 from jprim import _compat
 from jprim._compat import Equation, Jaxpr
-from jprim.core import call_of
+from jprim.core.call import call_of
 from jprim.lowering.choice import Target, choose
 from jprim.passes import cost, walk
 

@@ -7,13 +7,14 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
-from jprim import _compat, checks
+from jprim import _compat
 from jprim._compat import Jaxpr
+from jprim.core import checks
+from jprim.core.settings import Settings
 from jprim.passes import state, walk
-from jprim.passes.raising.graph import Graph, Node, Value
-from jprim.passes.raising.rewriting import raise_patterns
+from jprim.passes.matching.graph import Graph, Node, Value
+from jprim.passes.matching.rewriting import raise_patterns
 from jprim.passes.selection import Ops, Selection
-from jprim.settings import Settings
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -5,7 +5,7 @@ import difflib
 from collections.abc import Iterable
 from typing import Any, Self, TypeAlias
 
-from jprim import core
+from jprim.core.call import DERIVED_SUFFIXES, REGISTRY, Call, list_ops
 from jprim.define import Op
 
 Ops: TypeAlias = str | Op[..., Any] | Iterable[str | Op[..., Any]]
@@ -22,11 +22,11 @@ class Selection:
     def of(cls, only: Ops | None, keep: Ops) -> Self:
         return cls(None if only is None else _names("only", only), _names("keep", keep))
 
-    def __call__(self, call: core.Call) -> bool:
+    def __call__(self, call: Call) -> bool:
         is_chosen = self.only is None or not self.only.isdisjoint(call.op.lineage())
         return is_chosen and not self.keeps(call)
 
-    def keeps(self, call: core.Call) -> bool:
+    def keeps(self, call: Call) -> bool:
         return not self.keep.isdisjoint(call.op.lineage())
 
 
@@ -40,7 +40,7 @@ def _name(argument: str, item: Any) -> str:
     if not isinstance(name, str):
         raise ValueError(f"{argument} holds {item!r}, but must hold jprim ops or their names.")
     if not _is_known(name):
-        close = difflib.get_close_matches(name.removeprefix("jprim."), core.list_ops(), n=1)
+        close = difflib.get_close_matches(name.removeprefix("jprim."), list_ops(), n=1)
         fix = f"did you mean {close[0]!r}?" if close else "see jprim.list_ops()."
         raise ValueError(f"{argument} holds {name!r}, which is not an op: {fix}")
     return name
@@ -48,4 +48,4 @@ def _name(argument: str, item: Any) -> str:
 
 def _is_known(name: str) -> bool:
     stem, _, suffix = name.rpartition("_")
-    return name in core.REGISTRY or (suffix in core.DERIVED_SUFFIXES and _is_known(stem))
+    return name in REGISTRY or (suffix in DERIVED_SUFFIXES and _is_known(stem))

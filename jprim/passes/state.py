@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jprim.core import pick, spread
+from jprim.core.call import pick, spread
 from jprim.passes import walk
 
 _LOST = "recompose: fn {}, and the change would be lost: {}."

@@ -10,7 +10,7 @@ from jax.extend.core import Literal
 
 from jprim import _compat
 from jprim._compat import Equation, Jaxpr
-from jprim.core import pick, spread
+from jprim.core.call import pick, spread
 
 # Given an equation, a function of its operands to put in its place, or None to keep it.
 Replacement: TypeAlias = Callable[[Equation], Callable[..., Sequence[Any]] | None]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax
 
 from jprim._compat import Aval
-from jprim.core import Call
+from jprim.core.call import Call
 
 
 def abstract_eval(*avals: Aval, call: Call) -> Sequence[Aval]:

@@ -9,10 +9,11 @@ from typing import Any
 
 import jax
 
-from jprim import _compat, dtypes, tracing
+from jprim import _compat
 from jprim._compat import Aval
-from jprim.arguments import Arguments
-from jprim.core import Call, Derivation, Flags, avals_of, pick, spread
+from jprim.core import dtypes, tracing
+from jprim.core.arguments import Arguments
+from jprim.core.call import Call, Derivation, Flags, avals_of, pick, spread
 from jprim.rules import gradients
 
 

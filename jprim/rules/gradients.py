@@ -7,9 +7,10 @@ from typing import Any
 
 import jax
 
-from jprim import _compat, checks, dtypes, tracing
-from jprim.arguments import Arguments
-from jprim.core import Call, Derivation, Flags, Hook, avals_of, pick, spread
+from jprim import _compat
+from jprim.core import checks, dtypes, tracing
+from jprim.core.arguments import Arguments
+from jprim.core.call import Call, Derivation, Flags, Hook, avals_of, pick, spread
 from jprim.rules import sharding
 
 

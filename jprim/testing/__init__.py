@@ -5,9 +5,9 @@ import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from jprim import checks
+from jprim.core import checks
+from jprim.core.settings import implementation
 from jprim.define import Op
-from jprim.settings import implementation
 from jprim.shapes import Shape
 from jprim.testing import derivatives, kernels, transformations
 from jprim.testing.subject import Subject, error_in

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jprim import _compat
-from jprim.core import spread
+from jprim.core.call import spread
 from jprim.passes import walk
 from jprim.passes.decompose import decompose
 from jprim.testing import numerics

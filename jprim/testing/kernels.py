@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from jprim._compat import Equation
-from jprim.core import Call, Definition, Kernel, call_of
+from jprim.core.call import Call, Definition, Kernel, call_of
 from jprim.lowering import choice
 from jprim.passes import walk
 from jprim.testing.subject import ALONE, Subject, fresh

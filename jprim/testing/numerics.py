@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jprim import dtypes
+from jprim.core import dtypes
 
 # What central differences in float64 can be trusted to.
 DIFFERENCE_ERROR = 1e-6

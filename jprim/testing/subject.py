@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jprim import dtypes
-from jprim.core import pick, spread
+from jprim.core import dtypes
+from jprim.core.call import pick, spread
 from jprim.define import Op
 from jprim.shapes import Shape
 from jprim.testing import numerics

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jprim import _compat
-from jprim.settings import implementation
+from jprim.core.settings import implementation
 from jprim.shapes import Shape
 from jprim.testing.numerics import is_key
 from jprim.testing.subject import Subject, error_in, fresh

@@ -9,8 +9,9 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from tests import cases, harness
-from tests.cases.records import MIN_SPATIAL, SIZES, SPATIAL
+from tests import harness
+from tests.ops import cases
+from tests.ops.cases.records import MIN_SPATIAL, SIZES, SPATIAL
 
 # Paddle keeps some options in float32, even for float64 data.
 TOLERANCE = 1e-6

@@ -1,6 +1,6 @@
 """Random calls of the products and of attention, for each library's oracle."""
 
-from tests.cases.records import Bools, Floats, Sample
+from tests.ops.cases.records import Bools, Floats, Sample
 
 
 def broadcastable(rng, *shape):

@@ -1,6 +1,6 @@
 """Calls with random ranks and options, which Paddle's and PyTorch's oracles share."""
 
-from tests.cases.records import Floats, Ints, Key, Sample
+from tests.ops.cases.records import Floats, Ints, Key, Sample
 
 
 def random_shape(rng, least_rank=1, most_rank=4):

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from tests.cases import dropout as reference
+from tests.ops.cases import dropout as reference
 
 # Enough for some copy of each element to be kept, at any rate up to 0.6.
 COPIES = 64

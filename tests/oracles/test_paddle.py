@@ -3,7 +3,8 @@
 import paddle
 import pytest
 
-from tests import cases, migration
+from tests.frameworks import migration
+from tests.ops import cases
 from tests.oracles import compare, paddle_ops
 
 ORACLES = compare.gather(paddle_ops, "ORACLES")

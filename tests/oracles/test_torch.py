@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests import cases
+from tests.ops import cases
 from tests.oracles import compare, torch_ops
 
 ORACLES = compare.gather(torch_ops, "ORACLES")

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from tests.cases.records import Floats, Sample
-from tests.cases.windows import is_channels_last, padding_pairs, per_axis
+from tests.ops.cases.records import Floats, Sample
+from tests.ops.cases.windows import is_channels_last, padding_pairs, per_axis
 
 
 def _integers(rng, low, high, count):

@@ -4,7 +4,7 @@ from typing import Any
 
 from jax import Array
 
-from jprim.checks import Spec
+from jprim.core.checks import Spec
 from jprim.kernels.cpu import batches, library, limits
 from jprim.ops._common import Gradients, Names
 from jprim.ops.activation import gelu

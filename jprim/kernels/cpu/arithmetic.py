@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jprim import dtypes, shapes
-from jprim.checks import Spec
+from jprim import shapes
+from jprim.core import dtypes
+from jprim.core.checks import Spec
 from jprim.kernels.cpu import batches, library, limits
 from jprim.ops._common import Gradients, Names
 from jprim.ops.arithmetic import add

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jprim import _compat, dtypes
-from jprim.checks import Spec
+from jprim import _compat
+from jprim.core import dtypes
+from jprim.core.checks import Spec
 from jprim.kernels.cpu import batches, dropout, library, limits, products
 from jprim.kernels.cpu.products import summed_to, wide
 from jprim.lowering.batch import current_shard

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jprim import checks, dtypes
-from jprim.checks import Spec
+from jprim.core import checks, dtypes
+from jprim.core.checks import Spec
 from jprim.kernels.cpu import batches, library, limits
 from jprim.kernels.cpu.normalization import parameter
 from jprim.kernels.cpu.products import column_sums

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from jprim import checks, shapes
-from jprim.checks import Axes, Spec
-from jprim.core import Hook
+from jprim import shapes
+from jprim.core import checks
+from jprim.core.call import Hook
+from jprim.core.checks import Axes, Spec
 
 
 def elementwise(x: Spec, *_: Any, **__: Any) -> set[str] | None:

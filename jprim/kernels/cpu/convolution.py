@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jprim import dtypes
-from jprim.checks import Spec
+from jprim.core import dtypes
+from jprim.core.checks import Spec
 from jprim.define import Op
 from jprim.kernels.cpu import batches, library, limits, products
 from jprim.kernels.cpu.products import wide

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jprim import _compat, checks, dtypes
-from jprim.checks import Axes, Spec
+from jprim import _compat
+from jprim.core import checks, dtypes
+from jprim.core.checks import Axes, Spec
 from jprim.kernels.cpu import batches, library, limits
 from jprim.lowering.batch import current_shard
 from jprim.ops._common import Gradients, Names

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jprim import checks, shapes
-from jprim.checks import Spec
+from jprim import shapes
+from jprim.core import checks
+from jprim.core.checks import Spec
 from jprim.kernels.cpu import library, limits
 from jprim.kernels.cpu.normalization import parameter
 from jprim.kernels.cpu.products import column_sums

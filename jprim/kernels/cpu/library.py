@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jprim import checks
+from jprim.core import checks
 
 # From the widest down. The last that is installed runs on any processor of its architecture.
 _INSTRUCTION_SETS = ("avx512", "avx2", "neon", "baseline")

@@ -1,8 +1,8 @@
 """The conditions that CPU kernels share. Each returns None if it holds, or else the reason."""
 
-from jprim import checks
-from jprim.checks import Axes, Spec
-from jprim.core import Hook
+from jprim.core import checks
+from jprim.core.call import Hook
+from jprim.core.checks import Axes, Spec
 from jprim.kernels.cpu import library
 
 

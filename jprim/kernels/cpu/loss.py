@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jprim import dtypes
-from jprim.checks import Spec
+from jprim.core import dtypes
+from jprim.core.checks import Spec
 from jprim.kernels.cpu import library, limits
 from jprim.kernels.cpu.products import summed_to
 from jprim.lowering.batch import current_shard

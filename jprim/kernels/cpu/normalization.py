@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jprim import checks, shapes
-from jprim.checks import Axes, Spec
+from jprim import shapes
+from jprim.core import checks
+from jprim.core.checks import Axes, Spec
 from jprim.kernels.cpu import batches, library, limits
 from jprim.ops._common import Gradients, Names
 from jprim.ops.normalization import layer_norm, rms_norm, shrink_for

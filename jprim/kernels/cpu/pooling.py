@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jprim.checks import Spec
+from jprim.core.checks import Spec
 from jprim.define import Op
 from jprim.kernels.cpu import batches, library, limits
 from jprim.ops import pooling

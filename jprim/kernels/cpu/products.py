@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jprim import _compat, dtypes, shapes
-from jprim.checks import Spec
+from jprim import _compat, shapes
+from jprim.core import dtypes
+from jprim.core.checks import Spec
 from jprim.kernels.cpu import batches, library, limits
 from jprim.ops._common import Gradients, Names
 from jprim.ops._products import is_algorithm

@@ -6,8 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jprim import checks, dtypes
-from jprim.checks import Axes, Spec
+from jprim.core import checks, dtypes
+from jprim.core.checks import Axes, Spec
 from jprim.define import Op
 from jprim.kernels.cpu import batches, library, limits
 from jprim.ops._common import Gradients, Names

@@ -1,7 +1,7 @@
 """Convolution and pooling."""
 
 import jprim
-from tests.cases.windows import padding_pairs
+from tests.ops.cases.windows import padding_pairs
 
 
 def window_options(x, spans, auto_pad="NOTSET", pads=None, strides=None):

@@ -1,6 +1,6 @@
 import paddle
 
-from tests.cases.records import Floats, Sample
+from tests.ops.cases.records import Floats, Sample
 from tests.oracles.compare import Inexpressible, Oracle
 
 

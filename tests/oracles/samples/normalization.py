@@ -1,5 +1,5 @@
-from tests.cases.normalization import running
-from tests.cases.records import Floats, Sample
+from tests.ops.cases.normalization import running
+from tests.ops.cases.records import Floats, Sample
 
 
 def epsilon(rng):

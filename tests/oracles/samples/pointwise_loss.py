@@ -1,5 +1,5 @@
-from tests.cases.pointwise_loss import chances
-from tests.cases.records import Floats, Sample
+from tests.ops.cases.pointwise_loss import chances
+from tests.ops.cases.records import Floats, Sample
 
 
 def loss(rng, predictions, *extra, reductions=("mean", "sum", "none"), **options):

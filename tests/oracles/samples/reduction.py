@@ -1,6 +1,6 @@
 import numpy as np
 
-from tests.cases.records import Floats, Ints, Sample
+from tests.ops.cases.records import Floats, Ints, Sample
 
 
 def reducing(rng, x, *args):

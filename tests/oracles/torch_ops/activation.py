@@ -1,7 +1,7 @@
 import torch
 import torch.nn.functional as F
 
-from tests.cases.records import Floats, Sample
+from tests.ops.cases.records import Floats, Sample
 from tests.oracles.compare import Inexpressible, Oracle
 
 

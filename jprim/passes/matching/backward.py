@@ -1,0 +1,253 @@
+"""Finding a site's backward pass, in a program that has been differentiated already.
+
+No pattern describes one. The site's own equations are differentiated again, and the program is
+searched for exactly the equations that come out.
+"""
+
+import collections
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from jprim import _compat
+from jprim.passes.matching.graph import FLOATS, Graph, Node, Value
+from jprim.passes.matching.site import Site
+
+# Autodiff adds up the gradients of a value's uses with this, and nothing else uses it.
+SUM = "add_any"
+
+
+class Gradient(NamedTuple):
+    """An operand's gradient. It is `value` itself, or else some `terms` of that sum."""
+
+    value: Value
+    terms: list[Value]
+
+
+class Backward(NamedTuple):
+    cotangent: Value
+    gradients: dict[Value, Gradient]
+    # The values on the way from the site and the cotangent to the gradients.
+    values: set[Value]
+
+
+def terms_of(value: Value) -> list[Value]:
+    """The terms of a sum, through the partial sums that nothing else reads."""
+    terms, pending = [], [value]
+    while pending:
+        term = pending.pop()
+        if term.node and term.kind == SUM and (term is value or len(term.live_users) == 1):
+            pending += term.node.inputs[::-1]
+        else:
+            terms.append(term)
+    return terms
+
+
+def total_of(node: Node) -> Value:
+    """The whole sum that an addition is part of."""
+    while len(users := node.outputs[0].live_users) == 1 and users[0].kind == SUM:
+        node = users[0]
+    return node.outputs[0]
+
+
+class Finder:
+    """Finds backward passes, and differentiates the equations of a repeated layer only once."""
+
+    def __init__(self, program: Graph) -> None:
+        self._program = program
+        self._differentiated: dict[Hashable, Graph] = {}
+
+    def candidates(self, site: Site) -> Iterator[Backward]:
+        """The passes through `site`, with the most gradients first."""
+        # The backward pass of an average reads nothing from the forward one.
+        is_average = "reduce_window_sum" in site.inner
+        if not (is_average or _is_read_later(site)):
+            return
+        key = _structure(site)
+        if key not in self._differentiated:
+            self._differentiated[key] = _differentiated(site)
+        search = _Search(site, self._differentiated[key])
+        guesses = search.operands_among(self._program) if is_average else search.beside_forward()
+        partial, tried = [], set()
+        for guess in guesses:
+            if guess and guess not in tried and _same_type(guess.aval, search.cotangent.aval):
+                tried.add(guess)
+                found = search.starting_from(guess)
+                if len(found.gradients) == len(search.gradients):
+                    yield found
+                else:
+                    partial.append(found)
+        yield from sorted(partial, key=lambda found: -len(found.gradients))
+
+
+def _is_read_later(site: Site) -> bool:
+    """A backward pass reads something that the forward pass had."""
+    result = site.result.value
+    values = [*site.ports, *(value for node in site.nodes[:-1] for value in node.outputs)]
+    return len(result.live_users) > 1 or any(
+        user.position > result.position for value in values for user in value.live_users
+    )
+
+
+def _structure(site: Site) -> Hashable:
+    values = [*site.ports, *(value for node in site.nodes for value in node.outputs)]
+    numbers = {value: number for number, value in enumerate(values)}
+
+    def described(value: Value) -> Hashable:
+        if value in numbers:
+            return numbers[value]
+        return value.aval, repr(value.constant)
+
+    equations = [(_operation(node), *map(described, node.inputs)) for node in site.nodes]
+    return *(port.aval for port in site.ports), *equations
+
+
+def _operation(node: Node) -> Hashable:
+    return node.equation.primitive, _compat.comparable_params(node.equation)
+
+
+def _differentiated(site: Site) -> Graph:
+    """From the cotangent and the ports to the ports' gradients, and each node's output."""
+    floats = [port for port in site.ports if port.dtype in FLOATS]
+    # Constants among the program's inputs have no array at hand, so they are inputs here too.
+    read = (value for node in site.nodes for value in node.inputs if value not in site.ports)
+    fixed = list(dict.fromkeys(x for x in read if x.node is None and x.given is None))
+    inputs = [*site.ports, *fixed]
+
+    def forward(values: dict[Value, Any]) -> tuple[Any, list[Any]]:
+        for node in site.nodes:
+            operands = [values.get(value, value.given) for value in node.inputs]
+            (values[node.outputs[0]],) = _compat.rebind(node.equation, operands, node.params)
+        return values[site.result.value], [values[node.outputs[0]] for node in site.nodes]
+
+    def both(cotangent: Any, *arrays: Any) -> list[Any]:
+        ports = dict(zip(inputs, arrays, strict=True))
+        _, pullback, outputs = jax.vjp(
+            lambda *varied: forward(ports | dict(zip(floats, varied, strict=True))),
+            *(ports[port] for port in floats),
+            has_aux=True,
+        )
+        return [*pullback(cotangent), *outputs]
+
+    cotangent = _compat.cotangent_aval(site.result.value.aval)
+    with _compat.equation_context(site.result.node.equation):
+        jaxpr = jax.make_jaxpr(both)(cotangent, *(value.aval for value in inputs))
+    return Graph(jaxpr, [None] * (1 + len(site.ports)) + [value.constant for value in fixed])
+
+
+class _Search:
+    """Looks up the values of a differentiated site in the program, from the inputs onward."""
+
+    def __init__(self, site: Site, expected: Graph) -> None:
+        self.site = site
+        self.cotangent, *ports = expected.inputs[: 1 + len(site.ports)]
+        floats = [port for port in site.ports if port.dtype in FLOATS]
+        self.gradients = dict(zip(floats, expected.outputs, strict=False))
+        forward = [*ports, *expected.outputs[len(floats) :]]
+        originals = [*site.ports, *(node.outputs[0] for node in site.nodes)]
+        # The program may compute one value several times.
+        self.known: dict[Value, list[Value]] = collections.defaultdict(list)
+        for value, original in zip(forward, originals, strict=True):
+            self.known[value].append(original)
+
+        self.linear: list[Node] = []
+        self.dependent = {self.cotangent}
+        for node in expected.nodes:
+            if not self.dependent.isdisjoint(node.inputs):
+                self.linear.append(node)
+                self.dependent.update(node.outputs)
+            elif node.outputs[0] not in self.known:
+                self._look_up(node, self.known)
+
+    def beside_forward(self) -> Iterator[Value | None]:
+        """What the program combines with the forward values, as the cotangent is expected to be."""
+        anchors = [(n, x) for n in self.linear for v in n.inputs for x in self.known.get(v, ())]
+        # A shared weight also leads to the backward passes of its other uses, so it goes last.
+        for node, anchor in sorted(anchors, key=lambda pair: len(pair[1].users)):
+            place = self._linear_place(node)
+            for user in anchor.live_users:
+                if _is_twin(user, node):
+                    yield self._traced_back(node.inputs[place], user.inputs[place])
+
+    def operands_among(self, program: Graph) -> Iterator[Value]:
+        """What goes into any equation of the kind that is expected to read the cotangent."""
+        first = self.linear[0]
+        for node in program.nodes:
+            if node.is_live and node.kind == first.kind:
+                yield node.inputs[self._linear_place(first)]
+
+    def _linear_place(self, node: Node) -> int:
+        return next(i for i, value in enumerate(node.inputs) if value in self.dependent)
+
+    def _traced_back(self, expected: Value, found: Value) -> Value | None:
+        while expected.node:
+            if found.node is None or found.kind != expected.kind:
+                return None
+            place = self._linear_place(expected.node)
+            expected, found = expected.node.inputs[place], found.node.inputs[place]
+        return found
+
+    def starting_from(self, cotangent: Value) -> Backward:
+        known = collections.defaultdict(list, self.known)
+        known[self.cotangent] = [cotangent]
+        for node in self.linear:
+            self._look_up(node, known)
+
+        gradients = {}
+        for port, expected in self.gradients.items():
+            if expected.kind == SUM:
+                options = self._sums_with(terms_of(expected), known)
+            elif expected in self.dependent and expected is not self.cotangent:
+                options = (Gradient(x, []) for x in known[expected] if x.live_users)
+            else:
+                continue
+            for gradient in itertools.islice(options, 1):
+                if gradient.value.position > self.site.result.value.position:
+                    gradients[port] = gradient
+        return Backward(cotangent, gradients, set().union(*known.values()))
+
+    def _look_up(self, node: Node, known: dict[Value, list[Value]]) -> None:
+        if node.kind == SUM:
+            sums = self._sums_with(terms_of(node.outputs[0]), known)
+            whole = (total for total, terms in sums if len(terms) == len(terms_of(total)))
+            known[node.outputs[0]] = list(whole)
+            return
+        anchors = (known.get(x, []) for x in node.inputs if x.constant is None)
+        rarest = min(anchors, key=lambda found: sum(len(x.users) for x in found), default=[])
+        twins = [
+            user
+            for user in dict.fromkeys(user for found in rarest for user in found.users)
+            if _is_twin(user, node)
+            and all(_is(x, y, known) for x, y in zip(node.inputs, user.inputs, strict=True))
+        ]
+        for place, output in enumerate(node.outputs):
+            known[output] = [twin.outputs[place] for twin in twins]
+
+    @staticmethod
+    def _sums_with(terms: Sequence[Value], known: dict[Value, list[Value]]) -> Iterator[Gradient]:
+        """The program's sums that have all of `terms`, in whatever order and company."""
+        users = (user for first in known.get(terms[0], ()) for user in first.live_users)
+        for total in dict.fromkeys(total_of(user) for user in users if user.kind == SUM):
+            left, taken = terms_of(total), []
+            for term in terms:
+                if found := next((x for x in left if x in known.get(term, ())), None):
+                    left.remove(found)
+                    taken.append(found)
+            if len(taken) == len(terms):
+                yield Gradient(total, taken)
+
+
+def _is_twin(a: Node, b: Node) -> bool:
+    return a.kind == b.kind and len(a.inputs) == len(b.inputs) and _operation(a) == _operation(b)
+
+
+def _same_type(a: Any, b: Any) -> bool:
+    return bool(a.shape == b.shape and a.dtype == b.dtype)
+
+
+def _is(expected: Value, found: Value, known: dict[Value, list[Value]]) -> bool:
+    if expected.constant is None or found.constant is None:
+        return found in known.get(expected, ())
+    return _same_type(expected.aval, found.aval) and expected.constant == found.constant

@@ -1,0 +1,226 @@
+"""Choosing which sites to raise, and putting their replacements into the graph."""
+
+import collections
+import functools
+import heapq
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import jaxpr_as_fun
+
+from jprim import _compat
+from jprim._compat import Jaxpr
+from jprim.core.call import call_of
+from jprim.passes import walk
+from jprim.passes.matching import backward, matcher
+from jprim.passes.matching.backward import SUM, Backward
+from jprim.passes.matching.graph import FLOATS, Graph, Node, Value, holds
+from jprim.passes.matching.layout import Mismatch
+from jprim.passes.matching.pattern import Pattern
+from jprim.passes.matching.site import Site
+from jprim.passes.patterns import PATTERNS
+from jprim.passes.selection import Selection
+
+
+class _Raising(NamedTuple):
+    site: Site
+    # From the site's ports to `results`: its own result, and then the inner values that it offers.
+    replacement: Jaxpr
+    results: list[Value]
+    backward: Backward | None
+
+
+def raise_patterns(graph: Graph, selection: Selection) -> bool:
+    """Gives the values that ops can compute new nodes, and says whether there were any."""
+    plan = _Plan(graph, selection)
+    # Larger sites go first, so that attention takes its softmax, and a dense layer its bias. Among
+    # equals the earlier does, so that a product takes the products of its backward pass.
+    queue: list[tuple[int, tuple[int, int], int, Pattern, Site, Iterator[Site]]] = []
+    tickets = itertools.count()
+
+    def enqueue(pattern: Pattern, sites: Iterator[Site]) -> None:
+        for site in itertools.islice(sites, 1):
+            size = len({value.base for value in site.computed})
+            position = site.result.value.base.position, -site.result.value.position
+            heapq.heappush(queue, (-size, position, next(tickets), pattern, site, sites))
+
+    kinds = {node.kind for node in graph.nodes}
+    results = [node.outputs[0] for node in graph.nodes if _may_end_a_site(node)]
+    for pattern in PATTERNS:
+        if not kinds.isdisjoint(pattern.needs):
+            example = pattern.traced()
+            for result in results:
+                enqueue(pattern, matcher.sites(example, result))
+
+    while queue:
+        *_, pattern, site, others = heapq.heappop(queue)
+        if site.result.value not in plan.claimed and not plan.add(pattern, site):
+            enqueue(pattern, others)
+    plan.apply()
+    return bool(plan.raisings)
+
+
+def _may_end_a_site(node: Node) -> bool:
+    if len(node.outputs) != 1:
+        return False
+    (value,) = node.outputs
+    if value.dtype not in FLOATS or value.aval.weak_type or value.constant is not None:
+        return False
+    if value.source is None or _compat.is_softmax_call(node.equation):
+        return True
+    # A final rounding is taken along, so that the op works on half types from end to end.
+    return not holds(value.dtype, value.source.dtype)
+
+
+class _Plan:
+    """The sites that are raised. No two of them share a computation."""
+
+    def __init__(self, graph: Graph, selection: Selection) -> None:
+        self.selection = selection
+        self.raisings: list[_Raising] = []
+        self.claimed: set[Value] = set()
+        # For the sums that lose terms to an op's gradient, the terms that are left.
+        self.sums: dict[Value, list[Value]] = {}
+        self.finder = backward.Finder(graph)
+
+    def add(self, pattern: Pattern, site: Site) -> bool:
+        """Raises a site if the op fits, and nothing else needs the values inside it."""
+        if not self.claimed.isdisjoint(site.computed):
+            return False
+        replacement = _replacement(pattern, site)
+        if replacement is None or not self._is_selected(replacement):
+            return False
+        results = [site.result.value, *site.offered]
+        found = next(filter(None, map(self._unclaimed, self.finder.candidates(site))), None)
+        raising = _Raising(site, replacement, results, found)
+        if not (found or site.result.node.is_live) or _leaves_work_behind(raising):
+            return False
+
+        self.raisings.append(raising)
+        self.claimed.update(site.computed)
+        if found:
+            self._claim_gradients(found)
+        return True
+
+    def _claim_gradients(self, found: Backward) -> None:
+        for total, terms in found.gradients.values():
+            if terms and total not in self.sums:
+                self.sums[total] = backward.terms_of(total)
+            for term in terms:
+                self.sums[total].remove(term)
+            if not terms:
+                # What a gradient is a view of goes with it, unless that is the cotangent itself.
+                is_passed_on = total.base is found.cotangent.base
+                self.claimed.update([total] if is_passed_on else total.views())
+
+    def _is_selected(self, replacement: Jaxpr) -> bool:
+        return all(map(self.selection, filter(None, map(call_of, walk.equations(replacement)))))
+
+    def _unclaimed(self, found: Backward) -> Backward | None:
+        """`found` without the gradients that another op computes, or None if that is all."""
+        gradients: dict[Value, backward.Gradient] = {}
+        for port, (total, terms) in found.gradients.items():
+            left = collections.Counter(self.sums.get(total, terms))
+            for other in gradients.values():
+                left.subtract(other.terms if other.value is total else ())
+            if total not in self.claimed and collections.Counter(terms) <= left:
+                gradients[port] = found.gradients[port]
+        return found._replace(gradients=gradients) if gradients else None
+
+    def apply(self) -> None:
+        for raising in self.raisings:
+            site, found = raising.site, raising.backward
+            fn = jaxpr_as_fun(raising.replacement)
+            if found is None:
+                _replace(site.result.node, fn, site.ports, raising.results)
+                continue
+            pullback, varied = Value(None), [site.ports.index(port) for port in found.gradients]
+            forward = functools.partial(_with_pullback, fn, varied)
+            _replace(site.result.node, forward, site.ports, [*raising.results, pullback])
+            outputs = [Value(x.aval) if terms else x for x, terms in found.gradients.values()]
+            place = next(iter(found.gradients.values())).value.node
+            _replace(place, lambda back, x: back(x), [pullback, found.cotangent], outputs)
+            for (total, terms), output in zip(found.gradients.values(), outputs, strict=True):
+                if terms:
+                    self.sums[total].append(output)
+        for total, terms in self.sums.items():
+            assert total.node
+            _replace(total.node, functools.partial(_sum, total.node), terms, [total])
+
+
+def _replacement(pattern: Pattern, site: Site) -> Jaxpr | None:
+    """The op in the site's place, traced, or None if it would not give the same types."""
+    equation = site.result.node.equation
+    nodes = filter(None, (value.node for value in site.computed))
+    if not all(_compat.in_same_context(node.equation, equation) for node in nodes):
+        return None
+
+    def replace(*arrays: Any) -> list[Any]:
+        site.arrays = dict(zip(site.ports, arrays, strict=True))
+        result = site.like(site.result, *pattern.replace(site))
+        site.offered = {x: y for x, y in site.offered.items() if _can_be_offered(site, x)}
+        return [result, *site.offered.values()]
+
+    try:
+        with _compat.equation_context(equation), _compat.default_semantics():
+            jaxpr = jax.make_jaxpr(replace)(*(port.aval for port in site.ports))
+    except Exception as error:
+        # An op's shape rule refuses the options that it lacks, such as negative padding.
+        if isinstance(error, (Mismatch, ValueError)) or _compat.is_typing_error(error):
+            return None
+        raise
+    wanted = [value.aval for value in (site.result.value, *site.offered)]
+    return _compat.without_dead_code(jaxpr) if list(jaxpr.out_avals) == wanted else None
+
+
+def _can_be_offered(site: Site, value: Value) -> bool:
+    """Whether an inner value is wanted outside, and none of the op's operands waits for it."""
+    is_wanted = not set(value.live_users) <= set(site.nodes)
+    return is_wanted and all(port.base.position < value.position for port in site.ports)
+
+
+def _leaves_work_behind(raising: _Raising) -> bool:
+    """Whether some of the site's equations would still have to run, for the sake of other users."""
+    site, found = raising.site, raising.backward
+    gradients = list(found.gradients.values()) if found else []
+    replaced = {*raising.results, *(total for total, terms in gradients if not terms)}
+    inside = {*site.computed, *(found.values if found else ())}
+    removed = {(total, term) for total, terms in gradients for term in terms}
+
+    @functools.cache
+    def is_needed(value: Value) -> bool:
+        return value not in replaced and any(needs(user, value) for user in value.live_users)
+
+    def needs(user: Node, value: Value) -> bool:
+        outputs = [backward.total_of(user)] if user.kind == SUM else user.outputs
+        if outputs and (outputs[0], value) in removed:
+            return False
+        return not outputs or any(x not in inside or is_needed(x) for x in outputs)
+
+    return any(map(is_needed, site.computed))
+
+
+def _replace(
+    old: Node | None, run: Callable[..., Any], inputs: list[Value], outputs: list[Value]
+) -> None:
+    """Has `run` compute `outputs`, in the context of an old node."""
+    assert old
+    node = Node("raised", old.equation, inputs, old.position, old.callers, outputs, run=run)
+    for value in outputs:
+        value.node = node
+
+
+def _with_pullback(fn: Callable[..., Any], varied: Sequence[int], *arrays: Any) -> list[Any]:
+    def of_varied(*values: Any) -> tuple[Any, list[Any]]:
+        changed = dict(zip(varied, values, strict=True))
+        result, *offered = fn(*(changed.get(place, x) for place, x in enumerate(arrays)))
+        return result, offered
+
+    result, pullback, offered = jax.vjp(of_varied, *(arrays[i] for i in varied), has_aux=True)
+    return [result, *offered, pullback]
+
+
+def _sum(addition: Node, *terms: Any) -> list[Any]:
+    return [functools.reduce(addition.equation.primitive.bind, terms)]

@@ -1,0 +1,24 @@
+"""The patterns that `recompose` looks for.
+
+Each is an example in plain JAX and a replacement, which returns the op's result and its layout.
+"""
+
+from jprim.passes.patterns import activations, attention, dropout, layers, norms, pooling
+
+PATTERNS = (
+    activations.exact_gelu,
+    activations.tanh_gelu,
+    activations.silu,
+    activations.softmax,
+    activations.log_softmax,
+    attention.attention,
+    dropout.dropout,
+    layers.convolution,
+    layers.embedding,
+    layers.linear,
+    norms.standardization,
+    norms.inference_batch_norm,
+    norms.rms_norm,
+    pooling.average_pool,
+    pooling.max_pool,
+)

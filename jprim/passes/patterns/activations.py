@@ -1,0 +1,78 @@
+"""Activations, softmax and its logarithm."""
+
+import math
+from collections.abc import Callable
+
+import jax
+from jax import Array, lax
+
+from jprim.ops import activation
+from jprim.ops import softmax as softmaxes
+from jprim.passes.matching.layout import Layout
+from jprim.passes.matching.pattern import either, parameter, replaces
+from jprim.passes.matching.site import Site
+
+
+def _half_gated(x: Array, gate: Array) -> Array:
+    return either(x * (0.5 * gate), 0.5 * x * gate, 0.5 * (x * gate))
+
+
+def _tanh_gelu(x: Array) -> Array:
+    cube = either(x**3, x * x * x)
+    return _half_gated(x, 1 + lax.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * cube)))
+
+
+def _exact_gelu(x: Array) -> Array:
+    scaled = either(x / math.sqrt(2), x * math.sqrt(0.5))
+    return _half_gated(x, either(lax.erfc(-x * math.sqrt(0.5)), 1 + lax.erf(scaled)))
+
+
+@replaces(_tanh_gelu, "tanh", x="a")
+def tanh_gelu(site: Site) -> tuple[Array, Layout]:
+    return activation.gelu(site.array("x", site.layout)), site.layout
+
+
+@replaces(_exact_gelu, "erf erfc", x="a")
+def exact_gelu(site: Site) -> tuple[Array, Layout]:
+    return activation.gelu(site.array("x", site.layout), approximate=False), site.layout
+
+
+@replaces(lambda x: x * lax.logistic(x), "logistic", x="a")
+def silu(site: Site) -> tuple[Array, Layout]:
+    return activation.silu(site.array("x", site.layout)), site.layout
+
+
+def _below_peak(x: Array) -> Array:
+    # Shifting a row changes nothing, so the gradient is the same with and without the peak's.
+    peak = x.max(-1, keepdims=True)
+    return x - either(lax.stop_gradient(peak), peak)
+
+
+def unmasked_softmax(x: Array) -> Array:
+    exps = lax.exp(_below_peak(x))
+    return exps / exps.sum(-1, keepdims=True)
+
+
+def _softmax(x: Array, where: Array) -> Array:
+    return either(unmasked_softmax(x), jax.nn.softmax(x, where=where))
+
+
+def _log_softmax(x: Array, where: Array) -> Array:
+    shifted = _below_peak(x)
+    unmasked = shifted - lax.log(lax.exp(shifted).sum(-1, keepdims=True))
+    return either(unmasked, jax.nn.log_softmax(x, where=where))
+
+
+def _along_rows(op: Callable[..., Array], site: Site) -> tuple[Array, Layout]:
+    x, where = site.array("x", site.layout), site.compact("where", site.layout)
+    return op(x, site.axes("r"), where), site.layout
+
+
+@replaces(_softmax, "exp custom_jvp_call", x="br", where=parameter("br", bool))
+def softmax(site: Site) -> tuple[Array, Layout]:
+    return _along_rows(softmaxes.softmax, site)
+
+
+@replaces(_log_softmax, "log", x="br", where=parameter("br", bool))
+def log_softmax(site: Site) -> tuple[Array, Layout]:
+    return _along_rows(softmaxes.log_softmax, site)

@@ -1,0 +1,130 @@
+"""Dense layers, convolutions and embedding look-ups."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jprim.ops import convolution as convolutions
+from jprim.ops import indexing, linear_algebra
+from jprim.passes.matching.graph import Node
+from jprim.passes.matching.layout import Axis, Layout, merged, require
+from jprim.passes.matching.pattern import Hole, either, parameter, replaces
+from jprim.passes.matching.site import Placed, Site
+
+_CONVOLUTIONS = {1: convolutions.conv1d, 2: convolutions.conv2d, 3: convolutions.conv3d}
+
+
+def precision_of(product: Node, *operands: Array | None) -> Any:
+    """The precision with which an op on `operands` multiplies as `product` does."""
+    # A product of half types must not become a wide one, which misses the matrix units.
+    dtype = jnp.result_type(*(x for x in operands if x is not None))
+    require(dtype.itemsize <= max(value.dtype.itemsize for value in product.inputs))
+    return product.params["precision"]
+
+
+def _linear(x: Array, kernel: Array, bias: Array) -> Array:
+    y = lax.dot(x, kernel)
+    return either(y + bias, y)
+
+
+@replaces(_linear, "dot_general", x="bi", kernel="io", bias=parameter("o"))
+def linear(site: Site) -> tuple[Array, Layout]:
+    x, kernel = site.operands["x"], site.operands["kernel"]
+    features, outputs = merged(site.part("x", "i")), merged(site.part("kernel", "o"))
+    product = site.inner["dot_general"][0].node
+    # An inner or an outer product is no layer. Nor is a kernel's gradient, which sums over rows.
+    require(product.outputs[0].shape and product.params["dimension_numbers"][0][0])
+    require(any(_ends_with(operand, features) for operand in (x, kernel)))
+    # The product is symmetric: without a bias to tell, the kernel is what less work went into.
+    require((outputs and "bias" in site.operands) or _effort(kernel) <= _effort(x))
+
+    rows = [axis for axis in x.layout if not axis or set(axis) - set(features)]
+    rows = [tuple(factor for factor in axis if factor not in features) for axis in rows]
+    operands = (
+        site.whole("x", [*rows, features]),
+        site.whole("kernel", [features, outputs]),
+        site.whole("bias", [outputs]),
+    )
+    precision = precision_of(product, *operands)
+    if isinstance(precision, tuple) and product.inputs[0].base is not x.value.base:
+        precision = precision[::-1]
+    return linear_algebra.linear(*operands, precision=precision), [*rows, outputs]
+
+
+def _ends_with(operand: Placed, factors: Axis) -> bool:
+    return set(operand.factors[len(operand.factors) - len(factors) :]) == set(factors)
+
+
+def _effort(operand: Placed) -> tuple[int, bool]:
+    node = operand.value.base.node
+    return node.depth if node else 0, len(operand.layout) != 2
+
+
+def _convolution(x: Array, kernel: Array, bias: Array) -> Array:
+    y = lax.conv(x, kernel, (1,), "SAME")
+    return either(y + bias[:, None], y)
+
+
+@replaces(_convolution, "conv_general_dilated", x="biw", kernel="oik", bias=parameter("o"))
+def convolution(site: Site) -> tuple[Array, Layout]:
+    (product,) = site.inner["conv_general_dilated"]
+    params, rank = product.node.params, len(product.layout) - 2
+    require(rank in _CONVOLUTIONS and params["batch_group_count"] == 1)
+    require(set(params["lhs_dilation"]) <= {1})
+
+    # Each of lax's three specs lists the batch or outputs, the channels, and then the space.
+    data, weights, result = params["dimension_numbers"]
+    channel_axis = 1 if data[1] == 1 else -1
+    if channel_axis == -1:
+        data, result = ((batch, *space, channel) for batch, channel, *space in (data, result))
+        weights = (*weights[2:], weights[1], weights[0])
+    layout = [product.layout[axis] for axis in result]
+    operands = (
+        site.as_input("x", product.node).transpose(data),
+        site.as_input("kernel", product.node, 1).transpose(weights),
+        site.whole("bias", [layout[channel_axis]]),
+    )
+    y = _CONVOLUTIONS[rank](
+        *operands,
+        stride=params["window_strides"],
+        padding=params["padding"],
+        dilation=params["rhs_dilation"],
+        groups=params["feature_group_count"],
+        channel_axis=channel_axis,
+        precision=precision_of(product.node, *operands),
+    )
+    return y, layout
+
+
+def _embedding(table: Array, ids: Array) -> Array:
+    whole_rows = lax.GatherDimensionNumbers((1,), (0,), (0,))
+    return lax.gather(table, ids[:, None], whole_rows, (1, table.shape[1]))
+
+
+@replaces(_embedding, "gather", table="vf", ids=Hole("b", int))
+def embedding(site: Site) -> tuple[Array, Layout]:
+    """A gather of whole rows. Where the program wraps negative ids, it has done so by now."""
+    (rows,) = site.inner["gather"]
+    params = rows.node.params
+    table, starts = site.as_input("table", rows.node), site.as_input("ids", rows.node, 1)
+    numbers, mode = params["dimension_numbers"], params["mode"]
+    require(table.ndim == 2 and params["slice_sizes"] == (1, table.shape[1]))
+    require(not numbers.operand_batching_dims and 1 not in numbers.collapsed_slice_dims)
+    # A start along the features, as a mapped `dynamic_slice` has, is clipped to 0.
+    is_clipped = mode == lax.GatherScatterMode.CLIP
+    require(numbers.start_index_map == (0,) or (numbers.start_index_map == (0, 1) and is_clipped))
+    features = rows.layout[numbers.offset_dims[-1]]
+    layout = [axis for place, axis in enumerate(rows.layout) if place not in numbers.offset_dims]
+
+    ids = lax.squeeze(lax.slice_in_dim(starts, 0, 1, axis=starts.ndim - 1), [starts.ndim - 1])
+    if mode == lax.GatherScatterMode.FILL_OR_DROP:
+        require(params["fill_value"] is None or params["fill_value"] != params["fill_value"])
+        return indexing.embedding(ids, table), [*layout, features]
+    require(is_clipped or mode == lax.GatherScatterMode.PROMISE_IN_BOUNDS)
+    clipped = jnp.clip(ids, 0, min(table.shape[0] - 1, jnp.iinfo(ids.dtype).max))
+    y = indexing.embedding(clipped, table)
+    if not is_clipped:
+        # Indexing reads the nearest row for an id out of range, and drops its gradient.
+        y = jnp.where((ids == clipped)[..., None], y, lax.stop_gradient(y))
+    return y, [*layout, features]

@@ -1,0 +1,199 @@
+"""Layer, RMS, batch and group norm."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jprim.core import dtypes
+from jprim.ops import normalization
+from jprim.ops._common import along, other_axes
+from jprim.ops.batch_norm import batch_norm
+from jprim.passes.matching.graph import Value
+from jprim.passes.matching.layout import Axis, Layout, merged, require, size_of
+from jprim.passes.matching.pattern import CONSTANT, either, named, parameter, replaces
+from jprim.passes.matching.site import Site
+
+
+def _squared(x: Array) -> Array:
+    return either(lax.square(x), x * x, x**2)
+
+
+def _scaled(x: Array, variance: Array, scale: Array, epsilon: Array) -> Array:
+    """`x` over the root of `variance`, and then times `scale` if there is one."""
+    root = lax.sqrt(variance + epsilon)
+    factor = either(lax.rsqrt(variance + epsilon), 1 / root)
+    unscaled = either(x * factor, x / root)
+    return either(x * (factor * scale), unscaled * scale, x * scale / root, unscaled)
+
+
+def _mean(x: Array) -> Array:
+    # Under vmap, the mean of each example is followed by that of the batch.
+    in_two_steps = x.mean(2, keepdims=True).mean(1, keepdims=True)
+    return either(x.mean((1, 2), keepdims=True), in_two_steps)
+
+
+def _standardization(x: Array, scale: Array, bias: Array, epsilon: Array) -> Array:
+    mean = named("batch mean", _mean(x))
+    variance = either(_mean(_squared(x)) - _squared(mean), _mean(_squared(x - mean)))
+    variance = named("batch variance", either(lax.max(0.0, variance), variance))
+    y = _scaled(x - mean, variance, scale, epsilon)
+    return either(y + bias, y)
+
+
+_AFFINE = {"scale": parameter("krs"), "bias": parameter("krs"), "epsilon": CONSTANT}
+
+
+@replaces(_standardization, "rsqrt sqrt", x="krs", **_AFFINE)
+def standardization(site: Site) -> tuple[Array, Layout]:
+    """Layer, batch and group norm differ only in the axes that they keep and that they scale."""
+    kept = {factor for factor, letter in site.letters.items() if letter == "k"}
+    affine = merged(site.operands[x].factors for x in ("scale", "bias") if x in site.operands)
+    axes = dict(enumerate(site.layout))
+    scaled = {place for place, axis in axes.items() if not set(axis).isdisjoint(affine)}
+    outer = {place for place, axis in axes.items() if not kept.isdisjoint(axis)}
+    inner = {place for place, axis in axes.items() if not kept.issuperset(axis)}
+
+    if outer.isdisjoint(inner):
+        is_along_rows = len(axes) - 1 in inner and max(outer, default=-1) < min(inner)
+        if len(outer) <= 1 and (scaled == outer if scaled else not is_along_rows):
+            return _training_batch_norm(site, outer)
+        if scaled <= inner and (len(scaled) != 1 or scaled == inner):
+            return _layer_norm(site, sorted(inner))
+    (channel, *others) = scaled | (outer & inner)
+    require(not others)
+    return _group_norm(site, channel, sorted(outer - {channel}))
+
+
+def _epsilon(site: Site) -> float:
+    epsilon = site.constants["epsilon"]
+    # The shortest decimal that rounds to it, which is what the program says.
+    return float(epsilon if dtypes.is_half(epsilon.dtype) else str(epsilon))
+
+
+def _affine(site: Site, layout: Layout) -> list[Array | None]:
+    return [site.array(name, layout) for name in ("scale", "bias")]
+
+
+def _layer_norm(site: Site, axes: list[int]) -> tuple[Array, Layout]:
+    affine = _affine(site, [site.layout[axis] for axis in axes])
+    x = site.array("x", site.layout)
+    y = normalization.layer_norm(x, *affine, axis=_from_end(x, axes), epsilon=_epsilon(site))
+    return y, site.layout
+
+
+def _from_end(x: Array, axes: list[int]) -> int | tuple[int, ...]:
+    counted = tuple(axis - x.ndim for axis in axes)
+    return counted[0] if len(counted) == 1 else counted
+
+
+def _group_norm(site: Site, channel: int, batch: list[int]) -> tuple[Array, Layout]:
+    channels = site.layout[channel]
+    groups = tuple(factor for factor in channels if site.letters[factor] == "k")
+    require(channels[: len(groups)] == groups)
+    order = [*batch, *(axis for axis in range(len(site.layout)) if axis not in batch)]
+    layout = [site.layout[axis] for axis in order]
+    y = normalization.group_norm(
+        site.array("x", layout),
+        size_of(groups),
+        *_affine(site, [channels]),
+        epsilon=_epsilon(site),
+        channel_axis=order.index(channel) - len(order),
+        batch_dims=len(batch),
+    )
+    return y, layout
+
+
+def _with_channels(site: Site, axes: set[int]) -> tuple[Layout, int, Axis]:
+    """The result's layout, with a last axis of size 1 if there is only one channel."""
+    require(len(axes) <= 1)
+    layout = site.layout if axes or site.layout[-1:] == [()] else [*site.layout, ()]
+    channel = min(axes, default=len(layout) - 1) - len(layout)
+    return layout, channel, layout[channel]
+
+
+def _training_batch_norm(site: Site, axes: set[int]) -> tuple[Array, Layout]:
+    layout, channel, channels = _with_channels(site, axes)
+    x = site.array("x", layout)
+    # Without momentum, the new running statistics are the batch's. The program blends them itself.
+    zeros = jnp.zeros(size_of(channels), dtypes.compute_dtype(x.dtype))
+    options: Any = {"momentum": 0.0, "epsilon": _epsilon(site), "channel_axis": channel}
+    y, *statistics = batch_norm(
+        x, zeros, zeros, *_affine(site, [channels]), training=True, **options
+    )
+    mean, variance = _as_statistics_of(x, *statistics, channel % x.ndim)
+    site.offer("batch mean", mean, [channels])
+    site.offer("batch variance", variance, [channels])
+    return y, layout
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
+def _as_statistics_of(x: Array, mean: Array, variance: Array, channel: int) -> tuple[Array, Array]:
+    """Gives the statistics back the gradient that they have in the program, and not in the op."""
+    return mean, variance
+
+
+@_as_statistics_of.defjvp
+def _as_statistics_of_jvp(
+    channel: int, primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    x, tangent = dtypes.widened(primals[0]), dtypes.widened(tangents[0])
+    mean, variance = _as_statistics_of(*primals, channel)
+    axes = other_axes(x, [channel])
+    centered = x - along(mean, x, [channel])
+    return (mean, variance), (tangent.mean(axes), 2 * jnp.mean(centered * tangent, axes))
+
+
+def _inference(
+    x: Array, mean: Array, variance: Array, scale: Array, bias: Array, epsilon: Array
+) -> Array:
+    y = _scaled(x - mean, variance, scale, epsilon)
+    return either(y + bias, y)
+
+
+_PER_CHANNEL = dict.fromkeys(("mean", "variance", "scale", "bias"), parameter("c"))
+
+
+@replaces(_inference, "rsqrt sqrt", x="bc", epsilon=CONSTANT, **_PER_CHANNEL)
+def inference_batch_norm(site: Site) -> tuple[Array, Layout]:
+    x = site.operands["x"].value
+    # Otherwise this is what is left of some other norm.
+    require(all(_has_state(site.operands[name].value, x) for name in ("mean", "variance")))
+    layout, channel, channels = _with_channels(site, set(site.axes("c")))
+    y, _, _ = batch_norm(
+        site.array("x", layout),
+        site.whole("mean", [channels]),
+        site.whole("variance", [channels]),
+        *_affine(site, [channels]),
+        epsilon=_epsilon(site),
+        channel_axis=channel,
+    )
+    return y, layout
+
+
+def _has_state(statistic: Value, x: Value) -> bool:
+    """Whether `statistic` is more than a function of `x`."""
+    pending, seen = [statistic], {x.base}
+    while pending:
+        value = pending.pop().base
+        if value in seen or (value.constant is not None and value is not statistic.base):
+            continue
+        if value.node is None or value.position < x.base.position or value.constant is not None:
+            return True
+        seen.add(value)
+        pending += value.node.inputs
+    return False
+
+
+def _rms_norm(x: Array, scale: Array, epsilon: Array) -> Array:
+    return _scaled(x, _squared(x).mean(1, keepdims=True), scale, epsilon)
+
+
+@replaces(_rms_norm, "rsqrt sqrt", x="kr", scale=parameter("r"), epsilon=CONSTANT)
+def rms_norm(site: Site) -> tuple[Array, Layout]:
+    axes, x = list(site.axes("r")), site.array("x", site.layout)
+    scale = site.array("scale", [site.layout[axis] for axis in axes])
+    y = normalization.rms_norm(x, scale, axis=_from_end(x, axes), epsilon=_epsilon(site))
+    return y, site.layout

@@ -1,0 +1,83 @@
+"""What a user of a release may have stored or written against.
+
+`python -m tests.engine.released.store FOLDER` writes it from the jprim that is installed. Add a folder for
+each release that changes a format or adds a name, and never write one again.
+"""
+
+import dataclasses
+import inspect
+import json
+import pickle
+import sys
+from pathlib import Path
+
+import flax.serialization
+import jax
+import numpy as np
+
+import jprim
+from tests.optional import HAS_NNX, nnx
+
+X = np.linspace(-2, 3, 64, dtype=np.float32).reshape(1, 4, 4, 4) ** 3 % 1.7
+LABELS = np.int32([[[0, 3], [2, 1]]])
+
+
+def exported_function(x):
+    x = jprim.max_pool2d(jprim.gelu(jprim.layer_norm(x)), 2)
+    return jprim.cross_entropy(jprim.dot_product_attention(x, x, x, is_causal=True), LABELS)
+
+
+def flax_model(seed=0):
+    rngs = nnx.Rngs(seed)
+    return nnx.Sequential(
+        nnx.Conv(4, 4, (2, 2), rngs=rngs),
+        nnx.BatchNorm(4, use_running_average=True, rngs=rngs),
+        nnx.GroupNorm(4, 2, rngs=rngs),
+        nnx.MultiHeadAttention(2, 4, decode=False, rngs=rngs, keep_rngs=False),
+        nnx.LayerNorm(4, rngs=rngs),
+        nnx.Linear(4, 3, rngs=rngs),
+        nnx.RMSNorm(3, rngs=rngs),
+    )
+
+
+def public_callables():
+    modules = [jprim, jprim.shapes, jprim.linen, jprim.testing, *([jprim.nnx] if HAS_NNX else [])]
+    found = {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
+    methods = (name for name in dir(jprim.Op) if name.startswith("def_"))
+    found |= {f"jprim.Op.{name}": getattr(jprim.Op, name) for name in methods}
+    return {name: x for name, x in found.items() if callable(x) and x is not jprim.Op}
+
+
+def parameters(fn):
+    """Each parameter's name, kind and default."""
+    return [
+        [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]
+        for p in inspect.signature(fn).parameters.values()
+    ]
+
+
+def row_fields():
+    return [field.name for field in dataclasses.fields(jprim.explain(jprim.relu, X).rows[0])]
+
+
+def main():
+    folder = Path(sys.argv[1])
+    folder.mkdir()
+    signatures = {name: parameters(fn) for name, fn in public_callables().items()}
+    lines = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in signatures.items())
+    (folder / "signatures.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    (folder / "row_fields.json").write_text(json.dumps(row_fields()) + "\n")
+    # Tracebacks would put the paths of the checkout into the file.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    exported = jax.export.export(jax.jit(exported_function))(X)
+    (folder / "export.bin").write_bytes(exported.serialize(vjp_order=1))
+    ops = {name: getattr(jprim, name) for name in jprim.list_ops()}
+    (folder / "ops.pickle").write_bytes(pickle.dumps(ops))
+    model = jprim.nnx.convert(flax_model())
+    (folder / "model.pickle").write_bytes(pickle.dumps(model))
+    checkpoint = flax.serialization.to_bytes(nnx.to_pure_dict(nnx.state(model)))
+    (folder / "checkpoint.msgpack").write_bytes(checkpoint)
+
+
+if __name__ == "__main__":
+    main()

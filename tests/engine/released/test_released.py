@@ -1,0 +1,78 @@
+"""Programs written against a release keep working, and what they stored still opens."""
+
+import json
+import pickle
+import re
+from pathlib import Path
+
+import flax.serialization
+import jax
+import pytest
+
+import jprim
+from tests import harness
+from tests.engine.released import store
+from tests.engine.released.store import X
+from tests.optional import HAS_NNX, nnx
+
+RELEASES = sorted((Path(__file__).parent / "stored").iterdir())
+pytestmark = pytest.mark.parametrize("folder", RELEASES, ids=lambda folder: folder.name)
+
+
+def test_a_signature_only_gains_optional_parameters(folder):
+    callables = store.public_callables()
+    for name, old in json.loads((folder / "signatures.json").read_text()).items():
+        if name.startswith("jprim.nnx.") and not HAS_NNX:
+            continue
+        new = store.parameters(callables[name])
+        positional = [p for p in old if p[1].startswith("POSITIONAL")]
+        assert new[: len(positional)] == positional, name
+        assert [p for p in old if p not in new] == [], name
+        assert all(default is not None for *_, default in (p for p in new if p not in old)), name
+
+
+def test_rows_keep_their_fields(folder):
+    old = json.loads((folder / "row_fields.json").read_text())
+    assert store.row_fields()[: len(old)] == old
+
+
+def test_an_export_runs_with_its_gradient(folder):
+    loaded = jax.export.deserialize(bytearray((folder / "export.bin").read_bytes()))
+    stored, current = (
+        jax.jit(jax.value_and_grad(fn))(X) for fn in (loaded.call, store.exported_function)
+    )
+    harness.assert_close(stored, current)
+
+
+def test_a_new_export_has_the_same_composites(folder):
+    def composites(exported):
+        pattern = r'composite "(jprim\.\S+)" .*composite_attributes = {(.*)}, decomposition'
+        return dict(re.findall(pattern, exported.mlir_module() + exported.vjp().mlir_module()))
+
+    old = composites(jax.export.deserialize(bytearray((folder / "export.bin").read_bytes())))
+    assert "jprim.max_pool2d_grad" in old
+    assert composites(jax.export.export(jax.jit(store.exported_function))(X)) == old
+
+
+def test_pickled_ops_are_the_ops(folder):
+    ops = pickle.loads((folder / "ops.pickle").read_bytes())
+    assert len(ops) >= 69
+    assert all(op is getattr(jprim, name) for name, op in ops.items())
+
+
+def test_a_pickled_model_computes_what_flax_does_with_ops(folder):
+    wanted = jax.jit(store.flax_model().__call__)(X)
+    model = pickle.loads((folder / "model.pickle").read_bytes())
+    assert {"conv2d", "dot_product_attention", "rms_norm"} <= set(harness.ops_in(model, X))
+    harness.assert_close(jax.jit(model.__call__)(X), wanted, floor=1e-4)
+
+
+def test_a_checkpoint_loads_into_a_converted_model(folder):
+    model = store.flax_model(seed=1)
+    model = jprim.nnx.convert(model)
+    state = nnx.state(model)
+    stored = (folder / "checkpoint.msgpack").read_bytes()
+    nnx.replace_by_pure_dict(state, flax.serialization.from_bytes(nnx.to_pure_dict(state), stored))
+    nnx.update(model, state)
+    wanted = jax.jit(store.flax_model().__call__)(X)
+    harness.assert_close(jax.jit(model.__call__)(X), wanted, floor=1e-4)

@@ -1,0 +1,45 @@
+"""The demo, and the code in the README and the docs."""
+
+import re
+import sys
+
+import pytest
+
+from jprim._demo import race
+from tests import harness, optional
+
+ROOT = harness.ROOT
+
+
+def test_the_demo_trains_on_kernels_and_agrees_with_plain_jax(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["jprim", "--steps", "5"])
+    race.main()
+    output = capsys.readouterr().out
+    assert re.search(r"^layer_norm_grad .* native ", output, re.MULTILINE)
+    first, last = (
+        tuple(map(float, pair)) for pair in re.findall(r"loss (\S+)  \(plain JAX (\S+)\)", output)
+    )
+    assert last[0] < first[0] / 2
+    assert last[0] == pytest.approx(last[1], abs=1e-3)
+
+
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in page.read_text("utf-8")
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_code_in_the_docs_runs(page):
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+    assert blocks
+    if not optional.HAS_NNX and any("nnx" in block for block in blocks):
+        pytest.skip("Flax's NNX cannot be imported")
+    exec("\n".join(blocks), {"__name__": "docs"})
+
+
+def test_the_guide_shows_the_kernel_that_it_compiles():
+    guide = (ROOT / "docs/kernel-guide.md").read_text("utf-8")
+    (shown,) = re.findall(r"```cpp\n(.*?)```", guide, re.DOTALL)
+    assert (ROOT / "examples/linear_scan.cc").read_text("utf-8").endswith(shown)

@@ -1,0 +1,56 @@
+from functools import partial
+
+import numpy as np
+
+import jprim
+from tests.kernels.kernel_properties.draws import Property
+
+
+def layer_norm(draw):
+    rows, n = draw.shape(40, 300)
+    # A wide epsilon keeps rows of two close values well conditioned.
+    fn = partial(jprim.layer_norm, epsilon=0.01, return_stats=draw.flag())
+    return fn, draw.floats(rows, n), draw.parameter(n), draw.parameter(n)
+
+
+def rms_norm(draw):
+    rows, n = draw.shape(40, 300)
+    return partial(jprim.rms_norm, epsilon=0.01), draw.floats(rows, n), draw.parameter(n)
+
+
+def group_norm(channel_axes, draw):
+    batch, groups, width, *spatial = draw.shape(4, 9, 9, 12, 12)
+    shape, channels = [batch, *spatial], groups * width
+    channel_axis = draw.choice(channel_axes)
+    shape.insert(channel_axis, channels)
+    options = {"epsilon": 0.01, "channel_axis": channel_axis}
+    op = jprim.instance_norm if width == 1 else jprim.group_norm
+    counts = [] if width == 1 else [max(groups, 1)]
+    fn = lambda x, scale, bias: op(x, *counts, scale, bias, **options)
+    return fn, draw.floats(*shape), draw.parameter(channels), draw.parameter(channels)
+
+
+def batch_norm(training, draw):
+    *others, channels = draw.shape(5, 9, 9, 70, least=1)
+    channel_axis = draw.choice([-1, -1, 1])
+    x = np.moveaxis(draw.floats(*others, channels), -1, channel_axis)
+    running = (
+        draw.floats(channels, dtype=np.float32),
+        1 + abs(draw.floats(channels, dtype=np.float32)),
+    )
+    fn = partial(jprim.batch_norm, training=training, epsilon=0.01, channel_axis=channel_axis)
+    return fn, x, *running, draw.parameter(channels), draw.parameter(channels)
+
+
+PROPERTIES = {
+    "batch_norm": Property(partial(batch_norm, True), ("batch_norm_moments", "batch_norm_grad")),
+    "batch_norm, inference": Property(
+        partial(batch_norm, False), ("batch_norm", "batch_norm_grad")
+    ),
+    "layer_norm": Property(layer_norm, ("layer_norm", "layer_norm_grad")),
+    "rms_norm": Property(rms_norm, ("rms_norm", "rms_norm_grad")),
+    "group_norm, channels last": Property(
+        partial(group_norm, [3]), ("group_norm", "group_norm_grad")
+    ),
+    "group_norm": Property(partial(group_norm, [1, 1, 2]), ("group_norm", "group_norm_grad")),
+}

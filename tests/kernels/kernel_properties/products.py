@@ -1,0 +1,61 @@
+from functools import partial
+
+import jprim
+from tests.kernels.kernel_properties.draws import Property
+
+
+def linear(draw):
+    rows, inputs, outputs = draw.shape(300, 500, 200)
+    x, kernel = draw.floats(rows, inputs), draw.floats(inputs, outputs)
+    return jprim.linear, x, kernel, draw.choice([None, draw.floats(outputs)])
+
+
+def matmul(draw):
+    outer, inner, m, k, n = draw.shape(3, 4, 40, 70, 60)
+    a, b = (draw.choice([(outer, inner), (outer, 1), (inner,), ()]) for _ in "ab")
+    return jprim.matmul, draw.floats(*a, m, k), draw.floats(*b, k, n)
+
+
+def convolution(form, draw):
+    rank = draw.choice([1, 2, 2, 3])
+    batch, *spatial = (draw.size(n, least=1) for n in [3, *[[300, 20, 7][rank - 1]] * rank])
+    batch *= 8 if draw.is_large else 1
+    groups, inputs, outputs = draw.choice([1, 1, 2, 3]), draw.size(40, 2), draw.size(60, 1)
+    if form == "depthwise":
+        groups, inputs, outputs = draw.size(70, 2), 1, draw.choice([1, 1, 2])
+    taps = [draw.randint(1, [7, 5, 3][rank - 1]) for _ in spatial]
+    dilation = [draw.choice([1, 1, 2, 3]) for _ in spatial]
+    padding = [(draw.randrange(4), draw.randrange(4)) for _ in spatial]
+    fits = all(
+        n + sum(pair) > (t - 1) * d
+        for n, pair, t, d in zip(spatial, padding, taps, dilation, strict=True)
+    )
+    options = {
+        "stride": [draw.choice([1, 1, 2, 3]) for _ in spatial],
+        "padding": padding if fits else "SAME",
+        "dilation": dilation,
+    }
+    if form == "pointwise":
+        groups, taps, options = 1, [1] * rank, {}
+
+    channel_axis = draw.choice([-1, -1, 1])
+    if channel_axis == 1:
+        shapes = (batch, groups * inputs, *spatial), (groups * outputs, inputs, *taps)
+    else:
+        shapes = (batch, *spatial, groups * inputs), (*taps, inputs, groups * outputs)
+    op = partial(getattr(jprim, f"conv{rank}d"), groups=groups, channel_axis=channel_axis)
+    bias = draw.choice([None, draw.floats(groups * outputs)])
+    return partial(op, **options), *(draw.floats(*shape) for shape in shapes), bias
+
+
+def _of_convolution(form, *kernels):
+    return Property(partial(convolution, form), kernels, skips_zeros=form != "pointwise")
+
+
+PROPERTIES = {
+    "linear": Property(linear, ("linear", "linear_grad")),
+    "matmul": Property(matmul, ("matmul", "matmul_grad")),
+    "conv": _of_convolution("dense", "conv", "conv_input_grad", "conv_kernel_grad"),
+    "depthwise conv": _of_convolution("depthwise", "conv_depthwise", "conv_depthwise_grad"),
+    "pointwise conv": _of_convolution("pointwise", "conv_pointwise", "conv_pointwise_grad"),
+}
