@@ -8,9 +8,11 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
 import jax
 from jax.extend.core import Primitive
+from jax.interpreters import ad, mlir
+from jax.interpreters.batching import primitive_batchers
 
 from jprim import _compat
-from jprim.core import checks, tracing
+from jprim.core import checks, settings, tracing
 from jprim.core.arguments import Arguments, unwrapped
 from jprim.core.call import REGISTRY, Backward, Definition, Hook, Kernel, avals_of
 from jprim.lowering import choice, execution
@@ -28,13 +30,11 @@ _BUILT_IN_PACKAGE = "jprim.ops."
 def _register_rules(primitive: Primitive) -> None:
     primitive.def_impl(execution.run_eagerly)
     primitive.def_abstract_eval(abstract_eval.abstract_eval)
-    _compat.register_rules(
-        primitive,
-        jvp=autodiff.jvp,
-        transpose=autodiff.transpose,
-        batch=batching.batch,
-        lower=execution.lower,
-    )
+    ad.primitive_jvps[primitive] = autodiff.jvp
+    ad.primitive_transposes[primitive] = autodiff.transpose
+    primitive_batchers[primitive] = batching.batch
+    # One rule for all platforms: a second one would emit the op twice in a multi-platform export.
+    mlir.register_lowering(primitive, execution.lower)
 
 
 class _Binder:
@@ -71,7 +71,7 @@ class _Binder:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments, leaves = Arguments.split(self.signature, self.option_names, args, kwargs)
         # This setting says what a raw key means, and jit leaves it out of its cache key.
-        default_prng = _compat.config("jax_default_prng_impl")
+        default_prng = settings.jax_flag("jax_default_prng_impl")
         try:
             return self._bind(arguments, default_prng, *leaves)
         except OverflowError as error:

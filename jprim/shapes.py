@@ -12,8 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import jax
-
-from jprim import _compat
+from jax.extend.core import InconclusiveDimensionOperation
 
 __all__ = [
     "align",
@@ -275,7 +274,7 @@ def _boundary(axis: int, shape: Shape) -> int:
 def _provably(compare: Callable[[Size, Size], Any], a: Size, b: Size) -> bool:
     try:
         return bool(compare(a, b))
-    except _compat.Inconclusive:
+    except InconclusiveDimensionOperation:
         return False
 
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 import jax
 from jax.extend.core import Primitive
 
-from jprim._compat import Aval, Equation, Jaxpr
 from jprim.core import settings
 from jprim.core.checks import Spec
+from jprim.core.jaxprs import Aval, Equation, Jaxpr
 
 Hook: TypeAlias = Callable[..., Any]
 Flags: TypeAlias = tuple[bool, ...]

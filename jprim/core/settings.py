@@ -86,3 +86,19 @@ class Settings:
                 if getattr(jax.config, name) != value:
                     stack.enter_context(enter(value))
             yield
+
+
+def jax_flag(name: str) -> Any:
+    """The current value of one of JAX's flags."""
+    return getattr(jax.config, name)
+
+
+@contextlib.contextmanager
+def default_semantics() -> Iterator[None]:
+    """Undoes the caller's strictness and precision, for what stands in for traced equations."""
+    with (
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.default_matmul_precision(None),
+    ):
+        yield

@@ -11,11 +11,11 @@ import jax
 from jax.extend.core import jaxpr_as_fun
 
 from jprim import _compat
-from jprim._compat import Aval, Jaxpr
-from jprim.core import checks, dtypes
+from jprim.core import checks, dtypes, jaxprs
 from jprim.core.arguments import Arguments
 from jprim.core.call import Call, Definition, spec_of
 from jprim.core.checks import Spec
+from jprim.core.jaxprs import Aval, Jaxpr
 from jprim.core.settings import Settings
 
 
@@ -53,7 +53,7 @@ def trace(
                 raise
             raise TypeError(_HAS_EFFECTS.format("a collective")) from error
     _check_self_contained(jaxpr)
-    jaxpr = _compat.without_dead_code(jaxpr)
+    jaxpr = jaxprs.without_dead_code(jaxpr)
     return call_of_jaxpr(op, jaxpr, settings, jax.tree.structure(outputs), **links)
 
 

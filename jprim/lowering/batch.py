@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jprim._compat import Aval
 from jprim.core import checks
 from jprim.core.arguments import Arguments
 from jprim.core.call import Call, Flags, Hook, pick
 from jprim.core.checks import Spec
+from jprim.core.jaxprs import Aval
 from jprim.rules.gradients import RuleArguments
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import jax
 
 from jprim import _compat
-from jprim.core import checks, tracing
+from jprim.core import checks, settings, tracing
 from jprim.core.call import Call, Hook, Kernel
 from jprim.lowering import batch
 
@@ -44,10 +44,10 @@ class Target(NamedTuple):
         """Where `jax.jit` would run a function of these arrays or ShapeDtypeStructs."""
         concrete = (leaf for leaf in leaves if not isinstance(leaf, jax.core.Tracer))
         shardings = [leaf.sharding for leaf in concrete if getattr(leaf, "sharding", None)]
-        devices = {device for sharding in shardings for device in _compat.devices_of(sharding)}
-        device = next(iter(devices), None) or _compat.default_device()
+        devices = {device for sharding in shardings for device in _devices_of(sharding)}
+        device = next(iter(devices), None) or _default_device()
         sizes = [jax.sharding.get_abstract_mesh().size, *(s.num_devices for s in shardings)]
-        return cls((_compat.lowering_platform(device),)).across(max(sizes))
+        return cls((_lowering_platform(device),)).across(max(sizes))
 
     def across(self, devices: int) -> Self:
         """This target, for a program that runs on at least so many devices."""
@@ -188,3 +188,25 @@ def _vmap_obstacle(call: Call, kernel: Kernel) -> str | None:
         except NotImplementedError:
             return "the kernel does not support vmap"
     return None
+
+
+def _devices_of(sharding: Any) -> set[Any]:
+    """The devices of a sharding, which has none if its mesh is abstract."""
+    is_abstract = isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
+    return set() if is_abstract else sharding.device_set
+
+
+def _default_device() -> Any:
+    chosen = settings.jax_flag("jax_default_device")
+    return (
+        jax.local_devices(backend=chosen)[0]
+        if chosen is None or isinstance(chosen, str)
+        else chosen
+    )
+
+
+def _lowering_platform(device: Any) -> str:
+    """The name under which `device` is lowered for: "cuda" or "rocm" where JAX says "gpu"."""
+    if device.platform != "gpu":
+        return str(device.platform)
+    return "rocm" if "rocm" in device.client.platform_version else "cuda"

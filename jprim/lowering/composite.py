@@ -4,16 +4,21 @@ import contextlib
 import enum
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import func, stablehlo
+from jax.interpreters import mlir
 
 from jprim import _compat
+from jprim.core import jaxprs
 from jprim.core.arguments import Arguments
 from jprim.core.call import Call
+from jprim.core.jaxprs import Jaxpr
 from jprim.lowering.labels import Label, labels
 
 # Goes up when a name that has been released is dropped, or changes its type or its meaning.
@@ -26,30 +31,28 @@ class _NotStorable(Exception):
     """An option has a value that no attribute can hold."""
 
 
-def lower(ctx: _compat.LoweringContext, call: Call, fn: Callable[..., Any], *operands: Any) -> Any:
+def lower(ctx: mlir.LoweringRuleContext, call: Call, fn: Callable[..., Any], *operands: Any) -> Any:
     """Emits `fn` as the body of the call's composite, or on its own where there can be none."""
     try:
         options = _options(call)
     except _NotStorable:
         # Without the option, a consumer would take two different functions for one.
-        return _compat.lower_function(ctx, fn, *operands)
-    if _compat.has_symbolic_sizes(ctx) and _uses_symbolic_sizes(call.jaxpr):
+        return mlir.lower_fun(fn)(ctx, *operands)
+    if _has_symbolic_sizes(ctx) and _uses_symbolic_sizes(call.jaxpr):
         # JAX does not refine the shapes of a composite, so it could not call the export.
-        return _compat.lower_function(ctx, fn, *operands)
-    attributes = options | _signature(call, _compat.takes_platform_index(ctx))
+        return mlir.lower_fun(fn)(ctx, *operands)
+    attributes = options | _signature(call, _takes_platform_index(ctx))
     name = _NOT_ALLOWED_IN_NAME.sub("$", call.op.primitive.name)
-    return _compat.lower_composite(
-        ctx, fn, *operands, name=name, version=VERSION, attributes=attributes
-    )
+    return _lower_composite(ctx, fn, *operands, name=name, version=VERSION, attributes=attributes)
 
 
-def _uses_symbolic_sizes(jaxpr: _compat.Jaxpr) -> bool:
+def _uses_symbolic_sizes(jaxpr: Jaxpr) -> bool:
     """Whether a body has such a size in a shape, or computes with one."""
     body = _compat.opened(jaxpr)
     variables = [*body.invars, *(v for equation in body.eqns for v in equation.outvars)]
     params = jax.tree.leaves([equation.params for equation in body.eqns])
     inner = [param.jaxpr for param in params if isinstance(param, Call)]
-    inner += [jaxpr for equation in body.eqns for jaxpr in _compat.inner_jaxprs(equation)]
+    inner += [jaxpr for equation in body.eqns for jaxpr in jaxprs.inner_jaxprs(equation)]
     sizes = (*params, *(size for variable in variables for size in variable.aval.shape))
     return any(map(jax.export.is_symbolic_dim, sizes)) or any(map(_uses_symbolic_sizes, inner))
 
@@ -130,3 +133,65 @@ def _dtype_name(dtype: Any) -> str:
         if np.dtype(dtype) != object:
             return jax.dtypes.canonicalize_dtype(dtype).name
     raise _NotStorable
+
+
+def _takes_platform_index(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether every function of the module is told which of several platforms it runs on."""
+    return len(ctx.module_context.platforms) > 1
+
+
+def _has_symbolic_sizes(ctx: mlir.LoweringRuleContext) -> bool:
+    return len(ctx.dim_var_values) > _takes_platform_index(ctx)
+
+
+def _lower_composite(
+    ctx: mlir.LoweringRuleContext,
+    fn: Callable[..., Any],
+    *operands: Any,
+    name: str,
+    version: int,
+    attributes: Mapping[str, Any],
+) -> Any:
+    """Emits a `stablehlo.composite` whose body is `fn`, which must use no symbolic size.
+
+    `lax.composite` puts the module's platform index and symbolic sizes in front of the operands,
+    and on JAX 0.10 fails in a module that has any. Here the platform index alone follows them.
+    """
+    platform_index = list(ctx.dim_var_values[: _takes_platform_index(ctx)])
+    inputs = [*operands, *platform_index]
+
+    def body(*values: Any) -> list[Any]:
+        unused_sizes = [
+            stablehlo.constant(ir.DenseElementsAttr.get_splat(size.type, _one_like(size)))
+            for size in ctx.dim_var_values[len(platform_index) :]
+        ]
+        sizes = [*values[len(operands) :], *unused_sizes]
+        inner = ctx.replace(dim_var_values=sizes, const_lowering={})
+        return list(mlir.lower_fun(fn)(inner, *values[: len(operands)]))
+
+    with ctx.module_context.ip:
+        define = func.FuncOp.from_py_func(*(x.type for x in inputs), name=name)  # type: ignore[attr-defined]
+        function = define(body).func_op
+    function.attributes["sym_visibility"] = ir.StringAttr.get("private")
+    symbol = ctx.module_context.symbol_table.insert(function)
+    return stablehlo.CompositeOp(
+        function.type.results,
+        inputs,
+        name=ir.StringAttr.get(name),
+        decomposition=ir.FlatSymbolRefAttr.get(symbol.value),
+        composite_attributes=ir.DictAttr.get({k: _attribute(v) for k, v in attributes.items()}),
+        version=mlir.i32_attr(version),
+        num_composite_regions=0,
+    ).results
+
+
+def _one_like(integer: Any) -> Any:
+    return ir.IntegerAttr.get(integer.type.element_type, 1)
+
+
+def _attribute(value: Any) -> Any:
+    if isinstance(value, list):
+        return ir.ArrayAttr.get([_attribute(item) for item in value])
+    if isinstance(value, float):
+        return ir.FloatAttr.get_f64(value)
+    return mlir.i64_attr(value) if type(value) is int else mlir.ir_attribute(value)

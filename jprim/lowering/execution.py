@@ -1,29 +1,31 @@
 """Runs a call: as part of a compiled program, or on its own."""
 
+import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.interpreters import mlir
 
-from jprim import _compat
 from jprim.core.call import Call
 from jprim.lowering import composite, partition
 from jprim.lowering.choice import Target, choose, kernel_function
 
 
-def lower(ctx: _compat.LoweringContext, *operands: Any, call: Call) -> Any:
-    devices = _compat.stand_in_devices(ctx)
+def lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any:
+    devices = _stand_in_devices(ctx)
     target = Target(
-        _compat.lowering_platforms(ctx),
-        _compat.is_partitioned(ctx),
+        _lowering_platforms(ctx),
+        _is_partitioned(ctx),
         len(devices),
-        _compat.is_export(ctx),
+        _is_export(ctx),
     )
     fn = _chosen_function(call, target)
     if target.export:
         return composite.lower(ctx, call, fn, *operands)
-    return _compat.lower_function(_compat.with_devices(ctx, devices), fn, *operands)
+    return mlir.lower_fun(fn)(_with_devices(ctx, devices), *operands)
 
 
 def run_eagerly(*leaves: Any, call: Call) -> list[Any]:
@@ -43,3 +45,45 @@ def _chosen_function(call: Call, target: Target) -> Callable[..., list[Any]]:
     if target.partitioned:
         return functools.partial(partition.on_shards, call, kernel)
     return kernel_function(call, kernel)
+
+
+def _lowering_platforms(ctx: mlir.LoweringRuleContext) -> tuple[str, ...]:
+    return tuple(ctx.platforms or ctx.module_context.platforms)
+
+
+def _is_export(ctx: mlir.LoweringRuleContext) -> bool:
+    return bool(ctx.module_context.lowering_parameters.for_export)
+
+
+def _is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether XLA may split the op being lowered across devices."""
+    axes = ctx.module_context.axis_context
+    if isinstance(axes, mlir.SPMDAxisContext):
+        return any(
+            size > 1 for name, size in axes.mesh.shape.items() if name not in axes.manual_axes
+        )
+    return getattr(axes, "num_devices", 2) > 1
+
+
+def _stand_in_devices(ctx: mlir.LoweringRuleContext) -> tuple[Any, ...]:
+    """As many devices as XLA splits the whole program over, if it does and there are so many.
+
+    `custom_partitioning` needs some to describe shardings with, and only their order counts. JAX
+    gives the real ones to a lowering only if it has seen that primitive in the jaxpr.
+    """
+    count = getattr(ctx.module_context.axis_context, "num_devices", 1)
+    if count > 1:
+        with contextlib.suppress(RuntimeError):
+            devices = jax.devices(_lowering_platforms(ctx)[0])
+            return tuple(devices[:count]) if len(devices) >= count else ()
+    return ()
+
+
+def _with_devices(
+    ctx: mlir.LoweringRuleContext, devices: tuple[Any, ...]
+) -> mlir.LoweringRuleContext:
+    axes = ctx.module_context.axis_context
+    if not devices or axes.device_assignment is not None:
+        return ctx
+    axes = dataclasses.replace(axes, device_assignment=devices)
+    return ctx.replace(module_context=ctx.module_context.replace(axis_context=axes))

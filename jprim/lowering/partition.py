@@ -15,9 +15,9 @@ from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, 
 from jax.extend.core import jaxpr_as_fun
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jprim._compat import Aval
 from jprim.core import dtypes
 from jprim.core.call import Call, Flags, Kernel, pick, spread
+from jprim.core.jaxprs import Aval
 from jprim.lowering import batch, choice
 from jprim.lowering.batch import Shard
 

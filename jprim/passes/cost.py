@@ -12,9 +12,10 @@ from typing import Any
 import jax
 
 from jprim import _compat
-from jprim._compat import Aval, Equation, Jaxpr
+from jprim.core import jaxprs
 from jprim.core.arguments import Arguments
 from jprim.core.call import Call, call_of
+from jprim.core.jaxprs import Aval, Equation, Jaxpr
 
 PRODUCTS = ("dot_general", "conv_general_dilated")
 
@@ -109,7 +110,7 @@ def other_flops(equation: Equation) -> Any:
         return equation.invars[-1].aval.size
     if name.startswith("reduce_"):
         return equation.invars[0].aval.size
-    if call or any(_compat.inner_jaxprs(equation)):
+    if call or any(jaxprs.inner_jaxprs(equation)):
         return repetitions(equation) * sum(map(other_flops, _equations_in(equation)))
     return sum(variable.aval.size for variable in equation.outvars)
 
@@ -117,14 +118,14 @@ def other_flops(equation: Equation) -> Any:
 def repetitions(equation: Equation) -> Any:
     """How often an equation runs its inner jaxprs. A while loop and a branch count once."""
     if equation.primitive.name == "shard_map":
-        return _compat.shard_count(equation)
+        return _shard_count(equation)
     return equation.params["length"] if equation.primitive.name == "scan" else 1
 
 
 def _equations_in(equation: Equation) -> list[Equation]:
     call = call_of(equation)
-    jaxprs: Iterable[Jaxpr] = [call.jaxpr] if call else _compat.inner_jaxprs(equation)
-    return [inner for jaxpr in jaxprs for inner in _compat.opened(jaxpr).eqns]
+    bodies: Iterable[Jaxpr] = [call.jaxpr] if call else jaxprs.inner_jaxprs(equation)
+    return [inner for jaxpr in bodies for inner in _compat.opened(jaxpr).eqns]
 
 
 def _convolution_multiply_adds(equation: Equation) -> Any:
@@ -175,3 +176,10 @@ def _elements(call: Call) -> Any:
     if name == "dropout" and not arguments.options["training"]:
         return 0
     return functools.reduce(jax.core.max_dim, (aval.size for aval in call.avals))
+
+
+def _shard_count(equation: Equation) -> int:
+    """On how many shards a shard_map equation runs its body."""
+    return math.prod(
+        equation.params["mesh"].shape[name] for name in _compat.newly_manual_axes(equation)
+    )

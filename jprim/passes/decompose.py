@@ -8,9 +8,9 @@ import jax
 from jax.extend.core import Primitive, jaxpr_as_fun
 
 from jprim import _compat
-from jprim._compat import Equation, Jaxpr
-from jprim.core import checks, settings
+from jprim.core import checks, jaxprs, settings
 from jprim.core.call import Call, call_of
+from jprim.core.jaxprs import Equation, Jaxpr
 from jprim.passes import walk
 from jprim.passes.selection import Ops, Selection
 
@@ -130,7 +130,11 @@ def _hides_an_op(jaxpr: Jaxpr, selection: Selection) -> bool:
     return any(
         (call := call_of(equation)) and selection(call)
         for outer in walk.equations(jaxpr)
-        if _compat.is_hijax(outer)
-        for inner in _compat.inner_jaxprs(outer)
+        if _is_hijax(outer)
+        for inner in jaxprs.inner_jaxprs(outer)
         for equation in walk.equations(inner)
     )
+
+
+def _is_hijax(equation: Equation) -> bool:
+    return "_prim" in equation.params

@@ -9,8 +9,9 @@ from typing import Any, Literal
 import jax
 
 from jprim import _compat
-from jprim._compat import Equation, Jaxpr
+from jprim.core import jaxprs
 from jprim.core.call import call_of
+from jprim.core.jaxprs import Equation, Jaxpr
 from jprim.lowering.choice import Target, choose
 from jprim.passes import cost, walk
 
@@ -124,10 +125,8 @@ def _rows(jaxpr: Jaxpr, target: Target, count: int, within: str | None = None) -
             yield _row(equation, equation.primitive.name, count, size, "it is plain JAX", within)
         inner_target = target
         if equation.primitive.name == "shard_map":
-            inner_target = target._replace(
-                partitioned=_compat.is_partly_automatic(equation), devices=0
-            )
-        for inner in _compat.inner_jaxprs(equation):
+            inner_target = target._replace(partitioned=_is_partly_automatic(equation), devices=0)
+        for inner in jaxprs.inner_jaxprs(equation):
             yield from _rows(inner, inner_target, count * cost.repetitions(equation), within)
 
 
@@ -180,3 +179,10 @@ def _abbreviated(amount: Any) -> str:
             if amount >= unit:
                 return f"{amount / unit:.1f}{letter}"
     return str(amount)
+
+
+def _is_partly_automatic(equation: Equation) -> bool:
+    """Whether XLA may still split the body of a shard_map equation across devices."""
+    mesh = equation.params["mesh"]
+    manual = {*mesh.manual_axes, *_compat.newly_manual_axes(equation)}
+    return any(size > 1 for name, size in mesh.shape.items() if name not in manual)

@@ -3,13 +3,15 @@
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+from jax.extend import source_info_util
 
 from jprim import _compat
-from jprim._compat import Jaxpr
-from jprim.core import checks
+from jprim.core import checks, jaxprs
+from jprim.core.jaxprs import Equation, Jaxpr
 from jprim.core.settings import Settings
 from jprim.passes import state, walk
 from jprim.passes.matching.graph import Graph, Node, Value
@@ -93,8 +95,8 @@ class _Recomposition:
             pending.remove(node)
             operands = [read(value) for value in node.inputs]
             with (
-                _compat.equation_context(node.equation),
-                _compat.written_at(*node.callers, node.equation),
+                node.equation.ctx.manager,
+                _written_at(*node.callers, node.equation),
             ):
                 arrays.update(zip(node.outputs, self._outputs(node, operands), strict=True))
 
@@ -115,4 +117,12 @@ class _Recomposition:
             )
             body = functools.partial(self._body, [value.constant for value in fixed])
             return walk.with_new_bodies(node.equation, operands, body, self.evaluate)
-        return _compat.rebind(node.equation, operands, node.params)
+        return jaxprs.rebind(node.equation, operands, node.params)
+
+
+def _written_at(*nested: Equation) -> AbstractContextManager[Any]:
+    """Gives new equations the traceback of the last of some nested ones, and the scopes of all."""
+    scopes = source_info_util.current_name_stack()
+    for equation in nested:
+        scopes += equation.source_info.name_stack
+    return source_info_util.user_context(nested[-1].source_info.traceback, name_stack=scopes)

@@ -9,8 +9,9 @@ import numpy as np
 from jax.extend.core import Literal
 
 from jprim import _compat
-from jprim._compat import Equation, Jaxpr
+from jprim.core import jaxprs
 from jprim.core.call import pick, spread
+from jprim.core.jaxprs import Equation, Jaxpr
 
 # Given an equation, a function of its operands to put in its place, or None to keep it.
 Replacement: TypeAlias = Callable[[Equation], Callable[..., Sequence[Any]] | None]
@@ -60,7 +61,7 @@ def equations(jaxpr: Jaxpr) -> Iterator[Equation]:
     """Every equation, at any depth. An op counts as one, and is not entered."""
     for equation in _compat.opened(jaxpr).eqns:
         yield equation
-        for inner in _compat.inner_jaxprs(equation):
+        for inner in jaxprs.inner_jaxprs(equation):
             yield from equations(inner)
 
 
@@ -77,7 +78,7 @@ def rewrite(jaxpr: Jaxpr, replacement: Replacement, *inputs: Any) -> list[Any]:
         evaluate = replacement(equation) or functools.partial(
             _rewrite_inside, equation, replacement
         )
-        with _compat.equation_context(equation):
+        with equation.ctx.manager:
             outputs = evaluate(*map(read, equation.invars))
         values.update(zip(equation.outvars, outputs, strict=True))
     return [read(atom) for atom in body.outvars]
@@ -109,9 +110,9 @@ def with_new_bodies(
 
     if equation.primitive.name == "shard_map":
         # Its body can be traced only inside its own mesh.
-        (body,) = _compat.inner_jaxprs(equation)
-        return _compat.shard_map_like(equation, functools.partial(evaluate, body))(*operands)
-    return _compat.rebind(equation, operands, {k: new(v) for k, v in equation.params.items()})
+        (body,) = jaxprs.inner_jaxprs(equation)
+        return _shard_map_like(equation, functools.partial(evaluate, body))(*operands)
+    return jaxprs.rebind(equation, operands, {k: new(v) for k, v in equation.params.items()})
 
 
 def retraced(body: Jaxpr, fn: Callable[..., Any]) -> Jaxpr:
@@ -122,3 +123,16 @@ def retraced(body: Jaxpr, fn: Callable[..., Any]) -> Jaxpr:
         # Some primitives, such as remat, cannot hold constants. An inner jit can.
         closed = jax.make_jaxpr(jax.jit(fn))(*avals)
     return _compat.in_same_form(body, closed)
+
+
+def _shard_map_like(equation: Equation, body: Callable[..., Any]) -> Callable[..., Any]:
+    """`body` under the mesh and specs of a shard_map equation."""
+    params = equation.params
+    return jax.shard_map(
+        lambda *shards: tuple(body(*shards)),
+        mesh=params["mesh"],
+        in_specs=tuple(params["in_specs"]),
+        out_specs=tuple(params["out_specs"]),
+        axis_names=_compat.newly_manual_axes(equation),
+        check_vma=params["check_vma"],
+    )

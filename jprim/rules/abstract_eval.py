@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import jax
 
-from jprim._compat import Aval
 from jprim.core.call import Call
+from jprim.core.jaxprs import Aval
 
 
 def abstract_eval(*avals: Aval, call: Call) -> Sequence[Aval]:

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax.interpreters import ad
 
-from jprim import _compat
-from jprim._compat import Aval
 from jprim.core import dtypes, tracing
 from jprim.core.arguments import Arguments
 from jprim.core.call import Call, Derivation, Flags, avals_of, pick, spread
+from jprim.core.jaxprs import Aval
 from jprim.rules import gradients
 
 
@@ -21,9 +21,9 @@ def jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, call: Call
 ) -> tuple[list[Any], list[Any]]:
     outputs = call.bind(*primals)
-    zeros = [_compat.zero_tangent(aval) for aval in avals_of(outputs)]
+    zeros = [ad.Zero(aval.to_tangent_aval()) for aval in avals_of(outputs)]
     perturbed = tuple(
-        dtypes.is_inexact(aval.dtype) and not _compat.is_zero(tangent)
+        dtypes.is_inexact(aval.dtype) and type(tangent) is not ad.Zero
         for aval, tangent in zip(call.in_avals, tangents, strict=True)
     )
     differentiable = gradients.differentiable_outputs(call)
@@ -58,14 +58,14 @@ def _linearized(call: Call, perturbed: Flags, avals: tuple[Aval, ...]) -> Call:
     if jax.sharding.get_abstract_mesh().manual_axes:
         # The body of a shard_map cannot be traced once its mesh is left.
         return tracing.trace(op, decomposition, avals, call.settings, **links)
-    out_avals = [_compat.tangent_aval(aval) for aval in pick(call.out_avals, differentiable)]
+    out_avals = [aval.to_tangent_aval() for aval in pick(call.out_avals, differentiable)]
     out_tree = jax.tree.structure([0] * len(out_avals))
     return Call(op, decomposition, avals, tuple(out_avals), out_tree, call.settings, **links)
 
 
 def transpose(cotangents: Sequence[Any], *leaves: Any, call: Call) -> list[Any]:
-    cotangents = [None if _compat.is_zero(ct) else ct for ct in cotangents]
-    linear = tuple(map(_compat.is_linear_input, leaves))
+    cotangents = [None if type(ct) is ad.Zero else ct for ct in cotangents]
+    linear = tuple(map(ad.is_undefined_primal, leaves))
     if all(ct is None for ct in cotangents):
         return [None] * len(leaves)
     if call.derivation is None or call.perturbed is None:
@@ -95,7 +95,7 @@ def _transpose_decomposition(
         fn = gradients.restricted(call, spread(inputs[: sum(known)], known), linear, reached)
         if _is_declared_linear(call, linear):
             # A linear function has the same derivative everywhere.
-            origin = map(_compat.zeros_for, pick(call.in_avals, linear))
+            origin = map(gradients.zeros_for, pick(call.in_avals, linear))
             return jax.vjp(fn, *origin)[1](list(inputs[sum(known) :]))
         return jax.linear_transpose(fn, *pick(call.in_avals, linear))(list(inputs[sum(known) :]))
 

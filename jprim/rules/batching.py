@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jprim._compat import Aval
 from jprim.core import tracing
 from jprim.core.arguments import Arguments
 from jprim.core.call import Call, Flags, Mapped, avals_of, pick
+from jprim.core.jaxprs import Aval
 
 
 def batch(

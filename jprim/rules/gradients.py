@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+from jax.interpreters import ad
 
-from jprim import _compat
-from jprim.core import checks, dtypes, tracing
+from jprim.core import checks, dtypes, jaxprs, tracing
 from jprim.core.arguments import Arguments
 from jprim.core.call import Call, Derivation, Flags, Hook, avals_of, pick, spread
+from jprim.core.jaxprs import Aval
 from jprim.rules import sharding
 
 
@@ -70,7 +71,7 @@ def _from_body(
     def trace_without_unused_operands() -> tuple[Call, list[bool]]:
         # What the equation takes is what a scan stores for every step.
         with call.settings.restored():
-            jaxpr, used = _compat.without_unused_inputs(jax.make_jaxpr(vjp)(*avals))
+            jaxpr, used = jaxprs.without_unused_inputs(jax.make_jaxpr(vjp)(*avals))
         inputs = [
             *call.output_sources(reached, differential=True),
             *call.operand_sources((True,) * len(needed)),
@@ -106,7 +107,7 @@ def _by_rule(
 
     convention = RuleArguments(call, needed)
     pairs = pick(zip(cotangents, call.out_avals, strict=True), differentiable_outputs(call))
-    grads = [_compat.zeros_for(aval) if ct is None else ct for ct, aval in pairs]
+    grads = [zeros_for(aval) if ct is None else ct for ct, aval in pairs]
     leaves = [*grads, *pick(operands, convention.saved), *outputs]
     avals = avals_of(leaves)
 
@@ -194,7 +195,7 @@ class RuleArguments:
         ]
 
 
-def _as_gradient_of(name: str, operand: _compat.Aval, gradient: Any) -> Any:
+def _as_gradient_of(name: str, operand: Aval, gradient: Any) -> Any:
     shape = jax.typeof(gradient).shape
     if shape != operand.shape:
         raise ValueError(
@@ -228,3 +229,8 @@ def _recomputes_outputs(call: Call) -> bool:
     """Whether a saved output was rounded to a half type, which would round the gradient twice."""
     named = pick(call.out_avals, _named_output_flags(call))
     return call.op.widen and any(dtypes.is_half(aval.dtype) for aval in named)
+
+
+def zeros_for(aval: Aval) -> jax.Array:
+    """A cotangent of zeros for `aval`, with its sharding and varying axes."""
+    return ad.instantiate_zeros(ad.Zero(aval.to_ct_aval()))

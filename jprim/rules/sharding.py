@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax import Array, lax
 
-from jprim import _compat
+from jprim.core.jaxprs import Aval
 
 
 def varying_alike(leaves: Sequence[Any]) -> list[Any]:
@@ -14,7 +14,7 @@ def varying_alike(leaves: Sequence[Any]) -> list[Any]:
 
     The transpose of this cast is the sum over devices that a shared weight's gradient needs.
     """
-    varying = [_compat.varying_axes(leaf) for leaf in leaves]
+    varying = [_varying_axes(leaf) for leaf in leaves]
     union = frozenset().union(*varying)
     return [
         lax.pcast(leaf, tuple(sorted(union - axes, key=str)), to="varying")
@@ -24,9 +24,9 @@ def varying_alike(leaves: Sequence[Any]) -> list[Any]:
     ]
 
 
-def sharded_like(gradient: Array, operand: _compat.Aval) -> Array:
+def sharded_like(gradient: Array, operand: Aval) -> Array:
     """`gradient` with the explicit sharding that JAX expects for the cotangent of `operand`."""
-    wanted = _compat.cotangent_aval(operand).sharding
+    wanted = operand.to_ct_aval().sharding
     if wanted.mesh.explicit_axes and jax.typeof(gradient).sharding != wanted:
         return jax.sharding.reshard(gradient, wanted)
     return gradient
@@ -42,3 +42,8 @@ def gradient_sharding(operand: Any, cotangent: Any) -> Any:
     """The `out_sharding` of a product that gives the gradient of `operand`."""
     # An operand that was never placed on the mesh is replicated.
     return explicit_sharding(operand) or (jax.P() if explicit_sharding(cotangent) else None)
+
+
+def _varying_axes(x: Any) -> frozenset[str]:
+    """The manual mesh axes along which `x` differs from device to device."""
+    return frozenset(jax.typeof(x).manual_axis_type.varying)

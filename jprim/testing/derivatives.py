@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jprim import _compat
+from jprim.core import jaxprs
 from jprim.core.call import spread
 from jprim.passes import walk
 from jprim.passes.decompose import decompose
@@ -155,7 +155,7 @@ def _has_tangent(subject: Subject, arrays: Sequence[Any], position: int) -> bool
         return decompose(subject.outputs)(*spread(x, is_free, arrays))[position]
 
     jaxpr = jax.make_jaxpr(lambda *tangents: jax.jvp(output, point, tangents)[1])(*point)
-    return any(_compat.without_unused_inputs(jaxpr)[1])
+    return any(jaxprs.without_unused_inputs(jaxpr)[1])
 
 
 def _numerical_gradient(

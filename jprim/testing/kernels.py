@@ -7,8 +7,8 @@ from typing import Any
 
 import jax
 
-from jprim._compat import Equation
 from jprim.core.call import Call, Definition, Kernel, call_of
+from jprim.core.jaxprs import Equation
 from jprim.lowering import choice
 from jprim.passes import walk
 from jprim.testing.subject import ALONE, Subject, fresh

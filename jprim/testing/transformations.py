@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import InconclusiveDimensionOperation
 
-from jprim import _compat
 from jprim.core.settings import implementation
 from jprim.shapes import Shape
 from jprim.testing.numerics import is_key
@@ -144,7 +144,9 @@ def _symbolic_shapes(subject: Subject) -> list[Shape]:
 
 def _is_a_slip_of_the_rule(subject: Subject, specs: Sequence[Any], error: Exception) -> bool:
     """Whether the body takes these symbols, and the shape rule did not mean to refuse them."""
-    if not (isinstance(error, _compat.Inconclusive) or "the shape rule gives" in str(error)):
+    if not (
+        isinstance(error, InconclusiveDimensionOperation) or "the shape rule gives" in str(error)
+    ):
         return False
     with subject.without_shape_rule():
         return error_in(subject.outputs, specs) is None

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jprim import _compat
-from jprim.core import checks, dtypes
+from jprim.core import checks, dtypes, settings
 from jprim.core.checks import Axes, Spec
 from jprim.kernels.cpu import batches, library, limits
 from jprim.lowering.batch import current_shard
@@ -20,7 +20,7 @@ _MIN_GRAD_ELEMENTS = 4096
 
 
 def can_draw(key: Spec, p: Rate) -> str | None:
-    if not (_compat.is_threefry(key.dtype) and _compat.config("jax_threefry_partitionable")):
+    if not (_is_threefry(key.dtype) and settings.jax_flag("jax_threefry_partitionable")):
         return "the kernel draws from partitionable threefry keys only"
     if jax.eval_shape(Rate.keep_probability, p).dtype != np.float32:
         return "p is float64, and the kernel draws in float32 only"
@@ -105,3 +105,9 @@ def _draw(x: Array, key: Array, p: Rate, factor: Array, piece: Array) -> Dropped
 
 def _apply_mask(x: Array, mask: Array, factor: Array) -> Array:
     return library.call("dropout_grad", x.ravel(), x.ravel(), mask.ravel(), factor).reshape(x.shape)
+
+
+def _is_threefry(key_dtype: Any) -> bool:
+    if key_dtype == np.uint32:
+        return bool(settings.jax_flag("jax_default_prng_impl") == "threefry2x32")
+    return bool(key_dtype == jax.random.key_dtype("threefry2x32"))

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jprim import _compat, shapes
-from jprim.core import dtypes
+from jprim import shapes
+from jprim.core import dtypes, settings
 from jprim.core.checks import Spec
 from jprim.kernels.cpu import batches, library, limits
 from jprim.ops._common import Gradients, Names
@@ -25,7 +25,7 @@ _MIN_MATMUL_ROWS = 128
 
 def product_fits(precision: Any, **operands: Spec | None) -> str | None:
     """Half types fit too: they are widened first, as XLA widens them on the CPU."""
-    if is_algorithm(precision or _compat.config("jax_default_matmul_precision")):
+    if is_algorithm(precision or settings.jax_flag("jax_default_matmul_precision")):
         return "precision names an algorithm, and the kernel multiplies in float32"
     return limits.floats(**operands)
 

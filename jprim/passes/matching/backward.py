@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jprim import _compat
+from jprim.core import jaxprs
+from jprim.passes.matching import equations
 from jprim.passes.matching.graph import FLOATS, Graph, Node, Value
 from jprim.passes.matching.site import Site
 
@@ -105,7 +106,7 @@ def _structure(site: Site) -> Hashable:
 
 
 def _operation(node: Node) -> Hashable:
-    return node.equation.primitive, _compat.comparable_params(node.equation)
+    return node.equation.primitive, equations.comparable_params(node.equation)
 
 
 def _differentiated(site: Site) -> Graph:
@@ -119,7 +120,7 @@ def _differentiated(site: Site) -> Graph:
     def forward(values: dict[Value, Any]) -> tuple[Any, list[Any]]:
         for node in site.nodes:
             operands = [values.get(value, value.given) for value in node.inputs]
-            (values[node.outputs[0]],) = _compat.rebind(node.equation, operands, node.params)
+            (values[node.outputs[0]],) = jaxprs.rebind(node.equation, operands, node.params)
         return values[site.result.value], [values[node.outputs[0]] for node in site.nodes]
 
     def both(cotangent: Any, *arrays: Any) -> list[Any]:
@@ -131,8 +132,8 @@ def _differentiated(site: Site) -> Graph:
         )
         return [*pullback(cotangent), *outputs]
 
-    cotangent = _compat.cotangent_aval(site.result.value.aval)
-    with _compat.equation_context(site.result.node.equation):
+    cotangent = site.result.value.aval.to_ct_aval()
+    with site.result.node.equation.ctx.manager:
         jaxpr = jax.make_jaxpr(both)(cotangent, *(value.aval for value in inputs))
     return Graph(jaxpr, [None] * (1 + len(site.ports)) + [value.constant for value in fixed])
 

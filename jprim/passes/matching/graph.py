@@ -11,7 +11,8 @@ import numpy as np
 from jax.extend.core import Literal
 
 from jprim import _compat
-from jprim._compat import Aval, Equation, Jaxpr
+from jprim.core.jaxprs import Aval, Equation, Jaxpr
+from jprim.passes.matching import equations
 
 # The types that ops are raised in.
 FLOATS = frozenset(map(np.dtype, (jnp.bfloat16, np.float16, np.float32, np.float64)))
@@ -157,8 +158,8 @@ class Graph:
         return [read(atom) for atom in body.outvars]
 
     def _inlines(self, equation: Equation) -> bool:
-        return _compat.is_plain_jit(equation) and (
-            not self._keeps_jits or _compat.is_jaxs_own_jit(equation)
+        return equations.is_plain_jit(equation) and (
+            not self._keeps_jits or equations.is_jaxs_own_jit(equation)
         )
 
     def _add_node(
@@ -176,7 +177,7 @@ class Graph:
             (output,) = node.outputs
             output.constant = _constant(node, output.dtype)
             # Any other custom derivative stays shut, for its rule may differ from an op's.
-            if _compat.is_softmax_call(equation):
+            if equations.is_softmax_call(equation):
                 body = equation.params["call_jaxpr"]
                 (output.source,) = self._add_jaxpr(body, inputs, callers, is_hidden=True)
             elif output.constant is None:
@@ -217,7 +218,7 @@ def _is_number_type(dtype: Any) -> bool:
 def _given(aval: Aval, array: Any) -> Value:
     value = Value(aval, given=array)
     is_readable = isinstance(array, (int, float)) or not (
-        isinstance(array, jax.core.Tracer) or _compat.is_reference(aval)
+        isinstance(array, jax.core.Tracer) or _is_reference(aval)
     )
     if is_readable and _is_number_type(value.dtype) and value.shape == ():
         value.constant = rounded(array, value.dtype)
@@ -227,7 +228,7 @@ def _given(aval: Aval, array: Any) -> Value:
 def _kind(equation: Equation, inputs: Sequence[Value]) -> str:
     name = equation.primitive.name
     # vmap turns a collective into a sum along an axis of the array.
-    if name == "psum" and len(inputs) == 1 and _compat.is_positional_sum(equation):
+    if name == "psum" and len(inputs) == 1 and equations.is_positional_sum(equation):
         return "reduce_sum"
     if name == "div" and inputs[1].constant is not None and inputs[0].base.kind == "reduce_sum":
         total = inputs[0].base.node
@@ -270,3 +271,7 @@ def _source(node: Node, output: Value) -> Value | None:
             if inputs[place].constant == neutral:
                 return inputs[1 - place]
     return None
+
+
+def _is_reference(aval: Aval) -> bool:
+    return isinstance(aval, jax.ref.AbstractRef)

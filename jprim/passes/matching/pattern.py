@@ -10,6 +10,7 @@ from jax import Array
 from jax.extend.core import Primitive
 
 from jprim import _compat
+from jprim.core import settings
 from jprim.passes.matching.graph import Graph, Value
 
 CHOICE = Primitive("choice")
@@ -82,7 +83,7 @@ class Pattern:
     needs: frozenset[str]
 
     def traced(self) -> Example:
-        return _traced(self, _compat.config("jax_enable_x64"), _compat.uniform_float32_bits())
+        return _traced(self, settings.jax_flag("jax_enable_x64"), _compat.uniform_float32_bits())
 
 
 def replaces(
@@ -109,7 +110,7 @@ def _traced(pattern: Pattern, *flags_that_change_the_trace: Any) -> Example:
     def example(*arrays: Array) -> Array:
         return pattern.example(**dict(zip(pattern.holes, arrays, strict=True)))
 
-    with _compat.default_semantics():
+    with settings.default_semantics():
         graph = Graph(jax.make_jaxpr(example)(*specs))
     holes = dict(zip(graph.inputs, pattern.holes.items(), strict=True))
     return Example(graph.outputs[0], holes, {size: letter for letter, size in sizes.items()})

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import InconclusiveDimensionOperation, jaxpr_as_fun
 
-from jprim import _compat
-from jprim._compat import Jaxpr
+from jprim.core import jaxprs, settings
 from jprim.core.call import call_of
+from jprim.core.jaxprs import Jaxpr
 from jprim.passes import walk
-from jprim.passes.matching import backward, matcher
+from jprim.passes.matching import backward, equations, matcher
 from jprim.passes.matching.backward import SUM, Backward
 from jprim.passes.matching.graph import FLOATS, Graph, Node, Value, holds
 from jprim.passes.matching.layout import Mismatch
@@ -68,7 +68,7 @@ def _may_end_a_site(node: Node) -> bool:
     (value,) = node.outputs
     if value.dtype not in FLOATS or value.aval.weak_type or value.constant is not None:
         return False
-    if value.source is None or _compat.is_softmax_call(node.equation):
+    if value.source is None or equations.is_softmax_call(node.equation):
         return True
     # A final rounding is taken along, so that the op works on half types from end to end.
     return not holds(value.dtype, value.source.dtype)
@@ -154,7 +154,7 @@ def _replacement(pattern: Pattern, site: Site) -> Jaxpr | None:
     """The op in the site's place, traced, or None if it would not give the same types."""
     equation = site.result.node.equation
     nodes = filter(None, (value.node for value in site.computed))
-    if not all(_compat.in_same_context(node.equation, equation) for node in nodes):
+    if not all(equations.in_same_context(node.equation, equation) for node in nodes):
         return None
 
     def replace(*arrays: Any) -> list[Any]:
@@ -164,15 +164,15 @@ def _replacement(pattern: Pattern, site: Site) -> Jaxpr | None:
         return [result, *site.offered.values()]
 
     try:
-        with _compat.equation_context(equation), _compat.default_semantics():
+        with equation.ctx.manager, settings.default_semantics():
             jaxpr = jax.make_jaxpr(replace)(*(port.aval for port in site.ports))
     except Exception as error:
         # An op's shape rule refuses the options that it lacks, such as negative padding.
-        if isinstance(error, (Mismatch, ValueError)) or _compat.is_typing_error(error):
+        if isinstance(error, (Mismatch, ValueError)) or _is_typing_error(error):
             return None
         raise
     wanted = [value.aval for value in (site.result.value, *site.offered)]
-    return _compat.without_dead_code(jaxpr) if list(jaxpr.out_avals) == wanted else None
+    return jaxprs.without_dead_code(jaxpr) if list(jaxpr.out_avals) == wanted else None
 
 
 def _can_be_offered(site: Site, value: Value) -> bool:
@@ -224,3 +224,11 @@ def _with_pullback(fn: Callable[..., Any], varied: Sequence[int], *arrays: Any) 
 
 def _sum(addition: Node, *terms: Any) -> list[Any]:
     return [functools.reduce(addition.equation.primitive.bind, terms)]
+
+
+def _is_typing_error(error: Exception) -> bool:
+    """Whether `error` is JAX's for shardings that do not combine, or for undecidable sizes."""
+    return (
+        isinstance(error, InconclusiveDimensionOperation)
+        or type(error).__name__ == "ShardingTypeError"
+    )

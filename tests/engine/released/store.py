@@ -1,7 +1,7 @@
 """What a user of a release may have stored or written against.
 
-`python -m tests.engine.released.store FOLDER` writes it from the jprim that is installed. Add a folder for
-each release that changes a format or adds a name, and never write one again.
+`python -m tests.engine.released.store FOLDER` writes it from the jprim that is installed. Add a
+folder for each release that changes a format or adds a name, and never write one again.
 """
 
 import dataclasses

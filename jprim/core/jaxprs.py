@@ -1,0 +1,46 @@
+"""Reading and pruning jaxprs."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+import jax
+from jax.extend import core as jex
+from jax.interpreters import partial_eval
+
+from jprim import _compat
+
+Aval: TypeAlias = Any
+Equation: TypeAlias = Any
+# Open or closed: the two are one class from JAX 0.11.
+Jaxpr: TypeAlias = Any
+
+
+def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
+    return without_unused_inputs(jaxpr, keep_inputs=True)[0]
+
+
+def without_unused_inputs(jaxpr: Jaxpr, keep_inputs: bool = False) -> tuple[Jaxpr, list[bool]]:
+    """A closed jaxpr without its dead code, and which of its inputs it still takes."""
+    body = _compat.opened(jaxpr)
+    all_outputs = [True] * len(body.outvars)
+    live, used_constants, used = partial_eval.dce_jaxpr_consts(body, all_outputs, keep_inputs)
+    kept = [c for c, flag in zip(_compat.constants(jaxpr), used_constants, strict=True) if flag]
+    return jex.ClosedJaxpr(live, kept), list(used)
+
+
+def inner_jaxprs(equation: Equation) -> Iterator[Jaxpr]:
+    """The jaxprs that an equation runs, including those that a hijax primitive keeps to itself."""
+    hidden = getattr(equation.params.get("_prim"), "params", {})
+    for value in (*equation.params.values(), *hidden.values()):
+        for item in value if isinstance(value, tuple) else (value,):
+            if _compat.is_jaxpr(item):
+                yield item
+            elif isinstance(item, jax.stages.Traced):
+                yield item.jaxpr
+
+
+def rebind(equation: Equation, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
+    """Applies an equation's primitive to new operands and parameters."""
+    primitive = equation.primitive
+    outputs = primitive.bind(*operands, **primitive.get_bind_params(params))
+    return list(outputs) if primitive.multiple_results else [outputs]
