@@ -1,5 +1,10 @@
 cmake_minimum_required(VERSION 3.18)
 project(jprim LANGUAGES CXX)
+include(CheckCXXSourceRuns)
+
+set(JPRIM_ISAS all CACHE STRING
+  "The instruction sets to build: all, widest (that this machine runs), or a list of names")
+option(JPRIM_INCREMENTAL "Compile each file on its own, so that an edit rebuilds only that" OFF)
 
 find_package(Python REQUIRED COMPONENTS Interpreter)
 execute_process(
@@ -8,27 +13,56 @@ execute_process(
 
 file(GLOB sources CONFIGURE_DEPENDS jprim/kernels/cpu/csrc/*.cc)
 
+set(avx2_flags -mavx2 -mfma -mf16c)
+set(avx512_flags -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+
+# The instruction sets of this architecture, from the narrowest up.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)")
+  set(all neon)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)")
+  set(all baseline avx2 avx512)
+else()
+  set(all baseline)
+endif()
+
+list(GET all 0 widest)
+if(avx2 IN_LIST all AND NOT CMAKE_CROSSCOMPILING)
+  check_cxx_source_runs("int main() { return !__builtin_cpu_supports(\"avx2\"); }" runs_avx2)
+  check_cxx_source_runs("int main() { return !__builtin_cpu_supports(\"avx512vl\"); }" runs_avx512)
+  foreach(isa avx2 avx512)
+    if(runs_${isa})
+      set(widest ${isa})
+    endif()
+  endforeach()
+endif()
+
 # The same sources make one plain shared library per instruction set. library.py picks one at run
 # time, and library.cc says which of them the processor can run.
 function(add_kernel_library isa)
+  if(NOT isa IN_LIST all)
+    message(FATAL_ERROR "JPRIM_ISAS holds ${isa}, but must hold all, widest or some of: ${all}")
+  endif()
   add_library(jprim_${isa} MODULE ${sources})
   target_include_directories(jprim_${isa} SYSTEM PRIVATE "${jaxlib_dir}/include")
   target_compile_features(jprim_${isa} PRIVATE cxx_std_17)
-  target_compile_options(jprim_${isa} PRIVATE -Wall -Wextra -fno-math-errno -ffp-contract=fast ${ARGN})
-  # One translation unit, because XLA's header takes seconds to parse.
+  target_compile_options(jprim_${isa} PRIVATE
+    -Wall -Wextra -fno-math-errno -ffp-contract=fast ${${isa}_flags})
   set_target_properties(jprim_${isa} PROPERTIES
-    UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
-    CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON
-    PREFIX lib SUFFIX .so)
+    CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON PREFIX lib SUFFIX .so)
+  # XLA's header takes seconds to parse, so either way it is parsed once.
+  if(JPRIM_INCREMENTAL)
+    target_precompile_headers(jprim_${isa} PRIVATE <xla/ffi/api/ffi.h>)
+  else()
+    set_target_properties(jprim_${isa} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  endif()
   install(TARGETS jprim_${isa} DESTINATION jprim/kernels/cpu)
 endfunction()
 
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)")
-  add_kernel_library(neon)
+if(JPRIM_ISAS MATCHES "^(all|widest)$")
+  set(chosen ${${JPRIM_ISAS}})
 else()
-  add_kernel_library(baseline)
+  set(chosen ${JPRIM_ISAS})
 endif()
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)")
-  add_kernel_library(avx2 -mavx2 -mfma -mf16c)
-  add_kernel_library(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
-endif()
+foreach(isa IN LISTS chosen)
+  add_kernel_library(${isa})
+endforeach()

@@ -1,31 +1,34 @@
-# Each target makes its own environment in $(VENV), with the kernels built.
+# Each target makes its own environment in $(VENV), and builds the kernels into the checkout.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(wildcard jprim/kernels/cpu/csrc/*.cc jprim/kernels/cpu/csrc/*.h)
 PYTEST := $(BIN)/python -m pytest --quiet -n auto --maxprocesses 8 --dist worksteal
-BUILD_INPUTS := pyproject.toml CMakeLists.txt $(NATIVE)
+TOOLS := $(CURDIR)/build/tools/bin
+# The instruction sets to build: widest (that this machine runs), all, or one by name.
+ISAS ?= widest
 
 .PHONY: demo test test-thorough test-without-torch oracles lint format reference example bench
-.PHONY: accelerator notebooks
+.PHONY: accelerator notebooks kernels
 .PRECIOUS: $(VENV)/has-%
 
-demo: $(VENV)/built
+demo: kernels
 	$(BIN)/python -m jprim
 
-test: $(VENV)/built $(VENV)/has-test $(VENV)/has-torch
+test: kernels $(VENV)/has-test $(VENV)/has-torch
 	$(PYTEST) -m "not thorough"
 
 # The rest: every op under the transformations that are slow to compile.
-test-thorough: $(VENV)/built $(VENV)/has-test $(VENV)/has-torch
+test-thorough: ISAS = all
+test-thorough: kernels $(VENV)/has-test $(VENV)/has-torch
 	$(PYTEST) -m thorough
 
-test-without-torch: $(VENV)/built $(VENV)/has-test
+test-without-torch: kernels $(VENV)/has-test
 	$(PYTEST) -m "not torch and not thorough"
 
 # Every op against Paddle, PyTorch and ONNX's node tests, and exports run by IREE. Each library
 # gets a process of its own.
-oracles: $(VENV)/built $(VENV)/has-test $(VENV)/has-torch $(VENV)/has-oracles
+oracles: kernels $(VENV)/has-test $(VENV)/has-torch $(VENV)/has-oracles
 	for library in paddle torch onnx iree; do \
 	  $(BIN)/python -m pytest --quiet tests/oracles/test_$$library.py || exit 1; \
 	done
@@ -42,18 +45,18 @@ format: $(VENV)/has-lint
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE)
 
-reference: $(VENV)/built
+reference: kernels
 	$(BIN)/python -m docs.make_reference > $(VENV)/reference.md
 	mv $(VENV)/reference.md docs/reference.md
 
-example: $(VENV)/built $(VENV)/has-examples
+example: kernels $(VENV)/has-examples
 	$(BIN)/python examples/simcse.py $(ARGS)
 
-bench: $(VENV)/built $(VENV)/has-torch
+bench: kernels $(VENV)/has-torch
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # ARGS=--inplace stores the outputs.
-notebooks: $(VENV)/built $(VENV)/has-notebooks
+notebooks: kernels $(VENV)/has-notebooks
 	$(BIN)/jupyter-execute $(ARGS) notebooks/*.ipynb
 
 # The extra of JAX that has the back end: cuda12, cuda13 or tpu.
@@ -61,24 +64,49 @@ BACKEND ?= $(if $(shell command -v nvidia-smi),cuda13,cpu)
 
 # JAX would otherwise take most of a GPU's memory, which it shares with PyTorch here.
 accelerator: export XLA_PYTHON_CLIENT_PREALLOCATE = false
-accelerator: $(VENV)/built $(VENV)/has-test $(VENV)/has-torch
+accelerator: kernels $(VENV)/has-test $(VENV)/has-torch
 	$(BIN)/python -m pip install --quiet "jax[$(BACKEND)]"
 	$(BIN)/python -c 'import jax; assert "$(BACKEND)" == "cpu" or jax.default_backend() != "cpu", "JAX found no $(BACKEND) device"'
 	$(BIN)/python -m pytest --accelerator; tests=$$?; \
 	  $(BIN)/python -m benchmarks $(ARGS) && exit $$tests
 
+# The build directory is kept, so that only what changed is compiled. A library that is not built
+# again is removed, since it may be out of date. Without a compiler there are no kernels.
+kernels: $(VENV)/installed $(TOOLS)/ninja
+ifneq ($(shell command -v c++)$(JPRIM_REQUIRE_KERNELS),)
+	@$(TOOLS)/cmake -S . -B build/kernels -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
+	  -DCMAKE_MAKE_PROGRAM=$(TOOLS)/ninja -DPython_EXECUTABLE=$(TOOLS)/python \
+	  -DJPRIM_INCREMENTAL=ON -DJPRIM_ISAS=$(ISAS) > /dev/null
+	@NINJA_STATUS="Compiling the CPU kernels [%f/%t] " $(TOOLS)/cmake --build build/kernels
+	@rm -f jprim/kernels/cpu/*.so
+	@$(TOOLS)/cmake --install build/kernels --prefix . > /dev/null
+endif
+
+# Prints the requirements under some keys of pyproject.toml.
+REQUIREMENTS := $(PYTHON) -c 'import functools, sys, tomllib; \
+  print(*functools.reduce(dict.get, sys.argv[1:], tomllib.load(open("pyproject.toml", "rb"))), sep="\n")'
+
+# The kernels are compiled against the oldest jaxlib, whichever $(VENV) has.
+$(TOOLS)/ninja:
+	$(PYTHON) -m venv build/tools
+	$(TOOLS)/python -m pip install --quiet --no-deps cmake ninja \
+	  $$($(REQUIREMENTS) build-system requires | grep jaxlib)
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# Editable, so that `jprim/` in this folder finds the compiled libraries.
-$(VENV)/built: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable .
-	touch $@
+# JAX, and a path file that lets any folder import the checkout.
+$(VENV)/installed: pyproject.toml | $(BIN)/python
+	@echo "Installing JAX into $(VENV)"
+	@$(REQUIREMENTS) project dependencies > $@.txt
+	@$(BIN)/python -m pip install --quiet --requirement $@.txt
+	@echo $(CURDIR) > $$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/jprim.pth
+	@touch $@
 
-# `pip install .[extra]` would compile the kernels again for each extra.
-$(VENV)/has-%: pyproject.toml | $(VENV)/built
-	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("$<", "rb"))["project"]["optional-dependencies"]["$*"], sep="\n")' > $@.txt
-	$(BIN)/python -m pip install --quiet --requirement $@.txt
-	touch $@
+$(VENV)/has-%: pyproject.toml | $(VENV)/installed
+	@echo "Installing the $* extra into $(VENV)"
+	@$(REQUIREMENTS) project optional-dependencies $* > $@.txt
+	@$(BIN)/python -m pip install --quiet --requirement $@.txt
+	@touch $@
 
 $(VENV)/has-test $(VENV)/has-torch: $(VENV)/has-examples
