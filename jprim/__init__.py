@@ -3,8 +3,8 @@
 import importlib
 import typing
 
-from jprim import shapes
-from jprim.core.call import list_ops
+from jprim import kernels, shapes
+from jprim.core.call import Cost, list_ops
 from jprim.core.settings import implementation
 from jprim.define import Op, op
 from jprim.kernels.cpu import load_kernels
@@ -22,7 +22,7 @@ from jprim.ops.activation import (
     swiglu,
 )
 from jprim.ops.arithmetic import add, add_n, divide, multiply, rsqrt, sqrt, subtract
-from jprim.ops.attention import dot_product_attention, rope
+from jprim.ops.attention import dot_product_attention
 from jprim.ops.batch_norm import batch_norm
 from jprim.ops.convolution import conv1d, conv2d, conv3d
 from jprim.ops.dropout import dropout
@@ -49,6 +49,7 @@ from jprim.ops.pooling import (
     max_pool3d,
 )
 from jprim.ops.reduction import any, equal_all, mean, p_norm, squared_l2_norm
+from jprim.ops.rope import rope
 from jprim.ops.softmax import log_softmax, softmax
 from jprim.passes.decompose import decompose
 from jprim.passes.explain import explain
@@ -70,6 +71,7 @@ else:
 
 
 __all__ = [
+    "Cost",
     "Op",
     "adaptive_avg_pool2d",
     "add",
@@ -106,6 +108,7 @@ __all__ = [
     "index_sample",
     "index_select",
     "instance_norm",
+    "kernels",
     "kl_div",
     "layer_norm",
     "leaky_relu",

@@ -9,7 +9,7 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
-from jax.interpreters.batching import primitive_batchers
+from jax.interpreters.batching import fancy_primitive_batchers
 
 from jprim import _compat
 from jprim.core import checks, settings, tracing
@@ -32,7 +32,7 @@ def _register_rules(primitive: Primitive) -> None:
     primitive.def_abstract_eval(abstract_eval.abstract_eval)
     ad.primitive_jvps[primitive] = autodiff.jvp
     ad.primitive_transposes[primitive] = autodiff.transpose
-    primitive_batchers[primitive] = batching.batch
+    fancy_primitive_batchers[primitive] = batching.batch
     # One rule for all platforms: a second one would emit the op twice in a multi-platform export.
     mlir.register_lowering(primitive, execution.lower)
 
@@ -40,13 +40,17 @@ def _register_rules(primitive: Primitive) -> None:
 class _Binder:
     """Takes an op's arguments to one equation."""
 
-    def __init__(self, definition: Definition, static: tuple[str, ...]) -> None:
+    def __init__(
+        self, definition: Definition, static: tuple[str, ...], added: tuple[str, ...]
+    ) -> None:
         assert definition.body
-        self.definition = definition
+        self.definition, self.added = definition, added
         self.signature = inspect.signature(definition.body)
         parameters = self.signature.parameters
         for name in static:
             checks.one_of(parameters, **{"a name in static": name})
+        for name in added:
+            checks.one_of(parameters, **{"a name in added": name})
         for parameter in parameters.values():
             if parameter.kind is parameter.VAR_KEYWORD:
                 raise TypeError(f"the body takes **{parameter.name}: give each option a name.")
@@ -69,7 +73,9 @@ class _Binder:
         self._bind = jax.jit(bind, static_argnums=(0, 1), inline=_compat.INLINE)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        arguments, leaves = Arguments.split(self.signature, self.option_names, args, kwargs)
+        arguments, leaves = Arguments.split(
+            self.signature, self.option_names, args, kwargs, self.added
+        )
         # This setting says what a raw key means, and jit leaves it out of its cache key.
         default_prng = settings.jax_flag("jax_default_prng_impl")
         try:
@@ -112,6 +118,9 @@ class _KernelHost:
         fits: Hook | None = ...,
         wins: Hook | None = ...,
         batch: Hook | None = ...,
+        residuals: bool = ...,
+        experimental: bool = ...,
+        takes: Iterable[str] = ...,
     ) -> H: ...
 
     @overload
@@ -122,6 +131,9 @@ class _KernelHost:
         fits: Hook | None = ...,
         wins: Hook | None = ...,
         batch: Hook | None = ...,
+        residuals: bool = ...,
+        experimental: bool = ...,
+        takes: Iterable[str] = ...,
     ) -> Callable[[H], H]: ...
 
     def def_kernel(
@@ -132,6 +144,9 @@ class _KernelHost:
         fits: Hook | None = None,
         wins: Hook | None = None,
         batch: Hook | None = None,
+        residuals: bool = False,
+        experimental: bool = False,
+        takes: Iterable[str] = (),
     ) -> Any:
         """Adds a faster way to compute this on one platform.
 
@@ -141,20 +156,71 @@ class _KernelHost:
                 as they are, not widened.
             platform: "cpu", "gpu", "cuda", "rocm" or "tpu".
             fits: Takes the same arguments, with ShapeDtypeStructs for arrays. Returns None if the
-                kernel gives the right answer for them, or else the reason why not.
+                kernel gives the right answer for them, or else the reason why not. If it
+                has a keyword-only parameter `target`, that is given a `jprim.kernels.Target`.
             wins: Likewise, for whether the kernel is faster than the decomposition.
             batch: Lets the kernel run on each shard of a batch that is split across devices. Takes
                 the arguments of the op's shape rule, for a gradient too. Returns the names of the
                 operands whose first axis is the batch, or None if there is no such axis. Outputs
                 without that axis, and the gradients of other operands, are summed over the shards.
+            residuals: Whether the kernel takes part in `def_residuals`. That of an op then returns
+                `(result, residuals)`, and that of a gradient is given `residuals=`.
+            experimental: Whether only `implementation("experimental")` may choose it.
+            takes: Those of the op's `added` parameters that the kernel knows.
         """
-        if fn is None:
-            return functools.partial(
-                self.def_kernel, platform=platform, fits=fits, wins=wins, batch=batch
-            )
         with checks.naming(self.name):
             checks.one_of(choice.PLATFORMS, platform=platform)
-        self._definition.kernels.append(Kernel(fn, platform, fits, wins, batch))
+        details = platform, fits, wins, batch, residuals, experimental, _names(takes)
+        return self._add(self._definition.kernels, fn, *details)
+
+    @overload
+    def def_form(
+        self,
+        fn: H,
+        *,
+        platform: str | None = ...,
+        fits: Hook | None = ...,
+        residuals: bool = ...,
+        takes: Iterable[str] = ...,
+    ) -> H: ...
+
+    @overload
+    def def_form(
+        self,
+        *,
+        platform: str | None = ...,
+        fits: Hook | None = ...,
+        residuals: bool = ...,
+        takes: Iterable[str] = ...,
+    ) -> Callable[[H], H]: ...
+
+    def def_form(
+        self,
+        fn: Hook | None = None,
+        *,
+        platform: str | None = None,
+        fits: Hook | None = None,
+        residuals: bool = False,
+        takes: Iterable[str] = (),
+    ) -> Any:
+        """Adds a cheaper way to write this in `lax`, which runs where no kernel does.
+
+        XLA fuses and shards a form as it does any other code. Exports and `decompose` keep the
+        body. The arguments are those of `def_kernel`, and a `platform` of None is every one.
+        """
+        if platform is not None:
+            with checks.naming(self.name):
+                checks.one_of(choice.PLATFORMS, platform=platform)
+        details = platform, fits, None, None, residuals, False, _names(takes)
+        return self._add(self._definition.forms, fn, *details)
+
+    def _add(self, kernels: list[Kernel], fn: Hook | None, *details: Any) -> Any:
+        if fn is None:
+            return lambda fn: self._add(kernels, fn, *details)
+        kernel = Kernel(fn, *details)
+        if kernel.residuals and self._binder.definition.residuals is None:
+            raise ValueError(f"{self.name}: residuals is True: call def_residuals first.")
+        kernels.append(kernel)
         self._binder.forget_traces()
         return fn
 
@@ -227,6 +293,29 @@ class Op(_KernelHost, Generic[P, R]):
         self._binder.forget_traces()
         return rule
 
+    def def_residuals(self, rule: H) -> H:
+        """Defines values that this op's kernels and forms can save for those of its gradient.
+
+        They are hidden from the op's result, from the backward rule and from exports.
+
+        Args:
+            rule: Has the body's signature, and returns a pytree of arrays, or None. It runs where a
+                gradient wants the values, and what computed the op did not save them.
+        """
+        self._definition.residuals = rule
+        self._binder.forget_traces()
+        return rule
+
+    def def_cost(self, rule: H) -> H:
+        """Sets what `explain` counts, in place of one operation for each element of the body.
+
+        Args:
+            rule: Called as `rule(result, <the shape rule's arguments>)`, with ShapeDtypeStructs.
+                Returns a `jprim.Cost`. Products and convolutions are counted from the body.
+        """
+        self._definition.cost = rule
+        return rule
+
     def def_fold(self, rule: H) -> H:
         """Says when vmap of this op is the op itself, on operands with one more leading axis.
 
@@ -263,6 +352,7 @@ def op(
     static: Iterable[str] = ...,
     widen: bool = ...,
     linear: Iterable[str] = ...,
+    added: Iterable[str] = ...,
 ) -> Op[P, R]: ...
 
 
@@ -273,6 +363,7 @@ def op(
     static: Iterable[str] = ...,
     widen: bool = ...,
     linear: Iterable[str] = ...,
+    added: Iterable[str] = ...,
 ) -> Callable[[Callable[P, R]], Op[P, R]]: ...
 
 
@@ -283,6 +374,7 @@ def op(
     static: Iterable[str] = (),
     widen: bool = True,
     linear: Iterable[str] = (),
+    added: Iterable[str] = (),
 ) -> Any:
     """Makes a function one JAX primitive, whose decomposition is the function's body.
 
@@ -296,6 +388,9 @@ def op(
         widen: Whether half-precision operands are computed in float32, and the result rounded once.
         linear: Operands that the op is linear in although its body reads their values, say to keep
             out a NaN. Only such a body needs this for `jax.linear_transpose`.
+        added: Parameters, None by default, that the op gained after kernels were written for it.
+            Hooks get one by keyword, and only if it is not None. A kernel then runs only if its
+            `takes` names it.
 
     >>> import jax, jax.numpy as jnp
     >>> @op(name="softplus")
@@ -305,7 +400,9 @@ def op(
     ['jprim.softplus', 'jprim.softplus_grad']
     """
     if fn is None:
-        return functools.partial(op, name=name, static=static, widen=widen, linear=linear)
+        return functools.partial(
+            op, name=name, static=static, widen=widen, linear=linear, added=added
+        )
     if not callable(fn):
         raise TypeError(f"op: fn is {fn!r}, but must be a function. Give a name as op(name=...).")
     if name is None:
@@ -315,9 +412,8 @@ def op(
     if _is_built_in(REGISTRY.get(name)) and not _is_built_in(fn):
         raise ValueError(f"op: name is {name!r}, which is a built-in op: choose another name.")
     with checks.naming(name):
-        binder = _Binder(
-            Definition(name, _register_rules, fn, widen, _names(linear)), _names(static)
-        )
+        definition = Definition(name, _register_rules, fn, widen, _names(linear))
+        binder = _Binder(definition, _names(static), _names(added))
     return Op(binder, fn, binder)
 
 

@@ -17,16 +17,35 @@ T = TypeVar("T")
 
 
 class Kernel(NamedTuple):
+    """Another way to compute an op: a kernel, or a form in `lax`. None is every platform."""
+
     fn: Hook
-    platform: str
+    platform: str | None
     fits: Hook | None
-    wins: Hook | None
-    batch: Hook | None
+    wins: Hook | None = None
+    batch: Hook | None = None
+    residuals: bool = False
+    experimental: bool = False
+    takes: tuple[str, ...] = ()
 
 
 class Backward(NamedTuple):
     rule: Hook
     saves: tuple[str, ...]
+
+
+class Cost(NamedTuple):
+    """What `explain` counts for one call of an op, beside its matrix products and convolutions.
+
+    Attributes:
+        flops: The operations in the op's textbook formula. A function such as exp is one.
+        gradient_flops: Those in its derivative.
+        bytes: What it reads and writes, if that is not all of its operands and outputs.
+    """
+
+    flops: Any
+    gradient_flops: Any
+    bytes: Any = None
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -45,7 +64,10 @@ class Definition:
     shape_rule: Hook | None = None
     backward: Backward | None = None
     fold: Hook | None = None
+    residuals: Hook | None = None
+    cost: Hook | None = None
     kernels: list[Kernel] = dataclasses.field(default_factory=list)
+    forms: list[Kernel] = dataclasses.field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.primitive = Primitive(f"jprim.{self.name}")
@@ -134,6 +156,9 @@ class Call:
     # On `op_jvp`: which of the primal's operands have a tangent.
     perturbed: Flags | None = None
     derivation: Derivation | None = None
+    # On a call that saves residuals, as further outputs: the call that does not, and their pytree.
+    plain: "Call | None" = None
+    residual_tree: Any = None
     _memo: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
 
     def __repr__(self) -> str:
@@ -159,6 +184,26 @@ class Call:
         """The call of the op itself that this one is a vmap or a derivative of."""
         derivation = self.example.derivation
         return derivation.primal.original if derivation else self.example
+
+    @property
+    def hidden(self) -> Flags:
+        """For each operand and output, whether it is a residual, which users do not see."""
+        if self.mapped:
+            return self.mapped.example.hidden
+        if self.derivation:
+            hidden = self.derivation.primal.hidden
+            return tuple(hidden[source.position] for source in self.derivation.sources)
+        shown = len(self.in_avals) + self.out_tree.num_leaves
+        return tuple(position >= shown for position in range(len(self.avals)))
+
+    def result_in(self, outputs: Sequence[Any]) -> Any:
+        """The op's result, from the equation's outputs."""
+        return self.out_tree.unflatten(outputs[: self.out_tree.num_leaves])
+
+    def residuals_in(self, leaves: Sequence[Any]) -> Any:
+        """The residuals, from arrays that end with them. None if the call saves none."""
+        tree = self.residual_tree
+        return None if tree is None else tree.unflatten(leaves[-tree.num_leaves :])
 
     def operand_sources(self, flags: Flags, *, differential: bool = False) -> list[Source]:
         return [Source(i, differential) for i, flag in enumerate(flags) if flag]

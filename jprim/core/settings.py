@@ -11,7 +11,7 @@ import jax
 
 from jprim.core import checks
 
-_IMPLEMENTATIONS = ("auto", "native", "decomposition")
+_IMPLEMENTATIONS = ("auto", "native", "decomposition", "experimental")
 
 
 def _default_implementation() -> str:
@@ -27,7 +27,9 @@ _implementation = jax.make_user_context(_default_implementation())
 expanding = jax.make_user_context(None)
 
 
-def implementation(name: Literal["auto", "native", "decomposition"]) -> AbstractContextManager[Any]:
+def implementation(
+    name: Literal["auto", "native", "decomposition", "experimental"],
+) -> AbstractContextManager[Any]:
     """Chooses how the ops called inside a `with` block are computed.
 
     The choice is made when an op is called, covers its derivatives, and is part of `jax.jit`'s
@@ -36,7 +38,8 @@ def implementation(name: Literal["auto", "native", "decomposition"]) -> Abstract
     Args:
         name: "auto" takes a kernel where it fits and was measured to win. "native" makes every op
             that has a kernel for the platform use it, or raise ValueError with the reason.
-            "decomposition" uses no kernel.
+            "decomposition" uses no kernel. "experimental" is "auto", plus the GPU and TPU kernels
+            that have not yet run on their hardware.
 
     >>> import jax.numpy as jnp, jprim
     >>> with jprim.implementation("decomposition"):

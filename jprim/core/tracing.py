@@ -4,6 +4,7 @@ The body is traced when the op is called, not when it is lowered. So it sees the
 contexts, and its faults are reported where the call is written.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from jax.extend.core import jaxpr_as_fun
 from jprim import _compat
 from jprim.core import checks, dtypes, jaxprs
 from jprim.core.arguments import Arguments
-from jprim.core.call import Call, Definition, spec_of
+from jprim.core.call import Call, Definition, Flags, Mapped, spec_of
 from jprim.core.checks import Spec
 from jprim.core.jaxprs import Aval, Jaxpr
 from jprim.core.settings import Settings
@@ -37,7 +38,7 @@ def trace_body(op: Definition, arguments: Arguments, avals: Sequence[Aval]) -> C
         fn = body_in_float32 if widens else body
         call = trace(op, fn, avals, Settings.current(), convention=arguments)
         if op.shape_rule:
-            check_outputs(call, declared, "the shape rule")
+            check_outputs(declared, call.result_in(call.out_avals), "the shape rule")
     return call
 
 
@@ -66,9 +67,16 @@ def call_of_jaxpr(
     return Call(op, jaxpr_as_fun(jaxpr), in_avals, out_avals, out_tree, settings, jaxpr, **links)
 
 
-def check_outputs(call: Call, outputs: Any, source: str) -> None:
+def trace_mapped(call: Call, flags: Flags, avals: Sequence[Aval]) -> Call:
+    """`call` under vmap, with the `flags` operands mapped along their first axis."""
+    mapped = Mapped(call, flags)
+    over_batch = jax.vmap(call.expand, mapped.in_axes)
+    traced = trace(call.op, over_batch, avals, call.settings, mapped=mapped)
+    return dataclasses.replace(traced, out_tree=call.out_tree)
+
+
+def check_outputs(outputs: Any, expected: Any, source: str) -> None:
     """Raises unless `outputs` have the shapes and dtypes that the decomposition gives."""
-    expected = call.out_tree.unflatten(call.out_avals)
     if _types(outputs) != _types(expected):
         raise ValueError(
             f"{source} gives {_described(outputs)}, but the decomposition gives "

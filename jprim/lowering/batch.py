@@ -16,6 +16,7 @@ from jprim.core.arguments import Arguments
 from jprim.core.call import Call, Flags, Hook, pick
 from jprim.core.checks import Spec
 from jprim.core.jaxprs import Aval
+from jprim.rules import residuals
 from jprim.rules.gradients import RuleArguments
 
 
@@ -175,9 +176,10 @@ def _outputs_with_batch(call: Call, operands: Flags) -> list[bool]:
     ]
 
     def shapes_of(specs: Sequence[Spec]) -> Any:
+        saved = call.plain and jax.eval_shape(lambda *xs: residuals.in_lax(call, xs), *specs)
         if op.shape_rule:
-            return arguments.apply(op.shape_rule, specs)
-        return jax.eval_shape(lambda *leaves: arguments.apply(op.body, leaves), *specs)  # type: ignore[arg-type]
+            return arguments.apply(op.shape_rule, specs), saved
+        return jax.eval_shape(lambda *xs: arguments.apply(op.body, xs), *specs), saved  # type: ignore[arg-type]
 
     pairs = list(zip(call.out_avals, jax.tree.leaves(shapes_of(grown)), strict=True))
     flags = [old.shape != new.shape for old, new in pairs]

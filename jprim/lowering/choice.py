@@ -1,16 +1,21 @@
 """The choice between a kernel and the decomposition. Lowering and `explain` both ask here."""
 
 import functools
+import inspect
 import math
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 
 from jprim import _compat
-from jprim.core import checks, settings, tracing
+from jprim.core import checks, tracing
+from jprim.core.arguments import Arguments
 from jprim.core.call import Call, Hook, Kernel
 from jprim.lowering import batch
+from jprim.lowering.target import Placement, target_of
+from jprim.rules import residuals
+from jprim.rules.gradients import RuleArguments
 
 # The lowering platforms that each `platform=` of a kernel stands for.
 PLATFORMS = {
@@ -22,38 +27,7 @@ PLATFORMS = {
 }
 
 _SPLIT = "the program is split across devices"
-
-
-class Target(NamedTuple):
-    """What a call is compiled for.
-
-    Attributes:
-        platforms: JAX's names for them.
-        partitioned: Whether XLA may split the call across devices.
-        devices: If so, over how many a kernel can be spread; 0 where none can.
-        export: Whether `jax.export` is lowering it.
-    """
-
-    platforms: tuple[str, ...]
-    partitioned: bool = False
-    devices: int = 0
-    export: bool = False
-
-    @classmethod
-    def of_arrays(cls, leaves: Iterable[Any]) -> Self:
-        """Where `jax.jit` would run a function of these arrays or ShapeDtypeStructs."""
-        concrete = (leaf for leaf in leaves if not isinstance(leaf, jax.core.Tracer))
-        shardings = [leaf.sharding for leaf in concrete if getattr(leaf, "sharding", None)]
-        devices = {device for sharding in shardings for device in _devices_of(sharding)}
-        device = next(iter(devices), None) or _default_device()
-        sizes = [jax.sharding.get_abstract_mesh().size, *(s.num_devices for s in shardings)]
-        return cls((_lowering_platform(device),)).across(max(sizes))
-
-    def across(self, devices: int) -> Self:
-        """This target, for a program that runs on at least so many devices."""
-        if devices < 2:
-            return self
-        return self._replace(partitioned=True, devices=max(devices, self.devices))
+_UNTRIED = "has not been run on this hardware"
 
 
 class Choice(NamedTuple):
@@ -61,37 +35,51 @@ class Choice(NamedTuple):
     reason: str
 
 
-def choose(call: Call, target: Target) -> Choice:
-    """The kernel to run, or None for the decomposition. Later kernels of an op are tried first."""
-    mode = call.settings.implementation
-    kernels = [
-        kernel
-        for kernel in reversed(call.op.kernels)
-        if any(platform in PLATFORMS[kernel.platform] for platform in target.platforms)
-    ]
+def choose(call: Call, placement: Placement) -> Choice:
+    """The kernel to run, or None for `lax`. Later kernels of an op are tried first."""
+    mode, platforms = call.settings.implementation, placement.platforms
+    kernels = _for_platforms(call.op.kernels, platforms)
     if not kernels:
-        return Choice(None, f"it has no {' or '.join(target.platforms)} kernel")
+        return Choice(None, f"it has no {' or '.join(platforms)} kernel")
     if mode == "decomposition":
         return Choice(None, 'implementation("decomposition") is set')
+    if mode != "experimental" and all(kernel.experimental for kernel in kernels):
+        return Choice(None, f'its kernel {_UNTRIED}: implementation("experimental") turns it on')
 
     reasons = []
-    for kernel in kernels:
-        reason = _obstacle(call, target)
-        if reason is None and target.partitioned:
-            reason = _refusal_when_split(call, kernel, target.devices)
+    for kernel in (k for k in kernels if mode == "experimental" or not k.experimental):
+        reason = _obstacle(call, placement)
+        if reason is None and placement.partitioned:
+            reason = _refusal_when_split(call, kernel, placement)
         elif reason is None:
-            reason = _refusal(call, kernel)
+            reason = _refusal(call, kernel, placement)
         if reason is None:
-            return Choice(kernel, _why_chosen(call, target))
+            return Choice(kernel, _why_chosen(call, kernel, placement))
         reasons.append(reason)
     reason = "; ".join(dict.fromkeys(reasons))
     _check_may_fall_back(call, reason)
     return Choice(None, reason)
 
 
-def runs_on_shard(call: Call, kernel: Kernel, shards: int | None) -> bool:
+def in_lax(call: Call, placement: Placement) -> Callable[..., list[Any]]:
+    """What runs where no kernel does: the last form that fits, or else the decomposition."""
+    for form in _for_platforms(call.op.forms, placement.platforms):
+        if not (_obstacle(call, placement) or _misfit(call, form, placement)):
+            return kernel_function(call, form)
+    return call.expand
+
+
+def _for_platforms(kernels: list[Kernel], platforms: tuple[str, ...]) -> list[Kernel]:
+    return [
+        kernel
+        for kernel in reversed(kernels)
+        if kernel.platform is None or not set(platforms).isdisjoint(PLATFORMS[kernel.platform])
+    ]
+
+
+def runs_on_shard(call: Call, kernel: Kernel, placement: Placement, shards: int | None) -> bool:
     """Confirms a choice once XLA has cut the batch into `shards`, or something else (None)."""
-    reason = _refusal_on_shard(call, kernel, shards)
+    reason = refusal_on_shard(call, kernel, placement, shards)
     if reason:
         _check_may_fall_back(call, reason)
     return reason is None
@@ -104,10 +92,18 @@ def kernel_function(call: Call, kernel: Kernel) -> Callable[..., list[Any]]:
     return functools.partial(_run_kernel, call, kernel)
 
 
-def _why_chosen(call: Call, target: Target) -> str:
-    is_forced = call.settings.implementation == "native"
-    reason = 'implementation("native") is set' if is_forced else "the kernel fits and is faster"
-    if target.partitioned and not batch.explicit_mesh(call):
+def _why_chosen(call: Call, kernel: Kernel, placement: Placement) -> str:
+    if call.settings.implementation == "native":
+        reason = 'implementation("native") is set'
+    elif kernel.experimental:
+        reason = f'implementation("experimental") is set; the kernel {_UNTRIED}'
+    elif kernel.wins is None:
+        reason = "the kernel fits"
+    elif _takes_target(call, kernel.wins) and (other := target_of(*placement.platforms).timed_on):
+        reason = f"the kernel fits, and was timed only on {other}"
+    else:
+        reason = "the kernel fits and is faster"
+    if placement.partitioned and not batch.explicit_mesh(call):
         return f"{reason}, provided that XLA splits nothing but the batch"
     return reason
 
@@ -120,13 +116,25 @@ def _check_may_fall_back(call: Call, reason: str) -> None:
         )
 
 
-def _refusal(call: Call, kernel: Kernel) -> str | None:
+def _refusal(call: Call, kernel: Kernel, placement: Placement) -> str | None:
     wins = None if call.settings.implementation == "native" else kernel.wins
-    return _ask(call, kernel.fits) or _vmap_obstacle(call, kernel) or _ask(call, wins)
+    return (
+        _misfit(call, kernel, placement)
+        or _ask(call, wins, placement)
+        or _vmap_obstacle(call, kernel)
+    )
 
 
-def _refusal_when_split(call: Call, kernel: Kernel, devices: int) -> str | None:
-    mesh = batch.explicit_mesh(call)
+def _misfit(call: Call, kernel: Kernel, placement: Placement) -> str | None:
+    arguments = call.original.convention
+    assert isinstance(arguments, Arguments)
+    if unknown := [name for name in arguments.added if name not in kernel.takes]:
+        return f"the kernel does not take {' or '.join(unknown)}"
+    return _ask(call, kernel.fits, placement)
+
+
+def _refusal_when_split(call: Call, kernel: Kernel, placement: Placement) -> str | None:
+    mesh, devices = batch.explicit_mesh(call), placement.devices
     if not devices or (mesh.auto_axes or mesh.manual_axes if mesh else not _compat.uses_shardy()):
         return f"{_SPLIT}, and XLA would gather the operands for a kernel"
     flags = batch.carriers(call, kernel.batch)
@@ -136,41 +144,61 @@ def _refusal_when_split(call: Call, kernel: Kernel, devices: int) -> str | None:
         return f"{_SPLIT}, and an array is empty"
     if mesh is None:
         # A guess, until `runs_on_shard` is told.
-        return _refusal_on_shard(call, kernel, math.gcd(batch.batch_size(call, flags), devices))
+        guess = math.gcd(batch.batch_size(call, flags), devices)
+        return refusal_on_shard(call, kernel, placement, guess)
     axes = batch.explicit_axes(call, flags)
     shards = None if axes is None else math.prod(mesh.shape[name] for name in axes)
-    return _refusal_on_shard(call, kernel, shards)
+    return refusal_on_shard(call, kernel, placement, shards)
 
 
-def _refusal_on_shard(call: Call, kernel: Kernel, shards: int | None) -> str | None:
+def refusal_on_shard(
+    call: Call, kernel: Kernel, placement: Placement, shards: int | None
+) -> str | None:
     if shards is None:
         return f"{_SPLIT}, and not just into equal parts of the batch"
-    return _refusal(batch.on_one_shard(call, kernel.batch, shards), kernel)
+    return _refusal(batch.on_one_shard(call, kernel.batch, shards), kernel, placement)
 
 
 def _run_kernel(call: Call, kernel: Kernel, *leaves: Any) -> list[Any]:
-    assert call.convention
+    convention, fn = call.convention, kernel.fn
+    assert convention
+    is_gradient = isinstance(convention, RuleArguments)
+    if kernel.residuals and isinstance(convention, RuleArguments):
+        fn = functools.partial(fn, residuals=convention.call.residuals_in(leaves))
     with call.settings.restored(), checks.naming(call.op.name):
-        outputs = call.convention.collect(call.convention.apply(kernel.fn, leaves))
-        tracing.check_outputs(call, outputs, "the kernel")
-    return jax.tree.leaves(outputs)
+        result, saved = convention.apply(fn, leaves), None
+        if kernel.residuals and not is_gradient:
+            result, saved = result
+        result = convention.collect(result)
+        tracing.check_outputs(result, call.result_in(call.out_avals), "the kernel")
+        if call.plain is None:
+            return jax.tree.leaves(result)
+        saved = saved if kernel.residuals else residuals.in_lax(call, leaves)
+        tracing.check_outputs(saved, call.residuals_in(call.out_avals), "as residuals, the kernel")
+    return jax.tree.leaves((result, saved))
 
 
-def _obstacle(call: Call, target: Target) -> str | None:
+def _obstacle(call: Call, placement: Placement) -> str | None:
     """What rules out every kernel."""
     sizes = (size for aval in call.avals for size in aval.shape)
-    if target.export or len(target.platforms) > 1 or any(map(jax.export.is_symbolic_dim, sizes)):
+    if (
+        placement.export
+        or len(placement.platforms) > 1
+        or any(map(jax.export.is_symbolic_dim, sizes))
+    ):
         return "an exported program must run without jprim"
     if call.example.convention is None:
         return "this gradient is computed through the op's body, not from saved values"
     return None
 
 
-def _ask(call: Call, predicate: Hook | None) -> str | None:
+def _ask(call: Call, predicate: Hook | None, placement: Placement) -> str | None:
     if predicate is None:
         return None
     example = call.example
     assert example.convention
+    if _takes_target(call, predicate):
+        predicate = functools.partial(predicate, target=target_of(placement.platforms[0]))
     with call.settings.restored():
         reason = example.convention.apply(predicate, example.specs)
     if reason is not None and not (isinstance(reason, str) and reason):
@@ -181,6 +209,15 @@ def _ask(call: Call, predicate: Hook | None) -> str | None:
     return reason
 
 
+def _takes_target(call: Call, predicate: Hook) -> bool:
+    """Whether a predicate asks for the target, and does not mean an argument of the op's own."""
+    body = call.original.op.body
+    assert body
+    parameter = inspect.signature(predicate).parameters.get("target")
+    is_asked = parameter is not None and parameter.kind is parameter.KEYWORD_ONLY
+    return is_asked and "target" not in inspect.signature(body).parameters
+
+
 def _vmap_obstacle(call: Call, kernel: Kernel) -> str | None:
     if call.mapped:
         try:
@@ -188,25 +225,3 @@ def _vmap_obstacle(call: Call, kernel: Kernel) -> str | None:
         except NotImplementedError:
             return "the kernel does not support vmap"
     return None
-
-
-def _devices_of(sharding: Any) -> set[Any]:
-    """The devices of a sharding, which has none if its mesh is abstract."""
-    is_abstract = isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
-    return set() if is_abstract else sharding.device_set
-
-
-def _default_device() -> Any:
-    chosen = settings.jax_flag("jax_default_device")
-    return (
-        jax.local_devices(backend=chosen)[0]
-        if chosen is None or isinstance(chosen, str)
-        else chosen
-    )
-
-
-def _lowering_platform(device: Any) -> str:
-    """The name under which `device` is lowered for: "cuda" or "rocm" where JAX says "gpu"."""
-    if device.platform != "gpu":
-        return str(device.platform)
-    return "rocm" if "rocm" in device.client.platform_version else "cuda"

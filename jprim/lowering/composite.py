@@ -4,7 +4,7 @@ import contextlib
 import enum
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,13 +12,13 @@ import numpy as np
 from jax import lax
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
-from jax.interpreters import mlir
+from jax.interpreters import ad, mlir
 
 from jprim import _compat
-from jprim.core import jaxprs
+from jprim.core import jaxprs, tracing
 from jprim.core.arguments import Arguments
-from jprim.core.call import Call
-from jprim.core.jaxprs import Jaxpr
+from jprim.core.call import Call, pick, spread
+from jprim.core.jaxprs import Aval, Jaxpr
 from jprim.lowering.labels import Label, labels
 
 # Goes up when a name that has been released is dropped, or changes its type or its meaning.
@@ -31,19 +31,43 @@ class _NotStorable(Exception):
     """An option has a value that no attribute can hold."""
 
 
-def lower(ctx: mlir.LoweringRuleContext, call: Call, fn: Callable[..., Any], *operands: Any) -> Any:
-    """Emits `fn` as the body of the call's composite, or on its own where there can be none."""
+def lower(ctx: mlir.LoweringRuleContext, call: Call, *operands: Any) -> Any:
+    """Emits the call without its residuals, which only kernels and forms read."""
+    if not any(call.hidden):
+        return _lower_shown(ctx, call, call, *operands)
+    shown = [not flag for flag in call.hidden]
+    takes, gives = shown[: len(operands)], shown[len(operands) :]
+
+    def without_residuals(*leaves: Any) -> list[Any]:
+        return pick(call.expand(*spread(leaves, takes, _zeros(ctx.avals_in))), gives)
+
+    inner = ctx.replace(avals_in=pick(ctx.avals_in, takes), avals_out=pick(ctx.avals_out, gives))
+    body = tracing.trace(call.op, without_residuals, inner.avals_in, call.settings)
+    results = _lower_shown(inner, call, body, *pick(operands, takes))
+    unread = pick(ctx.avals_out, call.hidden[len(operands) :])
+    zeros = mlir.lower_fun(lambda: _zeros(unread))(ctx.replace(avals_in=[], avals_out=unread))
+    return [*results, *zeros]
+
+
+def _zeros(avals: Sequence[Aval]) -> list[Any]:
+    return [ad.instantiate_zeros(ad.Zero(aval)) for aval in avals]
+
+
+def _lower_shown(ctx: mlir.LoweringRuleContext, call: Call, body: Call, *operands: Any) -> Any:
+    """Emits `body` inside the call's composite, or on its own where there can be none."""
     try:
         options = _options(call)
     except _NotStorable:
         # Without the option, a consumer would take two different functions for one.
-        return mlir.lower_fun(fn)(ctx, *operands)
-    if _has_symbolic_sizes(ctx) and _uses_symbolic_sizes(call.jaxpr):
+        return mlir.lower_fun(body.expand)(ctx, *operands)
+    if _has_symbolic_sizes(ctx) and _uses_symbolic_sizes(body.jaxpr):
         # JAX does not refine the shapes of a composite, so it could not call the export.
-        return mlir.lower_fun(fn)(ctx, *operands)
-    attributes = options | _signature(call, _takes_platform_index(ctx))
+        return mlir.lower_fun(body.expand)(ctx, *operands)
+    attributes = options | _signature(call, len(operands), _takes_platform_index(ctx))
     name = _NOT_ALLOWED_IN_NAME.sub("$", call.op.primitive.name)
-    return _lower_composite(ctx, fn, *operands, name=name, version=VERSION, attributes=attributes)
+    return _lower_composite(
+        ctx, body.expand, *operands, name=name, version=VERSION, attributes=attributes
+    )
 
 
 def _uses_symbolic_sizes(jaxpr: Jaxpr) -> bool:
@@ -57,10 +81,10 @@ def _uses_symbolic_sizes(jaxpr: Jaxpr) -> bool:
     return any(map(jax.export.is_symbolic_dim, sizes)) or any(map(_uses_symbolic_sizes, inner))
 
 
-def _signature(call: Call, takes_platform_index: bool) -> dict[str, Any]:
-    arrays = labels(call)
+def _signature(call: Call, operand_count: int, takes_platform_index: bool) -> dict[str, Any]:
+    arrays = pick(labels(call), (not flag for flag in call.hidden))
     names = [label.name for label in arrays]
-    operands, results = names[: len(call.in_avals)], names[len(call.in_avals) :]
+    operands, results = names[:operand_count], names[operand_count:]
     signature: dict[str, Any] = {
         "jprim.operands": operands + ["jprim.platform_index"] * takes_platform_index,
         "jprim.results": results,

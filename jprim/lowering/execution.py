@@ -11,20 +11,21 @@ from jax.interpreters import mlir
 
 from jprim.core.call import Call
 from jprim.lowering import composite, partition
-from jprim.lowering.choice import Target, choose, kernel_function
+from jprim.lowering.choice import choose, in_lax, kernel_function
+from jprim.lowering.target import Placement
 
 
 def lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any:
     devices = _stand_in_devices(ctx)
-    target = Target(
+    placement = Placement(
         _lowering_platforms(ctx),
         _is_partitioned(ctx),
         len(devices),
         _is_export(ctx),
     )
-    fn = _chosen_function(call, target)
-    if target.export:
-        return composite.lower(ctx, call, fn, *operands)
+    fn = _chosen_function(call, placement)
+    if placement.export:
+        return composite.lower(ctx, call, *operands)
     return mlir.lower_fun(fn)(_with_devices(ctx, devices), *operands)
 
 
@@ -33,17 +34,17 @@ def run_eagerly(*leaves: Any, call: Call) -> list[Any]:
 
     The compiled function does not hold the primitive, so a re-run does not come back here.
     """
-    target = Target.of_arrays(leaves)
-    return call.memoized(target, lambda: jax.jit(_chosen_function(call, target)))(*leaves)
+    placement = Placement.of_arrays(leaves)
+    return call.memoized(placement, lambda: jax.jit(_chosen_function(call, placement)))(*leaves)
 
 
-def _chosen_function(call: Call, target: Target) -> Callable[..., list[Any]]:
+def _chosen_function(call: Call, placement: Placement) -> Callable[..., list[Any]]:
     """A traceable function from the call's flat operands to its flat outputs."""
-    kernel, _ = choose(call, target)
+    kernel, _ = choose(call, placement)
     if kernel is None:
-        return call.expand
-    if target.partitioned:
-        return functools.partial(partition.on_shards, call, kernel)
+        return in_lax(call, placement)
+    if placement.partitioned:
+        return functools.partial(partition.on_shards, call, kernel, placement)
     return kernel_function(call, kernel)
 
 

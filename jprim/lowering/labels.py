@@ -30,11 +30,8 @@ def labels(call: Call) -> list[Label]:
     arguments = call.convention
     assert isinstance(arguments, Arguments)
     trees = [*zip(arguments.operand_names, arguments.tree.children(), strict=True)]
-    return [
-        Label(leaf)
-        for name, tree in [*trees, ("output", call.out_tree)]
-        for leaf in _paths(name, tree)
-    ]
+    trees += [("output", call.out_tree), *[("residuals", call.residual_tree)] * bool(call.plain)]
+    return [Label(leaf) for name, tree in trees for leaf in _paths(name, tree)]
 
 
 def _prefix(call: Call) -> str:

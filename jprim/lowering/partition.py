@@ -17,19 +17,20 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jprim.core import dtypes
 from jprim.core.call import Call, Flags, Kernel, pick, spread
-from jprim.core.jaxprs import Aval
-from jprim.lowering import batch, choice
+from jprim.core.jaxprs import Aval, Jaxpr
+from jprim.lowering import batch, choice, fingerprint
 from jprim.lowering.batch import Shard
+from jprim.lowering.target import Placement
 
 _DEVICES = "devices"
 
 
-def on_shards(call: Call, kernel: Kernel, *leaves: Any) -> list[Any]:
+def on_shards(call: Call, kernel: Kernel, placement: Placement, *leaves: Any) -> list[Any]:
     flags = batch.carriers(call, kernel.batch)
     assert flags
     if mesh := batch.explicit_mesh(call):
         return _as_types_say(call, kernel, flags, mesh, leaves)
-    return _as_xla_decides(call, kernel, flags, leaves)
+    return _as_xla_decides(call, kernel, placement, flags, leaves)
 
 
 def _per_shard(call: Call, kernel: Kernel, flags: Flags, shard: Shard) -> Callable[..., list[Any]]:
@@ -64,7 +65,9 @@ def _as_types_say(
         return jax.sharding.reshard(outputs, [aval.sharding.spec for aval in call.out_avals])
 
 
-def _as_xla_decides(call: Call, kernel: Kernel, flags: Flags, leaves: Sequence[Any]) -> list[Any]:
+def _as_xla_decides(
+    call: Call, kernel: Kernel, placement: Placement, flags: Flags, leaves: Sequence[Any]
+) -> list[Any]:
     """Under automatic sharding, shardings are not known until XLA calls back while it compiles.
 
     That callback cannot hand the op back to XLA. So the program holds the decomposition too, and
@@ -78,17 +81,13 @@ def _as_xla_decides(call: Call, kernel: Kernel, flags: Flags, leaves: Sequence[A
     def declined(*_: Any) -> list[Any]:
         return [*(jnp.zeros(aval.shape, aval.dtype) for aval in call.out_avals), jnp.bool_(False)]
 
-    def accepted(shard: Shard, devices: int, *data: Any) -> list[Any]:
-        avals = batch.on_one_shard(call, kernel.batch, shard.shards).in_avals
+    def accepted(shard: Shard, devices: int, *operands: Any) -> list[Any]:
+        data, jaxpr = operands[:-1], _traced_on(call, kernel, flags, shard, devices)
         keys = zip(pick(data, is_key), key_types, strict=True)
         leaves = spread((jax.random.wrap_key_data(x, impl=t) for x, t in keys), is_key, data)
-        # XLA's types are not weak, so the kernel is traced on the call's own.
-        trace = jax.make_jaxpr(
-            _per_shard(call, kernel, flags, shard), axis_env=[(_DEVICES, devices)]
-        )
         with call.settings.restored():
-            jaxpr = call.memoized((kernel, shard, devices), lambda: trace(*avals))
-            pieces = (_own_piece(x, aval, shard) for x, aval in zip(leaves, avals, strict=True))
+            pairs = zip(leaves, jaxpr.in_avals, strict=True)
+            pieces = (_own_piece(x, aval, shard) for x, aval in pairs)
             return [*jaxpr_as_fun(jaxpr)(*pieces), jnp.bool_(True)]
 
     def partition(_: Any, operands: Sequence[Any], results: Sequence[Any]) -> tuple[Any, ...]:
@@ -98,19 +97,42 @@ def _as_xla_decides(call: Call, kernel: Kernel, flags: Flags, leaves: Sequence[A
             NamedSharding(mesh, PartitionSpec()),
             tuple(x.sharding for x in operands),
         )
-        shard = _common_shard(operands, results[:-1], flags)
-        if not choice.runs_on_shard(call, kernel, shard and shard.shards):
+        shard = _common_shard(operands[:-1], results[:-1], flags)
+        if not choice.runs_on_shard(call, kernel, placement, shard and shard.shards):
             return mesh, declined, [whole] * len(results), as_they_are
         assert shard
-        is_cut = [*flags[len(operands) :], False]
+        is_cut = [*flags[len(data) :], False]
         shardings = [x.sharding if flag else whole for x, flag in zip(results, is_cut, strict=True)]
         return mesh, functools.partial(accepted, shard, len(devices)), shardings, as_they_are
 
     attempt: Any = custom_partitioning(declined)
     rule = _sharding_rule([x.ndim for x in (*data, *call.out_avals)], flags, len(data))
     attempt.def_partition(partition, decode_shardings=False, sharding_rule=rule)
-    *outputs, has_run = attempt(*data)
-    return [lax.select(has_run, *pair) for pair in zip(outputs, call.expand(*leaves), strict=True)]
+    *outputs, has_run = attempt(*data, _fingerprint(call, kernel, placement, flags))
+    others = choice.in_lax(call, placement)(*leaves)
+    return [lax.select(has_run, *pair) for pair in zip(outputs, others, strict=True)]
+
+
+def _traced_on(call: Call, kernel: Kernel, flags: Flags, shard: Shard, devices: int) -> Jaxpr:
+    # XLA's types are not weak, so the kernel is traced on the call's own.
+    avals = batch.on_one_shard(call, kernel.batch, shard.shards).in_avals
+    trace = jax.make_jaxpr(_per_shard(call, kernel, flags, shard), axis_env=[(_DEVICES, devices)])
+    with call.settings.restored():
+        return call.memoized((kernel, shard, devices), lambda: trace(*avals))
+
+
+def _fingerprint(call: Call, kernel: Kernel, placement: Placement, flags: Flags) -> Any:
+    """An operand that changes whenever what the callback would compile does.
+
+    JAX's persistent cache knows a program by its text, which holds only the callback's address.
+    """
+    devices = placement.devices
+    most = math.gcd(batch.batch_size(call, flags), devices)
+    cuts = (shards for shards in range(1, most + 1) if most % shards == 0)
+    refusals = [choice.refusal_on_shard(call, kernel, placement, shards) for shards in cuts]
+    positions = tuple(device % most for device in range(devices))
+    shard = Shard(most, (_DEVICES,), positions) if most > 1 else Shard()
+    return fingerprint.of(_traced_on(call, kernel, flags, shard, devices), repr(refusals))
 
 
 def _sharding_rule(ranks: Sequence[int], flags: Flags, operands: int) -> SdyShardingRule:
@@ -119,7 +141,8 @@ def _sharding_rule(ranks: Sequence[int], flags: Flags, operands: int) -> SdyShar
         ArrayMapping(*("batch" if flag and a == 0 else f"axis{i}_{a}" for a in range(rank)))
         for i, (rank, flag) in enumerate(zip(ranks, flags, strict=True))
     ]
-    return SdyShardingRule(tuple(mappings[:operands]), (*mappings[operands:], ArrayMapping()))
+    inputs = (*mappings[:operands], ArrayMapping("fingerprint"))
+    return SdyShardingRule(inputs, (*mappings[operands:], ArrayMapping()))
 
 
 def _common_shard(operands: Sequence[Any], results: Sequence[Any], flags: Flags) -> Shard | None:

@@ -18,8 +18,8 @@ _MOST_TABLE_ROWS = 64
 class Moments(NamedTuple):
     """A mean and a biased variance. The mean is `origin + offset`.
 
-    It is kept in two parts because rounding it would spoil `x - mean` far from 0. The origin is one
-    of the values, and no gradient flows through it.
+    It is kept in two parts because rounding it would spoil `x - mean` far from 0. The origin is
+    within rounding of the mean, and no gradient flows through it.
     """
 
     origin: Any
@@ -37,14 +37,16 @@ class Moments(NamedTuple):
 def measure(x: Array, axes: tuple[int, ...]) -> tuple[Array, Moments]:
     """`x - mean` and the moments of `x`, with `axes` kept.
 
-    Sums are taken of the distances from the first element. Those are exact where the values are
-    close together, however large they are.
+    Sums are taken of distances, which are exact where the values are close together, however large
+    they are. The first element may be an outlier, so it serves only to find a better origin.
     """
-    origin = _first(lax.stop_gradient(x), axes)
+    fixed = lax.stop_gradient(x)
+    first = _first(fixed, axes)
+    origin = first + _distance(fixed, first).mean(axes, keepdims=True)
     distance = _distance(x, origin)
     offset = distance.mean(axes, keepdims=True)
-    centered = distance - offset
-    return centered, Moments(origin, offset, jnp.mean(centered * centered, axes, keepdims=True))
+    variance = jnp.mean(distance * distance, axes, keepdims=True) - offset * offset
+    return distance - offset, Moments(origin, offset, variance)
 
 
 def pool(local: Moments, axis_name: Hashable) -> Moments:
@@ -70,10 +72,12 @@ def _merged(
     parts: Moments, largest: Callable[[Array], Array], mean: Callable[[Array], Array]
 ) -> Moments:
     """The moments of equally large parts, taken together. No step subtracts two large sums."""
-    origin = largest(lax.stop_gradient(parts.origin))
-    offsets = _distance(parts.origin, origin) + parts.offset
-    offset = mean(offsets)
-    return Moments(origin, offset, mean(parts.variance + lax.square(offsets - offset)))
+    origins = lax.stop_gradient(parts.origin)
+    first = largest(origins)
+    origin = first + mean(origins - first)
+    offsets = _distance(origins, origin) + parts.offset
+    offset, square = mean(offsets), mean(parts.variance + offsets * offsets)
+    return Moments(origin, offset, square - offset * offset)
 
 
 def inverse_std(variance: Array, epsilon: float) -> Array:

@@ -21,6 +21,7 @@ from jprim.ops._common import (
     fold_elementwise,
     with_slope,
 )
+from jprim.ops._costs import costs
 from jprim.ops._pointwise import nan_or_one, of_one_rank
 
 P = ParamSpec("P")
@@ -54,6 +55,7 @@ def _activation(*, widen: bool = True) -> Callable[[Callable[P, Array]], Op[P, A
 # Rectifiers
 
 
+@costs(1, 1)
 @op(widen=False)
 def relu(x: ArrayLike) -> Array:
     """The larger of `x` and 0, in x's dtype. The slope at 0 is 0.
@@ -79,6 +81,7 @@ def _relu_backward(grad: Array, x: Spec, *, output: Array, needs: Names) -> Grad
     return {"x": _through_relu(grad, output)}
 
 
+@costs(2, 2)
 @_activation(widen=False)
 def relu6(x: ArrayLike) -> Array:
     """`x` limited to the range from 0 to 6. The slope at both ends is 0.
@@ -89,6 +92,7 @@ def relu6(x: ArrayLike) -> Array:
     return _clamped(_with_nan_slope(floated(x)), 0, 6)
 
 
+@costs(2, 2)
 @op
 def leaky_relu(x: ArrayLike, negative_slope: ArrayLike = 0.01) -> Array:
     """`x` where it is at least 0, and `negative_slope * x` elsewhere.
@@ -112,6 +116,7 @@ def _leaky_relu_shape(x: Spec, negative_slope: Spec) -> Spec:
     return _shape_with_parameter(x, negative_slope=negative_slope)
 
 
+@costs(3, 3)
 @op
 def elu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
     """The exponential linear unit: `x` where it is positive, and `alpha * expm1(x)` elsewhere.
@@ -165,6 +170,7 @@ _expm1 = with_slope(lax.expm1, lax.exp)
 # Squashing functions
 
 
+@costs(4, 3)
 @_activation()
 def sigmoid(x: ArrayLike) -> Array:
     """The logistic function, `1 / (1 + exp(-x))`.
@@ -175,6 +181,7 @@ def sigmoid(x: ArrayLike) -> Array:
     return _sigmoid(floated(x))
 
 
+@costs(4, 3)
 @_activation()
 def hard_sigmoid(x: ArrayLike) -> Array:
     """`relu6(x + 3) / 6`, a sigmoid of straight lines. The slope at -3 and 3 is 0.
@@ -185,6 +192,7 @@ def hard_sigmoid(x: ArrayLike) -> Array:
     return _hard_sigmoid(_with_nan_slope(floated(x)))
 
 
+@costs(3, 3)
 @_activation()
 def soft_sign(x: ArrayLike) -> Array:
     """`x / (1 + abs(x))`.
@@ -234,6 +242,7 @@ _soft_sign = with_slope(_soft_sign_value, lambda x: lax.square(1 / (1 + abs(x)))
 # Gated units: x times a gate that rises from 0 to 1
 
 
+@costs(5, 6)
 @_activation()
 def silu(x: ArrayLike) -> Array:
     """The sigmoid linear unit, also called swish: `x * sigmoid(x)`.
@@ -244,6 +253,7 @@ def silu(x: ArrayLike) -> Array:
     return _silu(floated(x))
 
 
+@costs(5, 6)
 @_activation()
 def hard_swish(x: ArrayLike) -> Array:
     """`x * hard_sigmoid(x)`. The slope is 0 at -3, and 1 at 3.
@@ -254,6 +264,7 @@ def hard_swish(x: ArrayLike) -> Array:
     return _hard_swish(floated(x))
 
 
+@costs(8, 14)
 @op(static="approximate")
 def gelu(x: ArrayLike, approximate: bool = True) -> Array:
     """The Gaussian error linear unit: `x` times the normal distribution function of `x`.
@@ -284,6 +295,7 @@ def _gelu_backward(grad: Array, x: Array, approximate: bool, *, needs: Names) ->
     return {"x": grad * (_tanh_gelu_slope if approximate else _exact_gelu_slope)(x)}
 
 
+@costs(6, 9)
 @op
 def swiglu(x: ArrayLike, y: ArrayLike | None = None) -> Array:
     """`silu(x) * y`, the gated unit of Llama's feed-forward layers.

@@ -13,6 +13,7 @@ from jprim.core import checks, dtypes
 from jprim.core.checks import Spec
 from jprim.define import Op, op
 from jprim.ops._common import Fold, Gradients, Names, floated, floated_spec, fold_elementwise
+from jprim.ops._costs import costs
 
 P = ParamSpec("P")
 
@@ -62,6 +63,7 @@ def _quotient_dtype(x: Spec, y: Spec) -> Any:
     return dtypes.inexact_dtype(dtypes.promoted_dtype(x, y))
 
 
+@costs(1, 1)
 @_binary(dtypes.promoted_dtype)
 def add(x: ArrayLike, y: ArrayLike, *, axis: int | None = None) -> Array:
     """Adds `x` and `y`.
@@ -88,6 +90,7 @@ def _add_backward(grad: Array, x: Spec, y: Spec, *, needs: Names, axis: int | No
     }
 
 
+@costs(1, 1)
 @_binary(_difference_dtype)
 def subtract(x: ArrayLike, y: ArrayLike, *, axis: int | None = None) -> Array:
     """Subtracts `y` from `x`. Types, broadcasting and `axis` are as in `add`.
@@ -98,6 +101,7 @@ def subtract(x: ArrayLike, y: ArrayLike, *, axis: int | None = None) -> Array:
     return jnp.subtract(*_aligned(x, y, axis))
 
 
+@costs(1, 2)
 @_binary(dtypes.promoted_dtype)
 def multiply(x: ArrayLike, y: ArrayLike, *, axis: int | None = None) -> Array:
     """Multiplies `x` by `y`. Types, broadcasting and `axis` are as in `add`.
@@ -108,6 +112,7 @@ def multiply(x: ArrayLike, y: ArrayLike, *, axis: int | None = None) -> Array:
     return jnp.multiply(*_aligned(x, y, axis))
 
 
+@costs(1, 3)
 @_binary(_quotient_dtype)
 def divide(x: ArrayLike, y: ArrayLike, *, axis: int | None = None) -> Array:
     """Divides `x` by `y`; integers give floats. Broadcasting and `axis` are as in `add`.
@@ -118,6 +123,7 @@ def divide(x: ArrayLike, y: ArrayLike, *, axis: int | None = None) -> Array:
     return jnp.true_divide(*_aligned(x, y, axis))
 
 
+@costs(1, 1, times=lambda result, xs: result.size * (len(xs) - 1))
 @op(name="add_n")
 def _add_n(xs: Sequence[Array]) -> Array:
     return functools.reduce(jnp.add, xs)
@@ -162,6 +168,7 @@ def _unary(body: Callable[P, Array]) -> Op[P, Array]:
     return unary
 
 
+@costs(1, 2)
 @_unary
 def sqrt(x: ArrayLike) -> Array:
     """The square root of each element; integers give floats.
@@ -172,6 +179,7 @@ def sqrt(x: ArrayLike) -> Array:
     return lax.sqrt(floated(x))
 
 
+@costs(1, 3)
 @_unary
 def rsqrt(x: ArrayLike) -> Array:
     """One over the square root of each element; integers give floats.

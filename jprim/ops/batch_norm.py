@@ -13,6 +13,7 @@ from jprim.core import checks, dtypes
 from jprim.core.checks import Spec
 from jprim.define import op
 from jprim.ops._common import Gradients, Names, Operand, along, other_axes
+from jprim.ops._costs import costs
 from jprim.ops._moments import Moments, affine, inverse_std, measure, pool, pool_devices
 from jprim.ops.normalization import check_channels, check_norm
 
@@ -30,6 +31,7 @@ class Normalized(NamedTuple):
     moments: Any = None
 
 
+@costs(7, 12)
 @op(name="batch_norm")
 def _batch_norm(
     x: Operand,

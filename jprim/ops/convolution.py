@@ -18,6 +18,7 @@ from jprim.core.checks import Spec
 from jprim.define import Op, op
 from jprim.ops import _windows as windows
 from jprim.ops._common import Fold, Gradients, Names, Operand, along, other_axes
+from jprim.ops._costs import costs, each_biased_result
 from jprim.ops._products import check_out_sharding, check_precision
 from jprim.ops._windows import Layout, Padding, PerAxis, Slide
 from jprim.rules.sharding import explicit_sharding, gradient_sharding
@@ -43,7 +44,7 @@ def _convolution(rank: int) -> Callable[[Callable[P, Array]], Op[P, Array]]:
         member.def_shape(functools.partial(_conv_shape, rank))
         member.def_fold(functools.partial(_conv_fold, rank))
         member.def_backward(functools.partial(_conv_backward, rank), saves=("x", "kernel"))
-        return member
+        return costs(1, 1, times=each_biased_result)(member)
 
     return define
 

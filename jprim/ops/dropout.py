@@ -13,6 +13,7 @@ from jprim.core import checks, dtypes
 from jprim.core.checks import Axes, Spec
 from jprim.define import op
 from jprim.ops._common import Gradients, Names, Operand, floated, other_axes, reduced_shape
+from jprim.ops._costs import costs
 from jprim.rules.sharding import explicit_sharding
 
 Mode: TypeAlias = Literal["upscale_in_train", "downscale_in_infer"]
@@ -50,6 +51,7 @@ class Rate(NamedTuple):
         return jnp.where(jnp.isnan(keep), keep, 1)
 
 
+@costs(2, 2, times=lambda result, x, *_, training, **__: x.size * training)
 @op(name="dropout")
 def dropout_op(
     x: Operand, key: Operand | None, p: Rate, *, training: bool, mode: Mode, axis: Axes

@@ -15,11 +15,13 @@ from jprim.core import checks, dtypes
 from jprim.core.checks import Spec
 from jprim.define import op
 from jprim.ops._common import Operand, floated, floated_spec, fold_elementwise
+from jprim.ops._costs import costs
 from jprim.ops._pointwise import nan_or_one, of_one_rank
 
 # Powers
 
 
+@costs(1, 2)
 @op
 def square(x: ArrayLike) -> Array:
     """Each element times itself. Integers stay integers, and bools become int32.
@@ -39,6 +41,7 @@ def _square_shape(x: Spec) -> Spec:
     return Spec(x.shape, jnp.int32 if x.dtype == jnp.bool_ else x.dtype)
 
 
+@costs(1, 3)
 @op
 def reciprocal(x: ArrayLike) -> Array:
     """One over each element; integers give floats.
@@ -66,6 +69,7 @@ _reciprocal.defjvps(lambda tangent, output, _: -(tangent * output) * output)
 # Selections
 
 
+@costs(2, 2)
 @op(widen=False)
 def clip(x: ArrayLike, min: ArrayLike | None = None, max: ArrayLike | None = None) -> Array:
     """Limits `x` to the range from `min` to `max`.
@@ -104,6 +108,7 @@ def _saturated(bound: ArrayLike, x: Array) -> ArrayLike:
     return jnp.clip(bound, max(own.min, promoted.min), min(own.max, promoted.max))
 
 
+@costs(1, 1)
 @op(widen=False)
 def heaviside(x: ArrayLike, y: ArrayLike) -> Array:
     """The step function: 0 where `x` is negative, 1 where it is positive, and `y` where it is 0.
@@ -165,6 +170,7 @@ _smaller = _selection(jnp.minimum, lambda x, y, dx, dy: _larger_tangent(y, x, dx
 _heaviside = _selection(jnp.heaviside, _heaviside_tangent)
 
 
+@costs(1, 1)
 @op(name="masked_fill", widen=False)
 def _masked_fill(x: Operand, mask: Operand, value: Operand) -> Array:
     dtype, shape = x.dtype, jnp.broadcast_shapes(x.shape, mask.shape, value.shape)
@@ -227,6 +233,7 @@ def _as_integers(value: Any, dtype: Any) -> Any:
 # Interpolation
 
 
+@costs(3, 3)
 @op
 def lerp(x: ArrayLike, y: ArrayLike, weight: ArrayLike) -> Array:
     """Interpolates along a line: `x + weight * (y - x)`, without overflow or cancellation inside.

@@ -12,9 +12,11 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jprim.core import checks, dtypes
+from jprim.core.call import Cost
 from jprim.core.checks import Spec
 from jprim.define import op
 from jprim.ops._common import Fold, Gradients, Names, Operand, masked, wide_indices
+from jprim.ops._costs import costs
 from jprim.ops._products import check_out_sharding
 from jprim.ops.layout import inserted, new_axis, requested_dtype
 from jprim.rules.sharding import explicit_sharding
@@ -45,6 +47,14 @@ def _embedding_shape(ids: Spec, table: Spec, *, padding_idx: int | None, out_sha
     shape = (*ids.shape, table.shape[1])
     check_out_sharding(out_sharding, shape)
     return Spec(shape, table.dtype)
+
+
+@_embedding.def_cost
+def _look_up_cost(result: Spec, ids: Spec, *_: Any, **__: Any) -> Cost:
+    """Of a table, only what is looked up is read."""
+    return Cost(
+        0, result.size, ids.size * ids.dtype.itemsize + 2 * result.size * result.dtype.itemsize
+    )
 
 
 @_embedding.def_fold
@@ -106,6 +116,9 @@ def _index_select_shape(x: Spec, index: Spec, *, axis: int) -> Spec:
     return Spec(_slices_shape(x, index, checks.one_axis(x, axis)), x.dtype)
 
 
+_index_select.def_cost(lambda result, x, index, **_: _look_up_cost(result, index))
+
+
 @_index_select.def_fold
 def _index_select_fold(mapped: Names, x: Spec, index: Spec, *, axis: int) -> Fold:
     axis = checks.one_axis(x, axis)
@@ -162,6 +175,9 @@ def _index_sample_fold(mapped: Names, x: Spec, index: Spec) -> Fold:
     return {} if mapped == {"x", "index"} else None
 
 
+_index_sample.def_cost(lambda result, x, index: _look_up_cost(result, index))
+
+
 @_index_sample.def_front
 def index_sample(x: ArrayLike, index: ArrayLike) -> Array:
     """Picks elements from each row of `x`, by that row's own indices.
@@ -181,6 +197,7 @@ def index_sample(x: ArrayLike, index: ArrayLike) -> Array:
     return _index_sample(x, index)
 
 
+@costs(1, 1)
 @op(name="one_hot", widen=False)
 def _one_hot(x: Operand, *, num_classes: Any, dtype: Any, axis: int, strict: bool) -> Array:
     axis, dtype = new_axis(x.ndim, axis), requested_dtype(dtype)

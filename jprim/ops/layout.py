@@ -15,9 +15,11 @@ from jprim.core import checks, dtypes
 from jprim.core.checks import Axes, Spec
 from jprim.define import op
 from jprim.ops._common import Fold, Names, reduced_shape
+from jprim.ops._costs import costs
 from jprim.rules.sharding import explicit_sharding
 
 
+@costs(0, 0)
 @op(widen=False)
 def flatten(x: ArrayLike, *, start_axis: int = 0, stop_axis: int = -1) -> Array:
     """Merges a run of axes into one.
@@ -67,6 +69,7 @@ def _merged_shape(x: Array | Spec, run: slice) -> tuple[Any, ...]:
     return (*x.shape[: run.start], math.prod(x.shape[run]), *x.shape[run.stop :])
 
 
+@costs(0, 0)
 @op(static="axis", widen=False)
 def squeeze(x: ArrayLike, axis: Axes = None) -> Array:
     """Removes axes of size 1.
@@ -108,6 +111,7 @@ def _squeezed_axes(x: Array | Spec, axis: Axes) -> tuple[int, ...]:
     return axes
 
 
+@costs(0, 0)
 @op(static="axis", widen=False)
 def unsqueeze(x: ArrayLike, axis: int | Sequence[int]) -> Array:
     """Inserts axes of size 1.
@@ -146,6 +150,7 @@ def _inserted_axes(x: Array | Spec, axis: Any) -> tuple[int, ...]:
     return tuple(place for place, flag in enumerate(is_new) if flag)
 
 
+@costs(0, 0)
 @op(static="axis", widen=False)
 def stack(
     arrays: Sequence[ArrayLike] | ArrayLike, axis: int = 0, *, dtype: DTypeLike | None = None
@@ -195,6 +200,7 @@ def _sharded_alike(arrays: Sequence[Any]) -> Sequence[Any]:
     return arrays
 
 
+@costs(0, 0)
 @op(widen=False)
 def unstack(x: ArrayLike, *, axis: int = 0) -> tuple[Array, ...]:
     """Splits `x` into its slices along `axis`, each without that axis.

@@ -16,6 +16,7 @@ from jprim.core import checks, dtypes
 from jprim.core.checks import Spec
 from jprim.define import op
 from jprim.ops._common import Fold, Gradients, Names, along, other_axes, reduced_shape
+from jprim.ops._costs import costs, each_biased_result, each_result
 from jprim.ops._products import (
     check_out_sharding,
     check_precision,
@@ -71,6 +72,7 @@ def _matrix_product(a: Array, b: Array) -> _Product:
     )
 
 
+@costs(1, 1, times=each_biased_result)
 @op(widen=False)
 def linear(
     x: ArrayLike,
@@ -143,6 +145,7 @@ def _linear_backward(
     return {"x": grad_x, "kernel": grad_kernel, "bias": dtypes.widened(grad).sum(rows)}
 
 
+@costs(0, 0)
 @op(widen=False)
 def matmul(
     a: ArrayLike,
@@ -192,6 +195,7 @@ def _matmul_backward(grad: Array, a: Array, b: Array, *, precision: Any, **_: An
     return {"a": grad_a, "b": grad_b}
 
 
+@costs(3, 3, times=each_result)
 @op(widen=False)
 def addmm(
     bias: ArrayLike,
@@ -285,6 +289,7 @@ def _times(factor: float, x: Array) -> Array:
     return x * np.int64(factor).astype(x.dtype)
 
 
+@costs(0, 0)
 @op(widen=False)
 def vecdot(
     x1: ArrayLike,
@@ -352,6 +357,7 @@ def _vector_product(x1: Array, x2: Array, axis: int) -> _Product:
     return _Product(letters(x1), letters(x2), _batch_letters(max(x1.ndim, x2.ndim) - 1))
 
 
+@costs(3, 6)
 @op(static=("axisa", "axisb", "axisc", "axis"))
 def cross(
     a: ArrayLike,

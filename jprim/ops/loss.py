@@ -1,5 +1,6 @@
 """Losses."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
@@ -13,11 +14,13 @@ from jprim.core import checks, dtypes
 from jprim.core.checks import Spec
 from jprim.define import op
 from jprim.ops._common import Gradients, Names, Operand, other_axes, reduced_shape, wide_indices
-from jprim.ops.softmax import log_probabilities
+from jprim.ops._costs import costs
+from jprim.ops.softmax import CONFIDENT, log_probabilities, peak_and_log_total
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
 
+@costs(4, 3)
 @op(name="cross_entropy")
 def _cross_entropy(
     logits: Operand,
@@ -69,6 +72,11 @@ def _cross_entropy_shape(
     return Spec(rows if reduction == "none" else (), dtypes.compute_dtype(logits.dtype))
 
 
+@_cross_entropy.def_residuals
+def _cross_entropy_residuals(logits: Array, labels: Array, *, axis: int, **_: Any) -> Any:
+    return peak_and_log_total(logits, checks.one_axis(logits, axis))
+
+
 @_cross_entropy.def_backward
 def _cross_entropy_backward(
     grad: Array,
@@ -85,11 +93,13 @@ def _cross_entropy_backward(
     targets, counted, weights = _targets(
         logits, labels, axis, ignore_index, label_smoothing, reduction
     )
-    p = jnp.exp(log_probabilities(jnp.where(counted, logits, 0), (axis,)))
-    if dtypes.is_inexact(labels.dtype):
-        p *= targets.sum(axis, keepdims=True)
+    log_p = log_probabilities(jnp.where(counted, logits, 0), (axis,))
+    total = targets.sum(axis, keepdims=True) if dtypes.is_inexact(labels.dtype) else 1
+    # Near 1, a probability has lost the digits that its logarithm keeps.
+    near_one = jnp.expm1(log_p) * total + (total - targets)
+    slopes = jnp.where(log_p > math.log(CONFIDENT), near_one, jnp.exp(log_p) * total - targets)
     weights *= lax.expand_dims(grad, [axis]) if reduction == "none" else grad
-    return {"logits": jnp.where(counted, (p - targets) * weights, 0)}
+    return {"logits": jnp.where(counted, slopes * weights, 0)}
 
 
 def _targets(

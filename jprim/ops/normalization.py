@@ -22,10 +22,12 @@ from jprim.ops._common import (
     other_axes,
     reduced_shape,
 )
+from jprim.ops._costs import costs
 from jprim.ops._moments import affine, inverse_std, measure
 from jprim.rules.sharding import explicit_sharding
 
 
+@costs(7, 12)
 @op
 def layer_norm(
     x: ArrayLike,
@@ -112,6 +114,7 @@ def _layer_norm_backward(
     return {"x": grad_x, "scale": jnp.sum(grad * normalized, rows), "bias": grad.sum(rows)}
 
 
+@costs(4, 8)
 @op
 def rms_norm(
     x: ArrayLike, scale: ArrayLike | None = None, *, axis: Axes = -1, epsilon: float = 1e-5
@@ -183,6 +186,7 @@ def _over_rms_jvp(
     return y, factor * (tangent - y * jnp.mean(tangent * y, axes, keepdims=True))
 
 
+@costs(7, 12)
 @op(static="num_groups")
 def group_norm(
     x: ArrayLike,
@@ -253,6 +257,7 @@ def _group_norm_backward(
     return _affine_gradients(normalize, grad, x, scale, (channel,), needs)
 
 
+@costs(7, 12)
 @op
 def instance_norm(
     x: ArrayLike,

@@ -12,6 +12,7 @@ from jprim.core import checks, dtypes
 from jprim.core.checks import Spec
 from jprim.define import op
 from jprim.ops._common import with_slope
+from jprim.ops._costs import costs
 from jprim.ops.loss import Reduction
 
 _REDUCTIONS = ("mean", "sum", "none")
@@ -49,6 +50,7 @@ def _divided(losses: Array, count: ArrayLike) -> Array:
     return losses * (1 / jnp.maximum(jnp.asarray(count, losses.dtype), 1))
 
 
+@costs(7, 6)
 @op
 def bce_loss(
     probabilities: ArrayLike, labels: ArrayLike, *, reduction: Reduction = "none"
@@ -78,6 +80,7 @@ def _bce_loss_shape(probabilities: Spec, labels: Spec, *, reduction: Reduction) 
     return _loss_shape(labels, reduction, probabilities=probabilities)
 
 
+@costs(7, 6)
 @op
 def log_loss(
     probabilities: ArrayLike,
@@ -120,6 +123,7 @@ def _rarer_outcome(p: Array, labels: Array) -> tuple[Array, Array, Array]:
     )
 
 
+@costs(7, 6)
 @op
 def sigmoid_cross_entropy_with_logits(
     logits: ArrayLike,
@@ -179,6 +183,7 @@ def _sigmoid_cross_entropy_shape(
     return result
 
 
+@costs(5, 6)
 @op
 def huber_loss(
     predictions: ArrayLike, labels: ArrayLike, *, delta: float = 1.0, reduction: Reduction = "none"
@@ -216,6 +221,7 @@ def _huber_loss_shape(
     return _loss_shape(labels, reduction, predictions=predictions)
 
 
+@costs(4, 3)
 @op
 def kl_div(
     log_probabilities: ArrayLike,

@@ -18,11 +18,15 @@ from jprim.core.checks import Spec
 from jprim.define import Op, op
 from jprim.ops import _windows as windows
 from jprim.ops._common import Fold, Gradients, Names, Operand, along, floated
+from jprim.ops._costs import costs
 from jprim.ops._windows import Padding, PerAxis, Slide
 from jprim.rules.sharding import explicit_sharding
 from jprim.shapes import Size
 
 P = ParamSpec("P")
+
+# The place of a maximum in its window is saved in 16 bits.
+MAX_TAPS = 2**16
 
 
 def _max_pool(rank: int) -> Callable[[Callable[P, Array]], Op[P, Array]]:
@@ -34,18 +38,19 @@ def _max_pool(rank: int) -> Callable[[Callable[P, Array]], Op[P, Array]]:
 
     def backward(grad: Array, x: Array, window: PerAxis, needs: Names, **options: Any) -> Gradients:
         slides = pool_slides(rank, x, window, **options)
-        if any(slide.stride < slide.span for slide in slides):
-            # One element can be the maximum of many windows, whose gradients are then summed.
-            x, grad = dtypes.widened(x), dtypes.widened(grad)
-        _, pullback = jax.vjp(lambda x: _window_maxima(x, slides), x)
-        return {"x": pullback(grad)[0]}
+        return {"x": jax.vjp(lambda x: _window_maxima(x, slides), x)[1](grad)[0]}
+
+    def residuals(x: Array, window: PerAxis, **options: Any) -> Array | None:
+        slides = pool_slides(rank, x, window, **options)
+        return _winning_taps(x, slides) if taps_of(slides) <= MAX_TAPS else None
 
     def define(body: Callable[P, Array]) -> Op[P, Array]:
         pool = op(body, static="window", widen=False)
         pool.def_shape(shape_rule)
         pool.def_fold(functools.partial(_pool_fold, rank))
         pool.def_backward(backward)
-        return pool
+        pool.def_residuals(residuals)
+        return costs(1, 1, times=functools.partial(_each_tap, rank))(pool)
 
     return define
 
@@ -73,13 +78,17 @@ def _avg_pool(rank: int) -> Callable[[Callable[P, Array]], Op[P, Array]]:
         pool.def_backward(backward, saves=())
         pool.def_shape(shape_rule)
         pool.def_fold(functools.partial(_pool_fold, rank))
-        return pool
+        return costs(1, 1, times=functools.partial(_each_tap, rank))(pool)
 
     return define
 
 
 def _pool_fold(rank: int, mapped: Names, x: Spec, *_: Any, channel_axis: int, **__: Any) -> Fold:
     return {"channel_axis": windows.layout_of(x, rank, channel_axis).channel_from_end}
+
+
+def _each_tap(rank: int, result: Spec, x: Spec, window: PerAxis, **_: Any) -> Any:
+    return result.size * math.prod(windows.per_axis(rank, "window", window))
 
 
 @_max_pool(rank=1)
@@ -250,13 +259,49 @@ def pool_slides(
     return slides
 
 
+def taps_of(slides: Sequence[Slide]) -> int:
+    return math.prod(slide.span for slide in slides)
+
+
 def _window_maxima(x: Operand, slides: Sequence[Slide]) -> Array:
-    maxima = _reduce_windows(x, slides, lax.max, _lowest(x.dtype))
-    if _compat.MAXIMUM_MAY_SKIP_NAN and dtypes.is_inexact(x.dtype):
+    @jax.custom_jvp
+    def maxima(x: Array) -> Array:
+        y = _reduce_windows(x, slides, lax.max, _lowest(x.dtype))
+        if not (_compat.MAXIMUM_MAY_SKIP_NAN and dtypes.is_inexact(x.dtype)):
+            return y
         has_nan = _reduce_windows(jnp.isnan(x), slides, lax.max, False)
-        # Subtracted, not selected, so that the gradient is the same on every version.
-        maxima = maxima - jnp.where(has_nan, np.array(np.nan, x.dtype), np.array(0, x.dtype))
-    return maxima
+        return jnp.where(has_nan, np.array(np.nan, x.dtype), y)
+
+    # In float32, since one element can win many windows, whose gradients are then summed.
+    maxima.defjvps(
+        lambda tangent, _, x: dtypes.cast(_at_maxima(dtypes.widened(tangent), x, slides), x.dtype)
+    )
+    return maxima(x)
+
+
+def _at_maxima(values: Array, x: Array, slides: Sequence[Slide]) -> Array:
+    """For each window, the one of `values` that lies where `x` has its first maximum."""
+    x = dtypes.cast(lax.stop_gradient(x), values.dtype)
+    # One step toward 0 keeps the order, and leaves -inf to the padding and inf to NaN.
+    ranks = jnp.where(jnp.isnan(x), jnp.inf, lax.nextafter(x, jnp.zeros_like(x)))
+    return jax.jvp(lambda r: _reduce_windows(r, slides, lax.max, -np.inf), [ranks], [values])[1]
+
+
+def _winning_taps(x: Array, slides: Sequence[Slide]) -> Array:
+    """Where in its window each maximum is, counted in row-major order."""
+    # A coordinate's remainder by the span tells it apart within any window.
+    codes = jnp.zeros_like(x, dtypes.compute_dtype(x.dtype))
+    for slide in slides:
+        codes = codes * slide.span + along(jnp.arange(slide.size) % slide.span, codes, [slide.axis])
+    found = _at_maxima(codes, x, slides).astype(jnp.int32)
+    taps, unit = jnp.zeros_like(found), 1
+    for slide in reversed(slides):
+        starts = along(
+            jnp.arange(slide.positions) * slide.stride - slide.before, found, [slide.axis]
+        )
+        taps += (found // unit - starts) % slide.span * unit
+        unit *= slide.span
+    return taps.astype(jnp.uint16)
 
 
 def _lowest(dtype: Any) -> Any:
@@ -309,6 +354,7 @@ def _reduce_windows(
     return windows.refit_output(y, filled, slides)
 
 
+@costs(1, 1)
 @op(static="output_size")
 def adaptive_avg_pool2d(
     x: ArrayLike, output_size: int | Sequence[int | None], *, channel_axis: int = -1

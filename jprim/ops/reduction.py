@@ -14,6 +14,7 @@ from jprim.core import checks, dtypes
 from jprim.core.checks import Axes, Spec
 from jprim.define import op
 from jprim.ops._common import Operand, floated, masked, reduced_shape
+from jprim.ops._costs import costs
 
 
 def _checked_shape(
@@ -25,6 +26,7 @@ def _checked_shape(
     return reduced_shape(x, checks.axes(x, axis), keepdims)
 
 
+@costs(1, 1)
 @op(name="mean")
 def _mean(x: Operand, where: Operand | None, *, axis: Axes, dtype: Any, keepdims: bool) -> Array:
     result = _mean_dtype(x, dtype)
@@ -72,6 +74,7 @@ def mean(
     return _mean(x, where, axis=axis, dtype=dtype, keepdims=keepdims)
 
 
+@costs(1, 1)
 @op(name="any", widen=False)
 def _any(x: Operand, where: Operand | None, *, axis: Axes, keepdims: bool) -> Array:
     is_set = masked(jnp.asarray(x).astype(bool), where, False)
@@ -102,6 +105,7 @@ def any(
     return _any(x, where, axis=axis, keepdims=keepdims)
 
 
+@costs(1, 1)
 @op(widen=False)
 def equal_all(x: ArrayLike, y: ArrayLike) -> Array:
     """Whether `x` and `y` have the same shape and the same elements, as a 0-d array.
@@ -131,6 +135,7 @@ def _equal_all_shape(x: Spec, y: Spec) -> Spec:
     return Spec((), np.bool_)
 
 
+@costs(2, 2)
 @op(static="axis")
 def squared_l2_norm(x: ArrayLike, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """The sum of the squares of `x`.
@@ -153,6 +158,7 @@ def _vector_norm_shape(x: Spec, axis: Axes, *, keepdims: bool) -> Spec:
     return Spec(_checked_shape(x, axis, keepdims), dtypes.inexact_dtype(x.dtype))
 
 
+@costs(3, 3)
 @op(static=("p", "axis"))
 def p_norm(x: ArrayLike, p: float = 2.0, axis: Axes = None, *, keepdims: bool = False) -> Array:
     """The vector norm `sum(abs(x) ** p) ** (1 / p)`, without overflow or underflow on the way.

@@ -1,12 +1,13 @@
 """Softmax and its logarithm."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jprim.core import checks
@@ -21,8 +22,12 @@ from jprim.ops._common import (
     floated_spec,
     masked,
 )
+from jprim.ops._costs import costs
 
 P = ParamSpec("P")
+
+# At most one probability of a row is above this, and only there can `1 - p` cancel.
+CONFIDENT = 0.6
 
 
 def _softmax_family(body: Callable[P, Array]) -> Op[P, Array]:
@@ -45,6 +50,7 @@ def _softmax_fold(mapped: Names, x: Spec, axis: Axes, where: Spec | None) -> Fol
     return {"axis": axes_behind_batch(x, axis)} if "x" in mapped and mask_lines_up else None
 
 
+@costs(5, 4)
 @_softmax_family
 def softmax(x: ArrayLike, axis: Axes = -1, where: ArrayLike | None = None) -> Array:
     """Scales `exp(x)` to sum to 1 along `axis`.
@@ -59,20 +65,18 @@ def softmax(x: ArrayLike, axis: Axes = -1, where: ArrayLike | None = None) -> Ar
     [0.5 0.5 0. ]
     """
     x = masked(floated(x), where, -jnp.inf)
-    axes = checks.axes(x, axis)
-    exps = jnp.exp(_minus_max(x, axes))
-    return masked(exps / exps.sum(axes, keepdims=True), where, 0)
+    return masked(_probabilities(x, checks.axes(x, axis)), where, 0)
 
 
 @softmax.def_backward(saves=("where", "output"))
 def _softmax_backward(
     grad: Array, x: Spec, axis: Axes, where: Array | None, *, output: Array, needs: Names
 ) -> Gradients:
-    grad = masked(grad, where, 0)
-    expected = jnp.sum(grad * output, checks.axes(x, axis), keepdims=True)
-    return {"x": masked(output * (grad - expected), where, 0)}
+    deviations = _from_mean(masked(grad, where, 0), output, checks.axes(x, axis))
+    return {"x": masked(output * deviations, where, 0)}
 
 
+@costs(4, 3)
 @_softmax_family
 def log_softmax(x: ArrayLike, axis: Axes = -1, where: ArrayLike | None = None) -> Array:
     """The logarithm of `softmax`, without its underflow.
@@ -93,17 +97,54 @@ def log_softmax(x: ArrayLike, axis: Axes = -1, where: ArrayLike | None = None) -
 def _log_softmax_backward(
     grad: Array, x: Spec, axis: Axes, where: Array | None, *, output: Array, needs: Names
 ) -> Gradients:
-    grad = masked(grad, where, 0)
-    total = grad.sum(checks.axes(x, axis), keepdims=True)
-    return {"x": masked(grad - jnp.exp(output) * total, where, 0)}
-
-
-def log_probabilities(logits: Array, axes: tuple[int, ...]) -> Array:
-    shifted = _minus_max(logits, axes)
-    return shifted - _log_total(shifted, axes)
+    grad, axes = masked(grad, where, 0), checks.axes(x, axis)
+    slopes = grad - jnp.exp(output) * grad.sum(axes, keepdims=True)
+    # The slopes sum to 0. That of a confident class has cancelled, and is had from the others.
+    is_confident = output > math.log(CONFIDENT)
+    others = jnp.where(is_confident, 0, slopes).sum(axes, keepdims=True)
+    return {"x": masked(jnp.where(is_confident, -others, slopes), where, 0)}
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _probabilities(logits: Array, axes: tuple[int, ...]) -> Array:
+    exps = jnp.exp(below(logits, _peak(logits, axes)))
+    return exps / exps.sum(axes, keepdims=True)
+
+
+@_probabilities.defjvp
+def _probabilities_jvp(axes: tuple[int, ...], primals: Any, tangents: Any) -> tuple[Array, Array]:
+    p = _probabilities(*primals, axes)
+    return p, p * _from_mean(tangents[0], p, axes)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def log_probabilities(logits: Array, axes: tuple[int, ...]) -> Array:
+    shifted = below(logits, _peak(logits, axes))
+    return shifted - _log_total(shifted, axes)
+
+
+@log_probabilities.defjvp
+def _log_probabilities_jvp(
+    axes: tuple[int, ...], primals: Any, tangents: Any
+) -> tuple[Array, Array]:
+    log_p = log_probabilities(*primals, axes)
+    return log_p, _from_mean(tangents[0], jnp.exp(log_p), axes)
+
+
+def peak_and_log_total(logits: Array, axis: int) -> tuple[Array, Array]:
+    """Two numbers for each row, from which its softmax is `exp(logits - peak - log_total)`."""
+    peak = _peak(logits, (axis,))
+    return peak.squeeze(axis), _log_total(below(logits, peak), (axis,)).squeeze(axis)
+
+
+def _from_mean(values: Array, p: Array, axes: tuple[int, ...]) -> Array:
+    """`values - sum(p * values)`, from an origin at which a confident class keeps its digits."""
+    is_confident = p > CONFIDENT
+    origin = jnp.where(is_confident, values, 0).sum(axes, keepdims=True)
+    distances = jnp.where(is_confident, 0, values - origin)
+    return distances - jnp.sum(p * distances, axes, keepdims=True)
+
+
 def _log_total(shifted: Array, axes: tuple[int, ...]) -> Array:
     """`log(sum(exp(shifted)))` for rows whose maximum is 0.
 
@@ -114,22 +155,11 @@ def _log_total(shifted: Array, axes: tuple[int, ...]) -> Array:
     return jnp.log1p(others + (is_peak.astype(shifted.dtype).sum(axes, keepdims=True) - 1))
 
 
-@_log_total.defjvp
-def _log_total_jvp(axes: tuple[int, ...], primals: Any, tangents: Any) -> tuple[Array, Array]:
-    (shifted,), (tangent,) = primals, tangents
-    total = _log_total(shifted, axes)
-    return total, jnp.sum(jnp.exp(shifted - total) * tangent, axes, keepdims=True)
+def _peak(x: Array, axes: tuple[int, ...]) -> Array:
+    return x.max(axes, keepdims=True, initial=-jnp.inf)
 
 
-def _minus_max(x: Array, axes: tuple[int, ...]) -> Array:
-    return _below(x, lax.stop_gradient(x).max(axes, keepdims=True, initial=-jnp.inf))
-
-
-@jax.custom_jvp
-def _below(x: Array, peak: Array) -> Array:
+def below(x: Array, peak: Array) -> Array:
     # XLA may fuse whatever made x into the subtraction and skip its rounding. At 1e11 that leaves
     # x thousands above its own maximum. The minimum forces the rounding.
     return jnp.minimum(x, peak) - peak
-
-
-_below.defjvps(lambda tangent, *_: tangent, None)

@@ -79,10 +79,15 @@ class _Expansion:
 
     def run(self, program: walk.Program) -> list[Any]:
         expanded = functools.partial(self._expand, program.jaxpr, None)
-        if self.allowed is None:
+        calls = filter(None, map(call_of, walk.equations(program.jaxpr)))
+        has_residuals = any(call.plain for call in calls)
+        if self.allowed is None and not has_residuals:
             return expanded(*program.inputs)
         # Inlining folds some equations away, so it is the result that is checked.
         jaxpr = jax.make_jaxpr(expanded)(*program.inputs)
+        if has_residuals:
+            # Only a gradient that stays whole reads them.
+            jaxpr = jaxprs.without_dead_code(jaxpr)
         for equation in walk.equations(jaxpr):
             self._check(equation)
         return jaxpr_as_fun(jaxpr)(*program.inputs)

@@ -10,9 +10,10 @@ import jax
 
 from jprim import _compat
 from jprim.core import jaxprs
-from jprim.core.call import call_of
+from jprim.core.call import call_of, pick
 from jprim.core.jaxprs import Equation, Jaxpr
-from jprim.lowering.choice import Target, choose
+from jprim.lowering.choice import choose
+from jprim.lowering.target import Placement
 from jprim.passes import cost, walk
 
 
@@ -101,43 +102,52 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     if not callable(fn):
         raise TypeError(f"explain: fn is {fn!r}, but must be a function.")
     program = walk.trace(fn, args, kwargs)
-    target = Target.of_arrays([*program.inputs, *_compat.constants(program.jaxpr)])
-    target = target.across(max(map(_devices_named, walk.equations(program.jaxpr)), default=1))
+    placement = Placement.of_arrays([*program.inputs, *_compat.constants(program.jaxpr)])
+    placement = placement.across(max(map(_devices_named, walk.equations(program.jaxpr)), default=1))
 
     groups = collections.defaultdict(list)
-    for row in _rows(program.jaxpr, target, count=1):
+    for row in _rows(program.jaxpr, placement, count=1):
         groups[row.op, row.shapes, row.implementation, row.reason, row.within].append(row)
     return Explanation([_total(rows) for rows in groups.values()])
 
 
-def _rows(jaxpr: Jaxpr, target: Target, count: int, within: str | None = None) -> Iterator[Row]:
+def _rows(
+    jaxpr: Jaxpr, placement: Placement, count: int, within: str | None = None
+) -> Iterator[Row]:
     for equation in _compat.opened(jaxpr).eqns:
         if call := call_of(equation):
-            kernel, reason = choose(call, target)
+            kernel, reason = choose(call, placement)
             row = _row(equation, call.op.name, count, cost.bytes_moved(call), reason, within)
             if kernel:
                 yield dataclasses.replace(row, implementation="native")
             else:
                 yield row
-                yield from _rows(call.jaxpr, target, count, within or call.op.name)
+                yield from _rows(
+                    (call.plain or call).jaxpr, placement, count, within or call.op.name
+                )
         elif equation.primitive.name in cost.PRODUCTS and within is None:
             size = cost.size_in_bytes(v.aval for v in (*equation.invars, *equation.outvars))
             yield _row(equation, equation.primitive.name, count, size, "it is plain JAX", within)
-        inner_target = target
+        inner_placement = placement
         if equation.primitive.name == "shard_map":
-            inner_target = target._replace(partitioned=_is_partly_automatic(equation), devices=0)
+            inner_placement = placement._replace(
+                partitioned=_is_partly_automatic(equation), devices=0
+            )
         for inner in jaxprs.inner_jaxprs(equation):
-            yield from _rows(inner, inner_target, count * cost.repetitions(equation), within)
+            yield from _rows(inner, inner_placement, count * cost.repetitions(equation), within)
 
 
 def _row(
     equation: Equation, op: str, count: int, size: int, reason: str, within: str | None
 ) -> Row:
     charged = 0 if within else count
+    call, operands = call_of(equation), equation.invars
+    if call:
+        operands = pick(operands, (not flag for flag in call.hidden[: len(operands)]))
     products = charged * cost.product_flops(equation)
     return Row(
         op=op,
-        shapes=tuple(variable.aval.shape for variable in equation.invars),
+        shapes=tuple(variable.aval.shape for variable in operands),
         count=count,
         implementation="decomposition",
         reason=reason,

@@ -14,20 +14,22 @@ from jprim.core import dtypes, tracing
 from jprim.core.arguments import Arguments
 from jprim.core.call import Call, Derivation, Flags, avals_of, pick, spread
 from jprim.core.jaxprs import Aval
-from jprim.rules import gradients
+from jprim.rules import gradients, residuals
 
 
 def jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, call: Call
 ) -> tuple[list[Any], list[Any]]:
-    outputs = call.bind(*primals)
-    zeros = [ad.Zero(aval.to_tangent_aval()) for aval in avals_of(outputs)]
     perturbed = tuple(
         dtypes.is_inexact(aval.dtype) and type(tangent) is not ad.Zero
         for aval, tangent in zip(call.in_avals, tangents, strict=True)
     )
-    differentiable = gradients.differentiable_outputs(call)
-    if not (any(perturbed) and any(differentiable)):
+    count = len(call.out_avals)
+    is_differentiated = any(perturbed) and any(gradients.differentiable_outputs(call))
+    call = residuals.saving(call) if is_differentiated else call
+    outputs = call.bind(*primals)
+    zeros = [ad.Zero(aval.to_tangent_aval()) for aval in avals_of(outputs)]
+    if not is_differentiated:
         return outputs, zeros
 
     # Drawing the same numbers again is intended here, and must not count as reusing the key.
@@ -35,7 +37,8 @@ def jvp(
     leaves = [*operands, *pick(outputs, gradients.saved_outputs(call)), *pick(tangents, perturbed)]
     avals = avals_of(leaves)
     linear = call.memoized(("jvp", perturbed, avals), lambda: _linearized(call, perturbed, avals))
-    return outputs, spread(linear.bind(*leaves), differentiable, zeros)
+    changes = spread(linear.bind(*leaves), gradients.differentiable_outputs(call), zeros)
+    return outputs[:count], changes[:count]
 
 
 def _linearized(call: Call, perturbed: Flags, avals: tuple[Aval, ...]) -> Call:

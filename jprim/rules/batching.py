@@ -4,27 +4,39 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from jprim.core import tracing
 from jprim.core.arguments import Arguments
-from jprim.core.call import Call, Flags, Mapped, avals_of, pick
+from jprim.core.call import Call, Flags, avals_of, pick
 from jprim.core.jaxprs import Aval
+from jprim.rules import residuals
 
 
 def batch(
-    leaves: Sequence[Any], axes: Sequence[int | None], *, call: Call
-) -> tuple[list[Any], list[int]]:
+    axis_data: Any, leaves: Sequence[Any], axes: Sequence[int | None], *, call: Call
+) -> tuple[list[Any], list[int | None]]:
+    if all(axis is None for axis in axes):
+        return call.bind(*leaves), [None] * len(call.out_avals)
     pairs = zip(leaves, axes, strict=True)
     leaves = [leaf if axis is None else jnp.moveaxis(leaf, axis, 0) for leaf, axis in pairs]
     flags = tuple(axis is not None for axis in axes)
     avals = avals_of(leaves)
-    batched = call.memoized(
-        ("vmap", flags, avals), lambda: _folded(call, flags, avals) or _mapped(call, flags, avals)
-    )
-    outputs = batched.bind(*leaves)
+    outputs = _batched(call, flags, avals).bind(*leaves)
     return outputs, [0] * len(outputs)
+
+
+def _batched(call: Call, flags: Flags, avals: tuple[Aval, ...]) -> Call:
+    def make() -> Call:
+        if call.plain is None:
+            return _folded(call, flags, avals) or tracing.trace_mapped(call, flags, avals)
+        batched = residuals.saving(_batched(call.plain, flags, avals))
+        # A fold rule speaks for the op's result, and its residuals may not follow.
+        if [x.shape[1:] for x in batched.out_avals] == [x.shape for x in call.out_avals]:
+            return batched
+        return residuals.saving(tracing.trace_mapped(call.plain, flags, avals))
+
+    return call.memoized(("vmap", flags, avals), make)
 
 
 def _folded(call: Call, flags: Flags, avals: Sequence[Aval]) -> Call | None:
@@ -38,12 +50,3 @@ def _folded(call: Call, flags: Flags, avals: Sequence[Aval]) -> Call | None:
         return None
     with call.settings.restored():
         return tracing.trace_body(call.op, arguments.with_options(changes), avals)
-
-
-def _mapped(call: Call, flags: Flags, avals: Sequence[Aval]) -> Call:
-    mapped = Mapped(call, flags)
-
-    def over_batch(*leaves: Any) -> Any:
-        return call.out_tree.unflatten(jax.vmap(call.expand, mapped.in_axes)(*leaves))
-
-    return tracing.trace(call.op, over_batch, avals, call.settings, mapped=mapped)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -41,21 +42,29 @@ def of(
 
 
 def differentiable_outputs(call: Call) -> Flags:
-    return tuple(dtypes.is_inexact(aval.dtype) for aval in call.out_avals)
+    pairs = zip(call.out_avals, _hidden_outputs(call), strict=True)
+    return tuple(dtypes.is_inexact(aval.dtype) and not is_hidden for aval, is_hidden in pairs)
 
 
 def saved_outputs(call: Call) -> Flags:
-    """Which outputs the backward rule is handed."""
+    """Which outputs the gradient takes: those that the backward rule names, and the residuals."""
+    hidden = _hidden_outputs(call)
     if call.op.backward is None or _recomputes_outputs(call):
-        return (False,) * len(call.out_avals)
-    return _named_output_flags(call)
+        return hidden
+    return tuple(map(operator.or_, _named_output_flags(call), hidden))
+
+
+def _hidden_outputs(call: Call) -> Flags:
+    return call.hidden[len(call.in_avals) :]
 
 
 def restricted(
     call: Call, operands: Sequence[Any], free: Flags, kept: Flags
 ) -> Callable[..., list[Any]]:
     """The decomposition as a function from its `free` operands to its `kept` outputs."""
-    return lambda *values: pick(call.expand(*spread(values, free, operands)), kept)
+    plain = call.plain or call
+    kept = kept[: len(plain.out_avals)]
+    return lambda *values: pick(plain.expand(*spread(values, free, operands)), kept)
 
 
 def _from_body(
@@ -152,7 +161,7 @@ class RuleArguments:
 
     def apply(self, hook: Hook, leaves: Sequence[Any]) -> Any:
         call, rest = self.call, iter(leaves)
-        grad = call.out_tree.unflatten(spread(rest, differentiable_outputs(call)))
+        grad = call.result_in(spread(rest, differentiable_outputs(call)))
         operands = spread(rest, self.saved, call.specs)
         if _recomputes_outputs(call):
             outputs = self._unrounded_outputs(operands)
@@ -208,11 +217,13 @@ def _named_outputs(call: Call) -> dict[str, Any]:
     """The outputs that `saves` names, as pytrees of their positions."""
     example = call.example
     assert call.op.backward and isinstance(example.convention, Arguments)
-    output = example.out_tree.unflatten(range(len(call.out_avals)))
+    output = example.result_in(range(len(call.out_avals)))
     fields = output._asdict() if hasattr(output, "_asdict") else output
     known = {**(fields if isinstance(fields, Mapping) else {}), "output": output}
     wanted = [
-        name for name in call.op.backward.saves if name not in example.convention.operand_names
+        name
+        for name in call.op.backward.saves
+        if name not in example.convention.signature.parameters
     ]
     with checks.naming(call.op.name):
         for name in wanted:

@@ -23,6 +23,7 @@ _CHECKS: dict[str, Callable[[Subject], bool]] = {
     "vmap": transformations.check_vmap,
     "export": transformations.check_export,
     "kernel": kernels.check_kernels,
+    "form": kernels.check_forms,
 }
 
 
@@ -39,8 +40,9 @@ def check_op(
 ) -> list[str]:
     """Checks `op(*args, **kwargs)`, and raises one AssertionError that lists every failed check.
 
-    The checks are "shape", "values", "gradients", "higher_order", "vmap", "export" and "kernel".
-    Give small arrays of random values, away from any kink, with a different size on each axis.
+    The checks are "shape", "values", "gradients", "higher_order", "vmap", "export", "kernel" and
+    "form". Give small arrays of random values, away from any kink, with a different size on each
+    axis.
 
     Args:
         op: An op, made with `jprim.op`.

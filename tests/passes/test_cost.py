@@ -9,7 +9,6 @@ import resnet
 from jax import lax
 
 import jprim
-from jprim.passes import cost
 from tests import harness
 from tests.ops import cases
 
@@ -23,7 +22,7 @@ def with_gradients(fn, count):
 
 
 def test_every_op_has_a_formula():
-    assert set(cost.OPERATIONS) == set(cases.ALL)
+    assert [name for name, case in cases.ALL.items() if not case.op._definition.cost] == []
 
 
 @harness.for_each_case()
@@ -111,6 +110,21 @@ def test_each_gradient_of_a_convolution_costs_what_it_does(
         for count in (0, 1, 2):
             fn = with_gradients(conv, count) if count else conv
             assert jprim.explain(fn, *operands).flops == (1 + count) * forward
+
+
+@pytest.mark.parametrize("transpose_kernel", [False, True])
+@pytest.mark.parametrize("stride, padding", [(2, "SAME"), (2, "VALID"), (3, "SAME")])
+def test_each_gradient_of_a_transposed_convolution_costs_what_it_does(
+    stride, padding, transpose_kernel
+):
+    def conv(x, kernel):
+        return (
+            lax.conv_transpose(x, kernel, (stride,) * 2, padding, transpose_kernel=transpose_kernel)
+            ** 2
+        )
+
+    operands = spec(8, 16, 16, 64), spec(4, 4, *((32, 64) if transpose_kernel else (64, 32)))
+    assert jprim.explain(with_gradients(conv, 2), *operands).flops == 402_653_184
 
 
 def test_symbolic_sizes():

@@ -9,15 +9,12 @@ from jprim.kernels.cpu import batches, library, limits
 from jprim.ops._common import Gradients, Names
 from jprim.ops.activation import gelu
 
-_MIN_ELEMENTS = 512
-
 
 def _fits(x: Spec, *_: Any, **__: Any) -> str | None:
     return limits.floats(x=x)
 
 
-def _wins(x: Spec, *_: Any, **__: Any) -> str | None:
-    return limits.at_least(_MIN_ELEMENTS, x)
+_wins = limits.large_enough("gelu")
 
 
 @gelu.def_kernel(fits=_fits, wins=_wins, batch=batches.elementwise)

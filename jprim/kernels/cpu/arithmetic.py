@@ -11,12 +11,10 @@ from jax import Array
 from jprim import shapes
 from jprim.core import dtypes
 from jprim.core.checks import Spec
-from jprim.kernels.cpu import batches, library, limits
+from jprim.kernels.cpu import batches, crossovers, library, limits
+from jprim.lowering.target import Target
 from jprim.ops._common import Gradients, Names
 from jprim.ops.arithmetic import add
-
-_MIN_ELEMENTS = 32768
-_MIN_RUN = 32
 
 
 def _split(aligned: shapes.Shape, out: shapes.Shape) -> tuple[int, int, int] | None:
@@ -68,13 +66,16 @@ def _add_grad_fits(grad: Spec, x: Spec, y: Spec, *, needs: Names, axis: int | No
     return limits.floats(grad=grad)
 
 
-def _add_grad_wins(grad: Spec, x: Spec, y: Spec, *, needs: Names, axis: int | None) -> str | None:
+def _add_grad_wins(
+    grad: Spec, x: Spec, y: Spec, *, needs: Names, axis: int | None, target: Target
+) -> str | None:
     sums = [split for name, split in _splits(x, y, axis).items() if name in needs and split]
     if not sums:
         return "nothing is broadcast, so there is nothing to sum"
-    if any(before == 1 or (after if after > 1 else n) < _MIN_RUN for before, n, after in sums):
-        return "XLA is as fast on sums along rows, and on short runs"
-    return limits.at_least(_MIN_ELEMENTS, grad)
+    if any(before == 1 for before, _, _ in sums):
+        return "XLA is as fast on sums along rows"
+    run = min(after if after > 1 else n for _, n, after in sums)
+    return crossovers.reached(target, "add_grad", elements=grad.size, elements_in_a_run=run)
 
 
 @add.grad.def_kernel(fits=_add_grad_fits, wins=_add_grad_wins, batch=batches.broadcast)

@@ -8,146 +8,138 @@ import numpy as np
 from jax import Array, lax
 
 from jprim import _compat
-from jprim.core import dtypes
+from jprim.core import checks, dtypes
 from jprim.core.checks import Spec
-from jprim.kernels.cpu import batches, dropout, library, limits, products
+from jprim.kernels.cpu import batches, crossovers, dropout, library, limits, products
 from jprim.kernels.cpu.products import summed_to, wide
 from jprim.lowering.batch import current_shard
+from jprim.lowering.target import Target
+from jprim.ops._attention_call import ADDED, Attention
 from jprim.ops._common import Gradients, Names
-from jprim.ops.attention import dot_product_attention, finite_or_zero, scale_of, without_shift
+from jprim.ops._heads import finite_or_zero
+from jprim.ops.attention import dot_product_attention, without_shift
 from jprim.ops.dropout import Rate
 
-# Each head's keys are packed, which fewer queries than this do not repay.
-_MIN_QUERIES = 8
+# The gradient is cut into about this many tasks, where that takes little memory.
+_ENOUGH_TASKS = 64
+# `Rounding` in attention.h.
+_ROUNDINGS = {None: 0, "bfloat16": 1, "float16": 2}
 
 
-def _fits(
-    query: Spec,
-    key: Spec,
-    value: Spec,
-    bias: Spec | None,
-    mask: Spec | None,
-    scale: Spec | None,
-    dropout_rate: Rate | None,
-    dropout_key: Spec | None,
-    *,
-    precision: Any,
-    **_: Any,
-) -> str | None:
-    if 0 in (query.size, key.size, value.size):
+def _fits(*args: Any, needs: Names = frozenset(), **kwargs: Any) -> str | None:
+    a = Attention(*args, **kwargs)
+    if 0 in (a.query.size, a.key.size, a.value.size):
         return "an array is empty"
-    if (
-        dropout_rate
-        and dropout_key is not None
-        and (reason := dropout.can_draw(dropout_key, dropout_rate))
-    ):
+    if a.dropout_rate and (reason := dropout.can_draw(a.dropout_key, a.dropout_rate)):
         return reason
-    return products.product_fits(precision, query=query, key=key, value=value)
+    return products.product_fits(a.precision, query=a.query, key=a.key, value=a.value)
 
 
-def _wins(query: Spec, *_: Any, **__: Any) -> str | None:
-    if query.shape[-3] < _MIN_QUERIES:
-        return f"below {_MIN_QUERIES} queries, XLA's products are as fast"
-    return None
+def _wins(query: Spec, *_: Any, target: Target, **__: Any) -> str | None:
+    # Each head's keys are packed, which a few queries do not repay.
+    return crossovers.reached(target, "dot_product_attention", queries=query.shape[-3])
 
 
-def _batch(
-    query: Spec, key: Spec, value: Spec, bias: Spec | None, mask: Spec | None, *_: Any, **__: Any
-) -> set[str] | None:
-    if query.ndim < 4:
+def _batch(*args: Any, **kwargs: Any) -> set[str] | None:
+    a = Attention(*args, **kwargs)
+    if a.query.ndim < 4:
         return None
-    return batches.following(query, query=query, key=key, value=value, bias=bias, mask=mask)
+    arrays = {name: getattr(a, name) for name in ("query", "key", "value", "bias", "mask")}
+    counts = checks.present(**{name: getattr(a, name) for name in ADDED[:3]})
+    per_logit = {name: Spec((*x.shape, 1, 1, 1), x.dtype) for name, x in counts.items()}
+    return batches.following(a.query, **arrays, **per_logit)
 
 
-@dot_product_attention.def_kernel(fits=_fits, wins=_wins, batch=_batch)
-def _attention(query: Array, key: Array, value: Array, *others: Any, **options: Any) -> Array:
-    output = Spec((*query.shape[:-1], value.shape[-1]), np.float32)
-    mixed = _call("dot_product_attention", output, (), query, key, value, *others, **options)
-    return dtypes.cast(mixed, jnp.result_type(query, key, value))
+_SHARED: dict[str, Any] = {"batch": _batch, "residuals": True, "takes": ADDED}
+
+
+@dot_product_attention.def_kernel(fits=_fits, wins=_wins, **_SHARED)
+def _attention(*args: Any, **kwargs: Any) -> tuple[Array, tuple[Array, Array]]:
+    a = Attention(*args, **kwargs)
+    shapes = (*a.query.shape[:-1], a.value.shape[-1]), *[a.logits_shape[:-1]] * 2
+    mixed, peak, log_total = _call("dot_product_attention", shapes, a)
+    mixed = dtypes.cast(mixed, jnp.result_type(a.query, a.key, a.value))
+    return a.without_padding(mixed), (peak, log_total)
 
 
 @dot_product_attention.grad.def_kernel(
-    fits=limits.of_forward(_fits), wins=limits.of_forward(_wins), batch=_batch
+    fits=limits.of_forward(_fits), wins=limits.of_forward(_wins), **_SHARED
 )
 def _attention_grad(
-    grad: Array,
-    query: Array,
-    key: Array,
-    value: Array,
-    bias: Array | None,
-    mask: Array | None,
-    scale: Array | None,
-    *others: Any,
-    needs: Names,
-    **options: Any,
+    grad: Array, *args: Any, needs: Names, residuals: tuple[Array, Array], **kwargs: Any
 ) -> Gradients:
-    *batch, queries, heads, _ = query.shape
-    keys, key_heads = key.shape[-3:-1]
+    a = Attention(*args, **kwargs)
+    # Each part of a key head's queries has sums of its own.
+    parts = _parts(a)
     shapes = (
-        query.shape,
-        *((*batch, keys, key_heads, heads // key_heads, x.shape[-1]) for x in (key, value)),
-        (*(batch or [1]), heads, queries, keys) if "bias" in needs else (0,),
+        a.query.shape,
+        *((*x.shape[:-1], parts, x.shape[-1]) for x in (a.key, a.value)),
+        a.logits_shape if "bias" in needs else (0,),
     )
-    operands: tuple[Any, ...] = query, key, value, bias, mask, scale, *others
-    outputs = [Spec(shape, np.float32) for shape in shapes]
     toward_keys, toward_queries, grad_value, grad_logits = _call(
-        "dot_product_attention_grad", outputs, (wide(grad),), *operands, **options
+        "dot_product_attention_grad", shapes, a, wide(a.without_padding(grad)), *residuals
     )
-    factor = scale_of(scale, wide(query))
+    factor = a._replace(query=wide(a.query)).factor()
     gradients = {
         "query": toward_keys * factor,
         "key": sum(jnp.unstack(toward_queries, axis=-2)) * factor,
         "value": sum(jnp.unstack(grad_value, axis=-2)),
-        "scale": summed_to(toward_keys * finite_or_zero(wide(query)), Spec((), np.float32)),
+        "scale": summed_to(toward_keys * finite_or_zero(wide(a.query)), Spec((), np.float32)),
     }
-    if bias is not None and "bias" in needs:
-        gradients["bias"] = without_shift(summed_to(grad_logits, bias))
+    if "bias" in needs:
+        terms = lax.broadcast_to_rank(grad_logits, max(a.bias.ndim, grad_logits.ndim))
+        gradients["bias"] = without_shift(a, summed_to(terms, a.bias))
     return gradients
 
 
-def _call(
-    name: str,
-    outputs: Any,
-    extra: tuple[Array, ...],
-    query: Array,
-    key: Array,
-    value: Array,
-    bias: Array | None,
-    mask: Array | None,
-    scale: Array | None,
-    dropout_rate: Rate | None,
-    dropout_key: Array | None,
-    *,
-    is_causal: bool,
-    broadcast_dropout: bool,
-    precision: Any,
-) -> Any:
-    rate = dropout_rate or Rate(keep=1.0)
+def _parts(a: Attention) -> int:
+    heads = math.prod(a.key.shape[:-3]) * a.key.shape[-2]
+    rows = a.queries * a.query.shape[-2] // a.key.shape[-2]
+    # The parts together are no larger than the queries, but a single head is shared out.
+    affordable = max(rows // a.keys, 2 if heads == 1 else 1)
+    return max(min(_ENOUGH_TASKS // heads, affordable, rows // 96), 1)
+
+
+def _call(name: str, shapes: Any, a: Attention, *extra: Array) -> Any:
+    rate = a.dropout_rate or Rate(keep=1.0)
     numbers = (
-        scale_of(scale, wide(query)),
+        a._replace(query=wide(a.query)).factor(),
         wide(rate.keep_probability()),
         rate.factor(np.float32, True, "upscale_in_train"),
     )
     return library.call(
         name,
-        outputs,
-        *map(wide, (query, key, value)),
-        wide(None if bias is None else _per_logit(bias, query, key)),
-        jnp.zeros(0, bool) if mask is None else _per_logit(mask, query, key),
+        [Spec(shape, np.float32) for shape in shapes],
+        *map(wide, (a.query, a.key, a.value)),
+        wide(None if a.bias is None else _by_row(a, a.bias, a.keys)),
+        jnp.zeros(0, bool) if a.mask is None else _by_row(a, a.mask, a.keys),
+        _bounds(a),
         jnp.stack(numbers),
-        jnp.zeros(0, np.uint32) if dropout_key is None else dropout.key_words(dropout_key),
+        jnp.zeros(0, np.uint32) if a.dropout_key is None else dropout.key_words(a.dropout_key),
         current_shard().position(),
         *extra,
         vmap_method="sequential",
-        is_causal=bool(is_causal),
-        shares_dropout=bool(broadcast_dropout),
-        uniform_bits=np.int32(_compat.uniform_float32_bits()),
+        options={
+            "shares_dropout": bool(a.broadcast_dropout),
+            "uniform_bits": np.int32(_compat.uniform_float32_bits()),
+            "soft_cap": np.float32(a.logits_soft_cap or 0),
+            "mask_value": np.float32(np.nan if a.mask_value is None else a.mask_value),
+            "rounding": np.int32(_ROUNDINGS[a.logits_dtype]),
+        },
     )
 
 
-def _per_logit(x: Array, query: Array, key: Array) -> Array:
-    """A bias or a mask as [batch or 1, heads or 1, queries or 1, keys]."""
-    x = lax.broadcast_to_rank(x, max(query.ndim, 4))
-    batch = x.shape[:-3] if math.prod(x.shape[:-3]) == 1 else query.shape[:-3]
-    rows = (*x.shape[-3:-1], key.shape[-3])
+def _bounds(a: Attention) -> Array:
+    begin, end = a.bounds()
+    if end is None:
+        return jnp.zeros(0, np.int32)
+    pair = jnp.broadcast_arrays(jnp.zeros_like(end) if begin is None else begin, end)
+    return _by_row(a, jnp.concatenate(pair, -1), 2)
+
+
+def _by_row(a: Attention, x: Array, length: int) -> Array:
+    """`x`, which has a row for each query, as [batch or 1, heads or 1, queries or 1, length]."""
+    x = lax.broadcast_to_rank(x, max(a.query.ndim, 4))
+    batch = x.shape[:-3] if math.prod(x.shape[:-3]) == 1 else a.query.shape[:-3]
+    rows = (*x.shape[-3:-1], length)
     return jnp.broadcast_to(x, (*batch, *rows)).reshape(-1, *rows)

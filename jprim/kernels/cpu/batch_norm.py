@@ -17,6 +17,7 @@ from jprim.kernels.cpu import batches, library, limits
 from jprim.kernels.cpu.normalization import parameter
 from jprim.kernels.cpu.products import column_sums
 from jprim.lowering.batch import Coupled, current_shard
+from jprim.lowering.target import Target
 from jprim.ops._common import Gradients, Names
 from jprim.ops._moments import Moments, inverse_std, pool_devices
 from jprim.ops.batch_norm import (
@@ -30,21 +31,18 @@ from jprim.ops.batch_norm import (
     with_statistics,
 )
 
-_MIN_ELEMENTS = 4096
-
 
 def _fits(x: Spec, *_: Any, **__: Any) -> str | None:
     return "an array is empty" if x.size == 0 else limits.floats(x=x)
 
 
-def _wins(x: Spec, *_: Any, step: Step, **__: Any) -> str | None:
+def _wins(x: Spec, *_: Any, step: Step, target: Target, **__: Any) -> str | None:
     if step not in MEASURING:
         return "with the statistics given, XLA fuses the rest with the ops around it"
-    return _grad_wins(x)
+    return _grad_wins(x, target=target)
 
 
-def _grad_wins(x: Spec, *_: Any, **__: Any) -> str | None:
-    return limits.at_least(_MIN_ELEMENTS, x)
+_grad_wins = limits.large_enough("batch_norm")
 
 
 @Coupled

@@ -14,13 +14,13 @@ from jax import Array
 from jprim.core import dtypes
 from jprim.core.checks import Spec
 from jprim.define import Op
-from jprim.kernels.cpu import batches, library, limits, products
+from jprim.kernels.cpu import batches, crossovers, library, limits, products
 from jprim.kernels.cpu.products import wide
+from jprim.lowering.target import Target
 from jprim.ops._common import Gradients, Names
 from jprim.ops._windows import Slide, output_shape
 from jprim.ops.convolution import Plan, conv1d, conv2d, conv3d, plan_of
 
-_MIN_MULTIPLY_ADDS = 2**14
 # With fewer channels than this, a row of taps is best taken as one. It must then not meet padding.
 _FEW_CHANNELS = 16
 
@@ -126,13 +126,14 @@ def _define_kernels(op: Op[..., Array], rank: int) -> None:
             return "an array is empty"
         return products.product_fits(options["precision"], x=x, kernel=kernel, bias=bias)
 
-    def wins(x: Spec, kernel: Spec, bias: Spec | None, **options: Any) -> str | None:
+    def wins(
+        x: Spec, kernel: Spec, bias: Spec | None, *, target: Target, **options: Any
+    ) -> str | None:
         layout, slides, *_ = plan(x, kernel, options)
         pixels = math.prod(output_shape(x, slides)) // x.shape[layout.channel]
-        # XLA's grouped convolutions are slow at any size.
-        if options["groups"] == 1 and pixels * kernel.size < _MIN_MULTIPLY_ADDS:
-            return "the convolution is so small that XLA's is as fast"
-        return None
+        # XLA multiplies a grouped convolution as if it were dense.
+        work = pixels * kernel.size * options["groups"]
+        return crossovers.reached(target, "conv", multiply_adds=work)
 
     @op.def_kernel(fits=fits, wins=wins, batch=batches.images(rank))
     def forward(x: Array, kernel: Array, bias: Array | None, **options: Any) -> Array:

@@ -10,13 +10,11 @@ from jax import Array
 from jprim import _compat
 from jprim.core import checks, dtypes, settings
 from jprim.core.checks import Axes, Spec
-from jprim.kernels.cpu import batches, library, limits
+from jprim.kernels.cpu import batches, crossovers, library, limits
 from jprim.lowering.batch import current_shard
+from jprim.lowering.target import Target
 from jprim.ops._common import Gradients, Names
 from jprim.ops.dropout import Dropped, Mode, Rate, apply_mask, dropout, mask_shape
-
-_MIN_ELEMENTS = 256
-_MIN_GRAD_ELEMENTS = 4096
 
 
 def can_draw(key: Spec, p: Rate) -> str | None:
@@ -37,8 +35,10 @@ def _dropout_fits(x: Spec, key: Spec | None, p: Rate, *, training: bool, **_: An
     return limits.floats(x=x)
 
 
-def _dropout_wins(x: Spec, *_: Any, training: bool, **__: Any) -> str | None:
-    return limits.at_least(_MIN_ELEMENTS, x) if training else "inference draws no mask"
+def _dropout_wins(x: Spec, *_: Any, training: bool, target: Target, **__: Any) -> str | None:
+    if not training:
+        return "inference draws no mask"
+    return crossovers.reached(target, "dropout", elements=x.size)
 
 
 @dropout.def_kernel(fits=_dropout_fits, wins=_dropout_wins, batch=batches.elementwise)
@@ -64,11 +64,11 @@ def _dropout_grad_fits(grad: Dropped, *_: Any, **__: Any) -> str | None:
 
 
 def _dropout_grad_wins(
-    grad: Dropped, x: Spec, *_: Any, training: bool, axis: Axes, **__: Any
+    grad: Dropped, x: Spec, *_: Any, training: bool, axis: Axes, target: Target, **__: Any
 ) -> str | None:
     if not training or mask_shape(x, axis) != x.shape:
         return "XLA need not store a mask that is shared"
-    return limits.at_least(_MIN_GRAD_ELEMENTS, x)
+    return crossovers.reached(target, "dropout_grad", elements=x.size)
 
 
 @dropout.grad.def_kernel(

@@ -7,22 +7,26 @@ import numpy as np
 from jax import Array
 
 from jprim.core.checks import Spec
-from jprim.kernels.cpu import library, limits
+from jprim.kernels.cpu import crossovers, library, limits
+from jprim.lowering.target import Target
 from jprim.ops._common import Gradients, Names
 from jprim.ops.indexing import embedding
-
-_MIN_SIDE = 16
-_MIN_ELEMENTS = 2**14
 
 
 def _fits(ids: Spec, table: Spec, **_: Any) -> str | None:
     return limits.indexable(table.shape[0]) or limits.floats(table=table)
 
 
-def _wins(ids: Spec, table: Spec, **_: Any) -> str | None:
-    if min(table.shape) < _MIN_SIDE:
-        return f"the table has under {_MIN_SIDE} rows or columns, and XLA is as fast"
-    return limits.at_least(_MIN_ELEMENTS, Spec((ids.size, table.shape[1]), table.dtype))
+def _wins(ids: Spec, table: Spec, *, target: Target, **_: Any) -> str | None:
+    features = table.shape[1]
+    return crossovers.reached(target, "embedding", elements=ids.size * features, features=features)
+
+
+def _grad_wins(grad: Spec, ids: Spec, table: Spec, *, target: Target, **_: Any) -> str | None:
+    # The kernel writes a whole table for each look-up, where XLA adds them all into one.
+    if ids.size < table.shape[0]:
+        return "there are fewer ids than rows, and XLA writes only the rows that they name"
+    return _wins(ids, table, target=target)
 
 
 def _batch(ids: Spec, *_: Any, **__: Any) -> set[str] | None:
@@ -36,9 +40,7 @@ def _embedding(ids: Array, table: Array, *, padding_idx: int | None, out_shardin
     return library.call("embedding", result, _flat_ids(ids, table), table, padding=padding)
 
 
-@embedding.grad.def_kernel(
-    fits=limits.of_forward(_fits), wins=limits.of_forward(_wins), batch=_batch
-)
+@embedding.grad.def_kernel(fits=limits.of_forward(_fits), wins=_grad_wins, batch=_batch)
 def _embedding_grad(
     grad: Array,
     ids: Array,

@@ -20,6 +20,9 @@ def _fits(x: Spec, *_: Any, **__: Any) -> str | None:
     return limits.floats(x=x)
 
 
+_wins = limits.large_enough("group_norm")
+
+
 def _batch(x: Spec, *_: Any, batch_dims: int, **__: Any) -> set[str] | None:
     return {"x"} if batch_dims else None
 
@@ -30,7 +33,7 @@ def _split(x: Array | Spec, channel_axis: int, batch_dims: int) -> tuple[int, ..
     return math.prod(x.shape[:batch_dims]), *shapes.split_at(x.shape[batch_dims:], channel)
 
 
-@group_norm.def_kernel(fits=_fits, batch=_batch)
+@group_norm.def_kernel(fits=_fits, wins=_wins, batch=_batch)
 def _group_norm(
     x: Array,
     num_groups: int,
@@ -53,7 +56,9 @@ def _group_norm(
     )
 
 
-@group_norm.grad.def_kernel(fits=limits.of_forward(_fits), batch=_batch)
+@group_norm.grad.def_kernel(
+    fits=limits.of_forward(_fits), wins=limits.of_forward(_wins), batch=_batch
+)
 def _group_norm_grad(
     grad: Array,
     x: Array,
@@ -80,12 +85,14 @@ def _group_norm_grad(
     return {"x": grad_x, "scale": column_sums(grad_scale), "bias": column_sums(grad_bias)}
 
 
-@instance_norm.def_kernel(fits=_fits, batch=_batch)
+@instance_norm.def_kernel(fits=_fits, wins=_wins, batch=_batch)
 def _instance_norm(x: Array, *parameters: Any, **options: Any) -> Array:
     return _group_norm(x, max(x.shape[options["channel_axis"]], 1), *parameters, **options)
 
 
-@instance_norm.grad.def_kernel(fits=limits.of_forward(_fits), batch=_batch)
+@instance_norm.grad.def_kernel(
+    fits=limits.of_forward(_fits), wins=limits.of_forward(_wins), batch=_batch
+)
 def _instance_norm_grad(grad: Array, x: Array, *parameters: Any, **options: Any) -> Gradients:
     groups = max(x.shape[options["channel_axis"]], 1)
     return _group_norm_grad(grad, x, groups, *parameters, **options)

@@ -1,9 +1,13 @@
 """The conditions that CPU kernels share. Each returns None if it holds, or else the reason."""
 
+import functools
+from typing import Any
+
 from jprim.core import checks
 from jprim.core.call import Hook
 from jprim.core.checks import Axes, Spec
-from jprim.kernels.cpu import library
+from jprim.kernels.cpu import crossovers, library
+from jprim.lowering.target import Target
 
 
 def float32(**operands: Spec | None) -> str | None:
@@ -37,12 +41,15 @@ def indexable(size: int) -> str | None:
     return None
 
 
-def at_least(elements: int, x: Spec) -> str | None:
-    if x.size < elements:
-        return f"below {elements} elements, XLA's fused code is as fast"
-    return None
+def large_enough(kernel: str) -> Hook:
+    """The `wins` of a kernel whose gain follows the size of its first operand."""
+
+    def wins(x: Spec, *_: Any, target: Target, **__: Any) -> str | None:
+        return crossovers.reached(target, kernel, elements=x.size)
+
+    return wins
 
 
 def of_forward(predicate: Hook) -> Hook:
     """An op's predicate, for its gradient, whose arguments start with the cotangent."""
-    return lambda grad, *args, **kwargs: predicate(*args, **kwargs)
+    return functools.wraps(predicate)(lambda grad, *args, **kwargs: predicate(*args, **kwargs))

@@ -25,11 +25,14 @@ def _fits(logits: Spec, labels: Spec, *, axis: int, **_: Any) -> str | None:
     )
 
 
+_wins = limits.large_enough("cross_entropy")
+
+
 def _batch(logits: Spec, labels: Spec, *, axis: int, **_: Any) -> set[str] | None:
     return {"logits", "labels"} if axis % logits.ndim else None
 
 
-@cross_entropy.def_kernel(fits=_fits, batch=_batch)
+@cross_entropy.def_kernel(fits=_fits, wins=_wins, batch=_batch, residuals=True)
 def _cross_entropy(
     logits: Array,
     labels: Array,
@@ -38,19 +41,30 @@ def _cross_entropy(
     ignore_index: int,
     label_smoothing: float,
     reduction: Reduction,
-) -> Array:
+) -> tuple[Array, tuple[Array, Array]]:
     counted, weights = _row_weights(logits, labels, ignore_index, reduction)
-    losses = _measure(logits, _classes(labels, counted, weights), label_smoothing)[0] * weights
-    return losses if reduction == "none" else summed_to(losses, Spec((), losses.dtype))
+    losses, peak, log_total = library.call(
+        "cross_entropy",
+        [Spec(labels.shape, np.float32)] * 3,
+        logits,
+        _classes(labels, counted, weights),
+        smoothing=np.float32(label_smoothing),
+    )
+    losses *= weights
+    loss = losses if reduction == "none" else summed_to(losses, Spec((), losses.dtype))
+    return loss, (peak, log_total)
 
 
-@cross_entropy.grad.def_kernel(fits=limits.of_forward(_fits), batch=_batch)
+@cross_entropy.grad.def_kernel(
+    fits=limits.of_forward(_fits), wins=limits.of_forward(_wins), batch=_batch, residuals=True
+)
 def _cross_entropy_grad(
     grad: Array,
     logits: Array,
     labels: Array,
     *,
     needs: Names,
+    residuals: tuple[Array, Array],
     axis: int,
     ignore_index: int,
     label_smoothing: float,
@@ -58,9 +72,7 @@ def _cross_entropy_grad(
 ) -> Gradients:
     counted, weights = _row_weights(logits, labels, ignore_index, reduction)
     classes = _classes(labels, counted, weights)
-    # XLA merges this call with the forward one, where that is in the same computation.
-    _, *statistics = _measure(logits, classes, label_smoothing)
-    operands = jnp.where(counted, weights * grad, 0), logits, classes, *statistics
+    operands = jnp.where(counted, weights * grad, 0), logits, classes, *residuals
     smoothing = np.float32(label_smoothing)
     return {"logits": library.call("cross_entropy_grad", logits, *operands, smoothing=smoothing)}
 
@@ -75,9 +87,3 @@ def _row_weights(
 def _classes(labels: Array, counted: Array, weights: Array) -> Array:
     """The labels in 32 bits, with -1 for those that are ignored or bad."""
     return jnp.where(counted & ~jnp.isnan(weights), labels.astype(np.int32), -1)
-
-
-def _measure(logits: Array, classes: Array, smoothing: float) -> list[Array]:
-    """Each row's loss, largest logit and log total."""
-    outputs = [Spec(classes.shape, np.float32)] * 3
-    return library.call("cross_entropy", outputs, logits, classes, smoothing=np.float32(smoothing))

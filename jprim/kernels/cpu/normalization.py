@@ -19,7 +19,11 @@ def _fits(x: Spec, *_: Any, axis: Axes, **__: Any) -> str | None:
     return limits.last_axes(x, axis) or limits.floats(x=x)
 
 
-@layer_norm.def_kernel(fits=_fits, batch=batches.rows)
+_layer_norm_wins = limits.large_enough("layer_norm")
+_rms_norm_wins = limits.large_enough("rms_norm")
+
+
+@layer_norm.def_kernel(fits=_fits, wins=_layer_norm_wins, batch=batches.rows)
 def _layer_norm(
     x: Array,
     scale: Array | None,
@@ -33,7 +37,9 @@ def _layer_norm(
     return (y, *stats) if return_stats else y
 
 
-@layer_norm.grad.def_kernel(fits=limits.of_forward(_fits), batch=batches.rows)
+@layer_norm.grad.def_kernel(
+    fits=limits.of_forward(_fits), wins=limits.of_forward(_layer_norm_wins), batch=batches.rows
+)
 def _layer_norm_grad(
     grad: Any,
     x: Array,
@@ -49,12 +55,14 @@ def _layer_norm_grad(
     return _gradients("layer_norm_grad", grads, x, scale, axis, epsilon)
 
 
-@rms_norm.def_kernel(fits=_fits, batch=batches.rows)
+@rms_norm.def_kernel(fits=_fits, wins=_rms_norm_wins, batch=batches.rows)
 def _rms_norm(x: Array, scale: Array | None, *, axis: Axes, epsilon: float) -> Array:
     return _normalize("rms_norm", x, scale, None, axis, epsilon, shrink_for(np.float32, epsilon))[0]
 
 
-@rms_norm.grad.def_kernel(fits=limits.of_forward(_fits), batch=batches.rows)
+@rms_norm.grad.def_kernel(
+    fits=limits.of_forward(_fits), wins=limits.of_forward(_rms_norm_wins), batch=batches.rows
+)
 def _rms_norm_grad(
     grad: Array, x: Array, scale: Array | None, *, needs: Names, axis: Axes, epsilon: float
 ) -> Gradients:

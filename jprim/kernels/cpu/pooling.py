@@ -10,16 +10,13 @@ from jax import Array
 
 from jprim.core.checks import Spec
 from jprim.define import Op
-from jprim.kernels.cpu import batches, library, limits
+from jprim.kernels.cpu import batches, crossovers, library, limits
+from jprim.lowering.target import Target
 from jprim.ops import pooling
 from jprim.ops._common import Gradients, Names
 from jprim.ops._windows import PerAxis, Slide, output_shape
 
 _RANK = 3
-# The place of a maximum in its window is kept in 16 bits.
-_MAX_TAPS = 2**16
-_MIN_MEAN_CHANNELS = 8
-_MIN_MEAN_ELEMENTS = 1024
 
 
 class _Pool:
@@ -37,23 +34,19 @@ class _Pool:
         self.count_include_pad = count_include_pad
         self.x, self.y = Spec(x.shape, x.dtype), Spec(output_shape(x, self.slides), x.dtype)
         self.channel = options["channel_axis"] % x.ndim
-        self.taps = math.prod(slide.span for slide in self.slides)
 
     def run(self, name: str, result: Spec, *operands: Array, taps: bool = False) -> tuple[Any, ...]:
-        """The result in the caller's layout, and then the `taps` if the kernel makes them."""
+        """The result, and then the `taps` if the kernel makes them, in the caller's layout."""
         last = (*np.delete(result.shape, self.channel).tolist(), result.shape[self.channel])
         outputs = [Spec(self._volumes(last), t) for t in (result.dtype, np.uint16)[: 1 + taps]]
         slides = [(1, 1, 0)] * (_RANK - len(self.slides))
         slides += [(slide.span, slide.stride, slide.before) for slide in self.slides]
-        y, *rest = library.call(name, outputs, *operands, slides=np.array(slides, np.int64).ravel())
-        return jnp.moveaxis(y.reshape(last), -1, self.channel), *rest
+        ys = library.call(name, outputs, *operands, slides=np.array(slides, np.int64).ravel())
+        return tuple(jnp.moveaxis(y.reshape(last), -1, self.channel) for y in ys)
 
     def as_volumes(self, x: Array) -> Array:
         x = jnp.moveaxis(x, self.channel, -1)
         return x.reshape(self._volumes(x.shape))
-
-    def maxima(self, x: Array) -> tuple[Any, ...]:
-        return self.run("max_pool", self.y, self.as_volumes(x), taps=True)
 
     def averages(self, name: str, result: Spec, source: Array) -> Array:
         spatial = {slide.axis: slide.positions for slide in self.slides}
@@ -68,35 +61,37 @@ class _Pool:
 
 def _define_kernels(rank: int, max_pool: Op[..., Array], avg_pool: Op[..., Array]) -> None:
     def fits(x: Spec, window: PerAxis, needs: Names = frozenset(), **options: Any) -> str | None:
-        if _Pool(rank, x, window, **options).taps > _MAX_TAPS:
-            return f"window is {window}, and the kernel takes at most {_MAX_TAPS} elements"
+        if pooling.taps_of(_Pool(rank, x, window, **options).slides) > pooling.MAX_TAPS:
+            return f"window is {window}, and the kernel takes at most {pooling.MAX_TAPS} elements"
         return limits.floats(x=x)
 
-    def mean_wins(x: Spec, *_: Any, channel_axis: int, **__: Any) -> str | None:
-        if x.shape[channel_axis] < _MIN_MEAN_CHANNELS:
-            return f"below {_MIN_MEAN_CHANNELS} channels, XLA's sums are as fast"
-        return limits.at_least(_MIN_MEAN_ELEMENTS, x)
+    def mean_wins(x: Spec, *_: Any, channel_axis: int, target: Target, **__: Any) -> str | None:
+        channels = x.shape[channel_axis]
+        return crossovers.reached(target, "avg_pool", elements=x.size, channels=channels)
 
-    @max_pool.def_kernel(fits=fits, batch=batches.images(rank))
-    def maxima(x: Array, window: PerAxis, **options: Any) -> Array:
-        return _Pool(rank, x, window, **options).maxima(x)[0]
+    max_wins, batch = limits.large_enough("max_pool"), batches.images(rank)
 
-    @max_pool.grad.def_kernel(fits=limits.of_forward(fits), batch=batches.images(rank))
+    @max_pool.def_kernel(fits=fits, wins=max_wins, batch=batch, residuals=True)
+    def maxima(x: Array, window: PerAxis, **options: Any) -> tuple[Any, ...]:
+        pool = _Pool(rank, x, window, **options)
+        return pool.run("max_pool", pool.y, pool.as_volumes(x), taps=True)
+
+    @max_pool.grad.def_kernel(
+        fits=limits.of_forward(fits), wins=limits.of_forward(max_wins), batch=batch, residuals=True
+    )
     def maxima_grad(
-        grad: Array, x: Array, window: PerAxis, needs: Names, **options: Any
+        grad: Array, x: Array, window: PerAxis, needs: Names, residuals: Array, **options: Any
     ) -> Gradients:
         pool = _Pool(rank, x, window, **options)
-        # XLA merges this call with the forward one, where that is in the same computation.
-        _, taps = pool.maxima(x)
-        return {"x": pool.run("max_pool_grad", pool.x, pool.as_volumes(grad), taps)[0]}
+        return {"x": pool.run("max_pool_grad", pool.x, *map(pool.as_volumes, (grad, residuals)))[0]}
 
-    @avg_pool.def_kernel(fits=fits, wins=mean_wins, batch=batches.images(rank))
+    @avg_pool.def_kernel(fits=fits, wins=mean_wins, batch=batch)
     def means(x: Array, window: PerAxis, **options: Any) -> Array:
         pool = _Pool(rank, x, window, **options)
         return pool.averages("avg_pool", pool.y, x)
 
     @avg_pool.grad.def_kernel(
-        fits=limits.of_forward(fits), wins=limits.of_forward(mean_wins), batch=batches.images(rank)
+        fits=limits.of_forward(fits), wins=limits.of_forward(mean_wins), batch=batch
     )
     def means_grad(
         grad: Array, x: Spec, window: PerAxis, needs: Names, **options: Any

@@ -10,17 +10,11 @@ from jax import Array, lax
 from jprim import shapes
 from jprim.core import dtypes, settings
 from jprim.core.checks import Spec
-from jprim.kernels.cpu import batches, library, limits
+from jprim.kernels.cpu import batches, crossovers, library, limits
+from jprim.lowering.target import Target
 from jprim.ops._common import Gradients, Names
 from jprim.ops._products import is_algorithm
 from jprim.ops.linear_algebra import linear, matmul
-
-# The kernel packs the right operand, which fewer rows than this do not repay.
-_MIN_ROWS = 48
-_MIN_GRAD_ROWS = 16
-_MIN_MULTIPLY_ADDS = 2**17
-# An operand of `matmul` is often transposed first, and XLA does that for free in its own product.
-_MIN_MATMUL_ROWS = 128
 
 
 def product_fits(precision: Any, **operands: Spec | None) -> str | None:
@@ -95,12 +89,10 @@ def _gradients(name: str, grad: Array, a: Array, b: Array) -> tuple[Array, Array
     )
 
 
-def _is_large(rows: int, least_rows: int, matrix: tuple[int, ...]) -> str | None:
-    if rows < least_rows:
-        return f"below {least_rows} rows, XLA's product is as fast"
-    if rows * math.prod(matrix) < _MIN_MULTIPLY_ADDS or min(matrix) < 8:
-        return "the product is so small or so thin that XLA's is as fast"
-    return None
+def _is_large(target: Target, kernel: str, rows: int, matrix: tuple[int, ...]) -> str | None:
+    # The kernel packs the right operand, which a few rows do not repay.
+    work = rows * math.prod(matrix)
+    return crossovers.reached(target, kernel, rows=rows, multiply_adds=work, features=min(matrix))
 
 
 def _linear_fits(
@@ -109,12 +101,14 @@ def _linear_fits(
     return product_fits(precision, x=x, kernel=kernel, bias=bias)
 
 
-def _linear_wins(x: Spec, kernel: Spec, *_: Any, **__: Any) -> str | None:
-    return _is_large(math.prod(x.shape[:-1]), _MIN_ROWS, kernel.shape)
+def _linear_wins(x: Spec, kernel: Spec, *_: Any, target: Target, **__: Any) -> str | None:
+    return _is_large(target, "linear", math.prod(x.shape[:-1]), kernel.shape)
 
 
-def _linear_grad_wins(grad: Spec, x: Spec, kernel: Spec, *_: Any, **__: Any) -> str | None:
-    return _is_large(math.prod(x.shape[:-1]), _MIN_GRAD_ROWS, kernel.shape)
+def _linear_grad_wins(
+    grad: Spec, x: Spec, kernel: Spec, *_: Any, target: Target, **__: Any
+) -> str | None:
+    return _is_large(target, "linear_grad", math.prod(x.shape[:-1]), kernel.shape)
 
 
 def _linear_batch(x: Spec, *_: Any, **__: Any) -> set[str] | None:
@@ -144,11 +138,11 @@ def _matmul_fits(
     return product_fits(precision, a=a, b=b, preferred_element_type=result)
 
 
-def _matmul_wins(a: Spec, b: Spec, **_: Any) -> str | None:
+def _matmul_wins(a: Spec, b: Spec, *, target: Target, **_: Any) -> str | None:
     if b.ndim > 2 and a.shape[:-2] != b.shape[:-2]:
         return "a batch axis is broadcast, and XLA folds that into its product"
     rows = a.shape[-2] if b.ndim > 2 else math.prod(a.shape[:-1])
-    return _is_large(rows, _MIN_MATMUL_ROWS, b.shape[-2:])
+    return _is_large(target, "matmul", rows, b.shape[-2:])
 
 
 def _matmul_batch(a: Spec, b: Spec, **_: Any) -> set[str] | None:

@@ -1,4 +1,4 @@
-"""Kernels for softmax and log_softmax. They are at least level with XLA at every size."""
+"""Kernels for softmax and log_softmax."""
 
 import math
 from typing import Any
@@ -19,12 +19,16 @@ def _fits(x: Spec, axis: Axes, *_: Any, **__: Any) -> str | None:
 
 
 def _define_kernels(op: Op[..., Array]) -> None:
-    @op.def_kernel(fits=_fits, batch=batches.masked_rows)
+    wins = limits.large_enough(op.name)
+
+    @op.def_kernel(fits=_fits, wins=wins, batch=batches.masked_rows)
     def forward(x: Array, axis: Axes, where: Array | None) -> Array:
         rows = _as_rows(x, axis)
         return library.call(op.name, rows, rows, _row_mask(where, x, axis)).reshape(x.shape)
 
-    @op.grad.def_kernel(fits=limits.of_forward(_fits), batch=batches.masked_rows)
+    @op.grad.def_kernel(
+        fits=limits.of_forward(_fits), wins=limits.of_forward(wins), batch=batches.masked_rows
+    )
     def backward(
         grad: Array, x: Any, axis: Axes, where: Array | None, *, output: Array, needs: Names
     ) -> Gradients:

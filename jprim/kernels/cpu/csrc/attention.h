@@ -13,12 +13,12 @@ namespace jprim {
 
 constexpr int64_t kQueryBlock = 96;
 
-// A bias or a mask of shape [batch or 1, heads or 1, queries or 1, keys]. An empty one is absent.
+// An array of shape [batch or 1, heads or 1, queries or 1, length]. An empty one is absent.
 template <typename T>
-class PerLogit {
+class PerQuery {
  public:
   template <typename Buffer>
-  PerLogit(const Buffer& buffer, std::array<int64_t, 4> shape)
+  PerQuery(const Buffer& buffer, std::array<int64_t, 4> shape)
       : data_(Size(buffer) > 0 ? static_cast<const T*>(buffer.untyped_data()) : nullptr) {
     int64_t stride = shape[3];
     fits = AxisFromEnd(buffer, 0) == shape[3];
@@ -44,21 +44,34 @@ class PerLogit {
   int64_t strides_[3];
 };
 
-// The keys that one query may attend to.
+// The type that logits are rounded to, once they have their bias.
+enum Rounding : int32_t { kExact, kToBFloat16, kToFloat16 };
+
+struct AttentionOptions {
+  bool shares_dropout;
+  int32_t uniform_bits;
+  // 0 if there is none.
+  float soft_cap;
+  // NaN if there is none.
+  float mask_value;
+  int32_t rounding;
+};
+
+// The run of keys that one query may attend to. Positions count from the start of that run.
 struct Reach {
+  Range keys;
   const float* bias;
   const uint8_t* mask;
-  // No key from here on is allowed.
-  int64_t end;
+  // The logit of a masked key, and then the weight of each key outside the run.
+  float fill, outside;
 
-  JPRIM_INLINE bool Allows(int64_t key) const {
-    return (!mask || mask[key]) && (!bias || bias[key] != -kInfinity);
-  }
-  // `value`, or `fill` at the keys before `end` that are not allowed.
+  bool Allows(int64_t i) const { return (!mask || mask[i]) && (!bias || bias[i] != -kInfinity); }
+
+  // `value`, or `other` at the keys that are not allowed.
   template <typename Position>
-  JPRIM_INLINE Vec Or(Position at, Vec value, float fill) const {
-    if (mask) value = IsNonzero(at.Load(mask)) ? value : Splat(fill);
-    if (bias) value = at.Load(bias) != -kInfinity ? value : Splat(fill);
+  JPRIM_INLINE Vec Or(Position at, Vec value, Vec other) const {
+    if (mask) value = IsNonzero(at.Load(mask)) ? value : other;
+    if (bias) value = at.Load(bias) != -kInfinity ? value : other;
     return value;
   }
 };
@@ -66,18 +79,18 @@ struct Reach {
 struct Attention {
   int64_t batch, queries, keys, heads, key_heads, dim, value_dim;
   const float *query, *key, *value;
-  PerLogit<float> bias;
-  PerLogit<uint8_t> mask;
+  PerQuery<float> bias;
+  PerQuery<uint8_t> mask;
+  // For each query, the first key that its position lets it see, and the one after the last.
+  PerQuery<int32_t> bounds;
   float scale;
-  bool is_causal;
+  AttentionOptions options;
   std::optional<Bernoulli> dropout;
   float dropout_factor;
-  // The distance between two heads' dropout masks, which is 0 if they share one.
-  int64_t dropout_stride;
   // The heads of the shards of the batch that come before this one.
   int64_t earlier_heads;
 
-  bool IsMasked() const { return is_causal || bias.IsPresent() || mask.IsPresent(); }
+  bool IsMasked() const { return bounds.IsPresent() || bias.IsPresent() || mask.IsPresent(); }
   // A logit costs its products, and its softmax about as much as 64 multiplications more. Streaming
   // a float costs about as much as 16.
   int64_t Cost() const { return batch * heads * queries * keys * (dim + value_dim + 64) / 16; }
@@ -85,38 +98,45 @@ struct Attention {
   int64_t WeightStride() const { return (CeilDiv(keys, 16) | 1) * 16; }
 };
 
-// One query head of one example.
-class Head {
+// For each query of each head, what gives its weights again: exp(logit - peak - log_total).
+template <typename T>
+struct Normalizers {
+  T *peaks, *log_totals;
+};
+
+// Some consecutive queries of one head of one example. Row i of an array belongs to the i-th.
+class Block {
  public:
-  Head(const Attention& all, int64_t index)
-      : all_(all), example_(index / all.heads), head_(index % all.heads) {}
+  Block(const Attention& all, int64_t head, Range queries)
+      : all_(all), example_(head / all.heads), head_(head % all.heads), queries_(queries) {}
+
+  int64_t Count() const { return queries_.size; }
+  // The first query's number among those of all heads.
+  int64_t First() const { return (example_ * all_.heads + head_) * all_.queries + queries_.begin; }
+  const Reach& ReachOf(int64_t i) const { return reaches_[i]; }
+  // The keys that have weights. No query of the block attends to the rest.
+  Range Span() const { return span_; }
 
   template <typename T>
   RowsOf<T> OfQueries(T* array, int64_t dim) const {
-    return Slice(array, all_.queries, all_.heads, head_, dim);
+    return Slice(array, all_.queries, all_.heads, head_, dim).From(queries_.begin, 0);
   }
   RowsOf<const float> OfKeys(const float* array, int64_t dim) const {
     return Slice(array, all_.keys, all_.key_heads, head_ / (all_.heads / all_.key_heads), dim);
   }
-  // Of an array that has rows for the keys of each query head.
-  RowsOf<float> OfOwnKeys(float* array, int64_t dim) const {
-    return Slice(array, all_.keys, all_.heads, head_, dim);
-  }
 
-  // A contiguous copy. Under a mask it has 0 for inf and NaN, which a weight of 0 would not keep
-  // out of a product; `flaws`, if given, then gets NaN for each row that had one, and else 0.
-  RowsOf<const float> Cleaned(RowsOf<const float> rows, int64_t count, int64_t dim, float* copy,
-                              float* flaws = nullptr) const;
+  // Fills `weights`, before dropout, and says how it normalized them.
+  void Weigh(RowsOf<float> weights, Normalizers<float> found);
+  // The same weights again. `cap_slopes` gets the derivative of the soft cap, if there is one.
+  void Reweigh(RowsOf<float> weights, Normalizers<const float> known, RowsOf<float> cap_slopes);
 
-  // Fills `weights` for a block of queries, before dropout, and `reaches`. Returns how many keys
-  // have weights: no query of the block attends to the rest.
-  int64_t Weigh(Range queries, const float* flaws, RowsOf<float> weights, Reach* reaches) const;
-
-  // Runs `body(at, kept)` along one query's first `count` keys.
+  // Runs `body(at, kept)` along the span of one query.
   template <typename Body>
-  JPRIM_INLINE void Drop(int64_t query, int64_t count, Body body) const {
+  JPRIM_INLINE void Drop(int64_t i, Body body) const {
     const int64_t head = all_.earlier_heads + example_ * all_.heads + head_;
-    all_.dropout->ForEach(head * all_.dropout_stride + query * all_.keys, 0, count, body);
+    const int64_t row =
+        (all_.options.shares_dropout ? 0 : head * all_.queries) + queries_.begin + i;
+    all_.dropout->ForEach(row * all_.keys, span_.begin, span_.begin + span_.size, body);
   }
 
  private:
@@ -125,8 +145,15 @@ class Head {
     return {array + (example_ * length * heads + head) * dim, heads * dim};
   }
 
+  Reach FindReach(int64_t query) const;
+  void MultiplyQueriesAndKeys(RowsOf<float> products);
+  float ToLogits(const Reach& reach, float* row, float* cap_slopes) const;
+  void FillOutside(RowsOf<float> weights);
+
   const Attention& all_;
   int64_t example_, head_;
+  Range queries_, span_{};
+  Reach reaches_[kQueryBlock];
 };
 
 }  // namespace jprim

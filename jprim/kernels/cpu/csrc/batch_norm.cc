@@ -1,32 +1,39 @@
 // The sums that batch norm takes over the rows of an x of shape [rows, channels], and the step that
-// applies its statistics. A mean is an origin, which is the first row, plus a small offset.
+// applies its statistics. A mean is an origin, within rounding of it, plus a small offset.
 
 #include "column_sums.h"
 
 namespace jprim {
 namespace {
 
-// The offset, and the sum of squared deviations, of the rows that have been added so far.
+// The mean, and the sum of squared deviations, of the rows that have been added so far.
 struct Tally {
-  float *offset, *squares;
+  float *origin, *offset, *squares;
   int64_t rows = 0;
 
   // Takes the mean and the deviations of kCount rows in registers, and merges them in by the
   // formula of Chan, Golub and LeVeque. So x is read once, and no step subtracts two large sums.
   template <int kCount, typename T>
-  void Add(const T* x, const T* origin, int64_t channels) {
+  void Add(const T* x, int64_t channels) {
     const float share = 1.0f * kCount / (rows + kCount), weight = share * rows;
-    ForEachVector(0, channels, [=, offset = offset, squares = squares](auto at) JPRIM_BODY {
-      Vec distances[kCount], sum{}, own_squares{};
-      for (int i = 0; i < kCount; ++i) {
-        at.Prefetch(x + (kCount + i) * channels);
-        sum += distances[i] = at.Load(x + i * channels) - at.Load(origin);
-      }
-      const Vec mean = sum / float{kCount}, shift = mean - at.Load(offset);
-      for (const Vec distance : distances) own_squares += (distance - mean) * (distance - mean);
-      at.Store(offset, at.Load(offset) + shift * share);
-      at.Store(squares, at.Load(squares) + (own_squares + shift * weight * shift));
-    });
+    ForEachVector(0, channels,
+                  [=, origin = origin, offset = offset, squares = squares](auto at) JPRIM_BODY {
+                    Vec distances[kCount], sum{}, own_squares{};
+                    for (int i = 0; i < kCount; ++i) {
+                      at.Prefetch(x + (kCount + i) * channels);
+                      sum += distances[i] = at.Load(x + i * channels) - at.Load(origin);
+                    }
+                    const Vec mean = sum / float{kCount}, shift = mean - at.Load(offset);
+                    for (const Vec distance : distances)
+                      own_squares += (distance - mean) * (distance - mean);
+                    // The origin follows the mean, so an outlier that it started at is soon left
+                    // behind.
+                    const Vec moved = at.Load(offset) + shift * share, old = at.Load(origin),
+                              next = old + moved;
+                    at.Store(origin, next);
+                    at.Store(offset, moved - (next - old));
+                    at.Store(squares, at.Load(squares) + (own_squares + shift * weight * shift));
+                  });
     rows += kCount;
   }
 };
@@ -45,20 +52,22 @@ ffi::Future Moments(ffi::ThreadPool pool, Reals x_buffer, FloatsOut origin_buffe
   const int64_t wanted = std::max(rows / 32, kElementsPerTask / std::max<int64_t>(channels, 1));
   const int64_t step = std::clamp(wanted / kAtOnce * kAtOnce, kFewestRows, kMostRows);
   // The gap keeps two tasks' tallies out of one cache line.
-  const int64_t parts = CeilDiv(rows, step), stride = 2 * channels + 16;
+  const int64_t parts = CeilDiv(rows, step), stride = 3 * channels + 16;
   const auto tallies = Allocate(groups * parts * stride);
   if (!tallies) return OutOfMemory();
 
   return WithElements(std::tie(x_buffer), [&](auto* xs) {
     const auto tally_part = [=](int64_t task) {
       const auto* x = xs + task / parts * rows * channels;
-      Tally tally{tallies.get() + task * stride, tallies.get() + task * stride + channels};
+      float* own = tallies.get() + task * stride;
+      Tally tally{own, own + channels, own + 2 * channels};
       std::fill_n(tally.offset, 2 * channels, 0);
       int64_t row = task % parts * step;
+      ForEachVector(0, channels,
+                    [=](auto at) JPRIM_BODY { at.Store(own, at.Load(x + row * channels)); });
       const int64_t end = std::min(row + step, rows);
-      for (; row + kAtOnce <= end; row += kAtOnce)
-        tally.Add<kAtOnce>(x + row * channels, x, channels);
-      for (; row < end; ++row) tally.Add<1>(x + row * channels, x, channels);
+      for (; row + kAtOnce <= end; row += kAtOnce) tally.Add<kAtOnce>(x + row * channels, channels);
+      for (; row < end; ++row) tally.Add<1>(x + row * channels, channels);
     };
     const auto merge = [=] {
       for (int64_t i = 0; i < groups * channels; ++i) {
@@ -71,13 +80,17 @@ ffi::Future Moments(ffi::ThreadPool pool, Reals x_buffer, FloatsOut origin_buffe
           }
           return total / rows;
         };
-        const double offset =
-            mean_of([](double count, const float* tally) { return count * *tally; });
+        // Means are measured from the first tally's origin.
+        const auto place = [=](const float* tally) {
+          return double{*tally} - *first + tally[channels];
+        };
+        const double mean =
+            mean_of([=](double count, const float* tally) { return count * place(tally); });
         variances[i] = mean_of([=](double count, const float* tally) {
-          return tally[channels] + count * (*tally - offset) * (*tally - offset);
+          return tally[2 * channels] + count * (place(tally) - mean) * (place(tally) - mean);
         });
-        offsets[i] = offset;
-        origins[i] = ToFloat(xs[group * rows * channels + channel]);
+        origins[i] = *first + mean;
+        offsets[i] = mean - (double{origins[i]} - *first);
       }
     };
     return RunTasks(pool, groups * parts, tally_part, merge);

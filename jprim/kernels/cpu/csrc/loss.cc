@@ -71,12 +71,13 @@ ffi::Future CrossEntropyGrad(ffi::ThreadPool pool, Floats weight_buffer, Reals x
         std::fill_n(dx, n, FromFloat<T>(weight));
         return;
       }
-      const auto slope = [=](Vec logit, float target) JPRIM_BODY {
-        return (ExpOfNegative(logit - peak - log_total) - target) * weight;
-      };
       const float spread = smoothing / n;
-      ForEachVector(0, n, [=](auto at) JPRIM_BODY { at.Store(dx, slope(at.Load(x), spread)); });
-      dx[label] = FromFloat<T>(slope(Splat(ToFloat(x[label])), 1 - smoothing + spread)[0]);
+      ForEachVector(0, n, [=](auto at) JPRIM_BODY {
+        at.Store(dx, (ExpOfNegative(at.Load(x) - peak - log_total) - spread) * weight);
+      });
+      // Near 1, a probability has lost the digits that its logarithm keeps.
+      const float shortfall = std::expm1(ToFloat(x[label]) - peak - log_total);
+      dx[label] = FromFloat<T>((shortfall + (smoothing - spread)) * weight);
     });
   });
 }

@@ -9,34 +9,15 @@
 namespace jprim {
 namespace {
 
-// Rows, measured from their mean. The mean is kept as the first element plus a small offset: the
-// distances from an element are exact where the values are close together, however large they are.
-template <bool kCenter, typename Rows, typename T>
-class Deviations {
- public:
-  JPRIM_INLINE Deviations(const Rows& rows, const T* x) : x_(x) {
-    if constexpr (kCenter) {
-      origin_ = rows.Head(x);
-      const auto distance = [&](auto at) JPRIM_BODY { return at.Load(x) - origin_; };
-      offset_ = rows.Sum(distance) / static_cast<float>(rows.n);
-    }
-  }
-
-  JPRIM_INLINE auto Mean() const { return origin_ + offset_; }
-
-  template <typename Position>
-  JPRIM_INLINE Vec Load(Position at) const {
-    return kCenter ? at.Load(x_) - origin_ - offset_ : at.Load(x_);
-  }
-
- private:
-  const T* x_;
-  typename Rows::Statistic origin_{}, offset_{};
-};
-
-template <bool kCenter, typename Rows, typename T>
-JPRIM_INLINE auto DeviationsOf(const Rows& rows, const T* x) {
-  return Deviations<kCenter, Rows, T>(rows, x);
+// A number within rounding of a row's mean, to measure distances from. Those are exact where the
+// values are close together, however large they are. The first element may be an outlier, so it
+// serves only to find this origin.
+template <bool kCenter, typename Rows, typename Term>
+JPRIM_INLINE typename Rows::Statistic OriginOf(const Rows& rows, typename Rows::Statistic first,
+                                               Term term) {
+  if (!kCenter || rows.n == 0) return decltype(first){};
+  return first + rows.Sum([=](auto at) JPRIM_BODY { return term(at) - first; }) /
+                     static_cast<float>(rows.n);
 }
 
 // RMS norm multiplies by `shrink`, a power of two, to keep its squares in range.
@@ -63,20 +44,24 @@ ffi::Future NormalizeRows(ffi::ThreadPool pool, Reals x_buffer, Floats scale_buf
       const float *scale = scales + group * n, *bias = biases + group * n;
       const auto* x = xs + row.first * n;
       auto* y = ys + row.first * n;
-      const auto deviations = DeviationsOf<kCenter>(row, x);
-      const auto square = [=](auto at) JPRIM_BODY {
+      const auto origin =
+          OriginOf<kCenter>(row, row.Head(x), [=](auto at) JPRIM_BODY { return at.Load(x); });
+      const auto sums = row.template Sums<2>([=](auto at) JPRIM_BODY {
         at.Prefetch(y);
-        return Square<kCenter>(deviations.Load(at), shrink);
-      };
-      const auto variance = row.Sum(square) / static_cast<float>(n);
+        const Vec distance = at.Load(x) - origin;
+        return std::array<Vec, 2>{kCenter ? distance : Vec{}, Square<kCenter>(distance, shrink)};
+      });
+      const auto offset = sums[0] / static_cast<float>(n);
+      const auto variance = sums[1] / static_cast<float>(n) - offset * offset;
       const auto inverse_std = shrink / row.Apply([](float v) { return std::sqrt(v); },
                                                   variance + epsilon * shrink * shrink);
       row.ForEach([=](auto at) JPRIM_BODY {
         at.Prefetch(x + n);
-        const Vec scaled = deviations.Load(at) * inverse_std * at.LoadShared(scale);
+        const Vec centered = kCenter ? at.Load(x) - origin - offset : at.Load(x);
+        const Vec scaled = centered * inverse_std * at.LoadShared(scale);
         at.Store(y, kCenter ? scaled + at.LoadShared(bias) : scaled);
       });
-      row.Save(means, deviations.Mean());
+      row.Save(means, origin + offset);
       row.Save(variances, variance);
     };
     return ForEachRow(pool, groups * rows, n, normalize, /*one_by_one=*/groups > 1);
@@ -107,18 +92,22 @@ ffi::Future NormalizeRowsGrad(ffi::ThreadPool pool, Reals dy_buffer, Floats dmea
       for (int64_t row = begin; row < end; ++row) {
         const auto *x = xs + row * n, *dy = dys + row * n;
         auto* dx = dxs + row * n;
-        const auto deviations = DeviationsOf<kCenter>(LongRow{row, n}, x);
+        const LongRow whole{row, n};
+        const auto scaled = [=](auto at) JPRIM_BODY { return at.Load(dy) * at.Load(scale); };
+        const float origin =
+            OriginOf<kCenter>(whole, whole.Head(x), [=](auto at) JPRIM_BODY { return at.Load(x); });
         // What all of a row's gradients have in common cancels, so it is taken out first.
-        const float common = kCenter && n > 0 ? ToFloat(dy[0]) * scale[0] : 0;
-        const auto upstream = [=](auto at)
-                                  JPRIM_BODY { return at.Load(dy) * at.Load(scale) - common; };
-        const auto [squares, total, correlation] = Sums<3>(n, [=](auto at) JPRIM_BODY {
+        const float common = OriginOf<kCenter>(whole, whole.Head(dy) * whole.Head(scale), scaled);
+        const auto upstream = [=](auto at) JPRIM_BODY { return scaled(at) - common; };
+        const auto [distances, squares, total, products] = Sums<4>(n, [=](auto at) JPRIM_BODY {
           at.Prefetch(dx);
-          const Vec c = deviations.Load(at), g = upstream(at);
-          return std::array<Vec, 3>{Square<kCenter>(c, shrink), g, g * c};
+          const Vec d = at.Load(x) - origin, g = upstream(at);
+          return std::array<Vec, 4>{kCenter ? d : Vec{}, Square<kCenter>(d, shrink),
+                                    kCenter ? g : Vec{}, g * d};
         });
-        const float inverse_std =
-            shrink / std::sqrt(static_cast<float>(squares / n) + epsilon * shrink * shrink);
+        const float offset = distances / n, variance = squares / n - offset * offset;
+        const double correlation = products - offset * total;
+        const float inverse_std = shrink / std::sqrt(variance + epsilon * shrink * shrink);
 
         // dx = inverse_std * (upstream - shift - slope * normalized)
         float shift = kCenter ? total / n : 0, slope = inverse_std * correlation / n;
@@ -129,7 +118,7 @@ ffi::Future NormalizeRowsGrad(ffi::ThreadPool pool, Reals dy_buffer, Floats dmea
         ForEachVector(0, n, [=](auto at) JPRIM_BODY {
           at.Prefetch(x + n);
           at.Prefetch(dy + n);
-          const Vec normalized = deviations.Load(at) * inverse_std, g = at.Load(dy);
+          const Vec normalized = (at.Load(x) - origin - offset) * inverse_std, g = at.Load(dy);
           at.Store(dx, inverse_std * (upstream(at) - shift - slope * normalized));
           at.Store(dscale, at.Load(dscale) + g * normalized);
           if (kCenter) at.Store(dbias, at.Load(dbias) + g);

@@ -107,21 +107,21 @@ ffi::Future MaxPool(ffi::ThreadPool pool, Reals x_buffer, Sizes options, RealsOu
   return WithElements(std::tie(x_buffer, y_buffer), [&](auto* xs, auto* y) {
     return shape.ForEachPixel(pool, false, [=](int64_t image, int64_t pixel, const Links& links) {
       const auto* x = xs + image * image_size;
+      const auto is_inside = [](Link link) { return link.pixel != kPadding; };
+      const uint32_t first_tap =
+          std::find_if(links.begin(), links.end(), is_inside) - links.begin();
       ForEachVector(0, n, [=, &links](auto at) JPRIM_BODY {
-        // As in XLA, the choice moves on unless it is at least the next value, and padding is -inf.
+        // The first NaN wins, or else the first maximum.
         Vec best = Splat(-kInfinity);
-        Bits chosen{}, tap{};
-        // A flag in its place compiles to a masked load of a constant, which .ci/native explains.
-        Vec last_nan{};
+        Bits chosen = Bits{} + first_tap;
         for (const Link& link : links) {
-          const Vec value =
-              link.pixel == kPadding ? Splat(-kInfinity) : at.Load(x + link.pixel * n);
-          chosen = best >= value ? chosen : tap;
-          best = best > value ? best : value;
-          last_nan = value != value ? value : last_nan;
-          tap += 1;
+          if (link.pixel == kPadding) continue;
+          const Vec value = at.Load(x + link.pixel * n);
+          const Ints is_better = ~(best >= value) & (best == best);
+          chosen = is_better ? Bits{} + static_cast<uint32_t>(link.tap) : chosen;
+          best = is_better ? value : best;
         }
-        at.Store(y + pixel * n, last_nan != last_nan ? last_nan : best);
+        at.Store(y + pixel * n, best);
         at.Store(taps + pixel * n, Shortened(chosen));
       });
     });

@@ -3,6 +3,8 @@
 // The mask has x's rank and last axis, and is broadcast along its other axes of size 1. An empty
 // one means that there is none.
 
+#include "softmax.h"
+
 #include <cmath>
 #include <vector>
 
@@ -127,14 +129,20 @@ ffi::Future SoftmaxGrad(ffi::ThreadPool pool, Reals dy_buffer, Reals saved_buffe
       const auto *dy = dys + offset, *saved = saveds + offset;
       auto* dx = dxs + offset;
       const auto probability = Probabilities<kLog>(row, mask, saved);
-      const auto total = row.Sum([=](auto at) JPRIM_BODY {
-        return mask.Or(at, kLog ? at.Load(dy) : at.Load(dy) * probability(at), 0);
+      const auto sums = row.template Sums<3>([=](auto at) JPRIM_BODY {
+        const Vec g = mask.Or(at, at.Load(dy), 0), p = mask.Or(at, probability(at), 0);
+        if (!kLog) return SoftmaxTerms(p, g);
+        return std::array<Vec, 3>{g, p > kConfident ? Vec{} : g, p > kConfident ? Vec{} : p};
       });
+      const auto total = sums[0], others_total = sums[1], others = sums[2];
       row.ForEach([=](auto at) JPRIM_BODY {
         at.Prefetch(dy + n);
         at.Prefetch(saved + n);
         const Vec g = at.Load(dy), p = probability(at);
-        at.Store(dx, mask.Or(at, kLog ? g - p * total : p * (g - total), 0));
+        const Vec slope = !kLog            ? SoftmaxSlope(p, g, total, others_total, others)
+                          : p > kConfident ? g * others - p * others_total
+                                           : g - p * total;
+        at.Store(dx, mask.Or(at, slope, 0));
       });
     });
   });

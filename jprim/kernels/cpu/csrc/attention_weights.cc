@@ -1,0 +1,145 @@
+// The weights of a block of queries: their products with the keys that they reach, and the softmax.
+
+#include <cmath>
+
+#include "attention.h"
+
+namespace jprim {
+namespace {
+
+JPRIM_INLINE Vec Tanh(Vec x) {
+  constexpr float kSeries[] = {62.0f / 2835, -17.0f / 315, 2.0f / 15, -1.0f / 3, 1.0f};
+  const Vec e = ExpOfNegative(-2 * Abs(x)), size = (1 - e) / (1 + e);
+  // Near 0, 1 - e cancels.
+  return Abs(x) < 0.25f ? x * Polynomial(x * x, kSeries) : x < 0 ? -size : size;
+}
+
+float ExpOfNegativeNumber(float x) { return ExpOfNegative(Splat(x))[0]; }
+
+}  // namespace
+
+Reach Block::FindReach(int64_t query) const {
+  const Reach whole{
+      {}, all_.bias.Row(example_, head_, query), all_.mask.Row(example_, head_, query), 0, 0};
+  int64_t begin = 0, end = all_.keys;
+  if (const int32_t* bounds = all_.bounds.Row(example_, head_, query)) {
+    end = std::clamp<int64_t>(bounds[1], 0, all_.keys);
+    begin = std::clamp<int64_t>(bounds[0], 0, end);
+  }
+  // A key outside the run gets the fill, so a bias of -inf ends it only where the two are alike.
+  Reach trimming = whole;
+  const float mask_value = all_.options.mask_value;
+  if (std::isfinite(mask_value)) trimming.bias = nullptr;
+  while (begin < end && !trimming.Allows(end - 1)) --end;
+  while (begin < end && !trimming.Allows(begin)) ++begin;
+  // By default a query with every key masked averages all the values.
+  const float fill = !std::isnan(mask_value) ? mask_value : begin < end ? -kInfinity : 0;
+  return {{begin, end - begin},
+          whole.bias ? whole.bias + begin : nullptr,
+          whole.mask ? whole.mask + begin : nullptr,
+          fill,
+          0};
+}
+
+void Block::MultiplyQueriesAndKeys(RowsOf<float> products) {
+  int64_t begin = all_.keys, end = 0;
+  for (int64_t i = 0; i < Count(); ++i) {
+    const Range keys = (reaches_[i] = FindReach(queries_.begin + i)).keys;
+    if (keys.size == 0) continue;
+    begin = std::min(begin, keys.begin);
+    end = std::max(end, keys.begin + keys.size);
+  }
+  span_ = begin < end ? Range{begin, end - begin} : Range{0, 0};
+  Multiply({Count(), span_.size, all_.dim, Factor{OfQueries(all_.query, all_.dim)},
+            Factor{OfKeys(all_.key, all_.dim).From(span_.begin, 0), true},
+            products.From(0, span_.begin)});
+}
+
+// Turns the products of a run into logits, and returns the largest. It is not inlined, so that both
+// kernels round alike.
+__attribute__((noinline)) float Block::ToLogits(const Reach& given, float* row,
+                                                float* cap_slopes) const {
+  const Reach reach = given;
+  const float cap = all_.options.soft_cap;
+  const int32_t rounding = all_.options.rounding;
+  if (cap > 0) {
+    ForEachVector(0, reach.keys.size, [=, factor = all_.scale / cap](auto at) JPRIM_BODY {
+      const Vec share = Tanh(at.Load(row) * factor);
+      at.Store(row, share);
+      if (cap_slopes) at.Store(cap_slopes, 1 - share * share);
+    });
+  }
+  return Maximum(reach.keys.size, [=, scale = cap > 0 ? cap : all_.scale](auto at) JPRIM_BODY {
+    Vec logit = at.Load(row) * scale;
+    if (reach.bias) {
+      const Vec bias = at.Load(reach.bias);
+      logit = bias == -kInfinity ? bias : logit + bias;
+      if (rounding == kToBFloat16) logit = Widen<BFloat16>(Narrow<BFloat16>(logit));
+      if (rounding == kToFloat16) logit = Widen<Float16>(Narrow<Float16>(logit));
+    }
+    if (reach.mask) logit = IsNonzero(at.Load(reach.mask)) ? logit : Splat(reach.fill);
+    at.Store(row, logit);
+    return logit;
+  });
+}
+
+// A fill that is not far below the peak gives every key a weight.
+void Block::FillOutside(RowsOf<float> weights) {
+  for (int64_t i = 0; i < Count(); ++i) {
+    if (reaches_[i].outside != 0) span_ = {0, all_.keys};
+  }
+  const int64_t end = span_.begin + span_.size;
+  for (int64_t i = 0; i < Count(); ++i) {
+    const Range keys = reaches_[i].keys.size > 0 ? reaches_[i].keys : Range{end, 0};
+    std::fill(weights[i] + span_.begin, weights[i] + keys.begin, reaches_[i].outside);
+    std::fill(weights[i] + keys.begin + keys.size, weights[i] + end, reaches_[i].outside);
+  }
+}
+
+void Block::Weigh(RowsOf<float> weights, Normalizers<float> found) {
+  MultiplyQueriesAndKeys(weights);
+  for (int64_t i = 0; i < Count(); ++i) {
+    Reach& reach = reaches_[i];
+    float* row = weights[i] + reach.keys.begin;
+    const int64_t others = all_.keys - reach.keys.size;
+    const float peak =
+        std::max(ToLogits(reach, row, nullptr), others > 0 ? reach.fill : -kInfinity);
+    const float outside = others > 0 ? ExpOfNegativeNumber(reach.fill - peak) : 0;
+    const float total = others * outside + Sum(reach.keys.size, [=](auto at) JPRIM_BODY {
+                          const Vec weight = ExpOfNegative(at.Load(row) - peak);
+                          at.Store(row, weight);
+                          return weight;
+                        });
+    ForEachVector(0, reach.keys.size, [=, share = 1 / total](auto at) JPRIM_BODY {
+      at.Store(row, at.Load(row) * share);
+    });
+    reach.outside = outside == 0 ? 0 : outside / total;
+    found.peaks[First() + i] = peak;
+    found.log_totals[First() + i] = std::log(total);
+  }
+  FillOutside(weights);
+}
+
+void Block::Reweigh(RowsOf<float> weights, Normalizers<const float> known,
+                    RowsOf<float> cap_slopes) {
+  MultiplyQueriesAndKeys(weights);
+  for (int64_t i = 0; i < Count(); ++i) {
+    const Reach reach = reaches_[i];
+    float* row = weights[i] + reach.keys.begin;
+    const float peak = known.peaks[First() + i], share = std::exp(-known.log_totals[First() + i]);
+    ToLogits(reach, row, cap_slopes[i] + reach.keys.begin);
+    ForEachVector(0, reach.keys.size, [=](auto at) JPRIM_BODY {
+      at.Store(row, ExpOfNegative(AtMost(at.Load(row) - peak, Vec{})) * share);
+    });
+    // A query's NaN spreads over its whole softmax, but must not reach a key masked from it.
+    if (std::isnan(share)) {
+      ForEachVector(0, reach.keys.size,
+                    [=](auto at) JPRIM_BODY { at.Store(row, reach.Or(at, at.Load(row), Vec{})); });
+    } else if (reach.keys.size < all_.keys) {
+      reaches_[i].outside = ExpOfNegativeNumber(std::min(reach.fill - peak, 0.0f)) * share;
+    }
+  }
+  FillOutside(weights);
+}
+
+}  // namespace jprim
