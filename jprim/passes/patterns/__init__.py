@@ -3,7 +3,15 @@
 Each is an example in plain JAX and a replacement, which returns the op's result and its layout.
 """
 
-from jprim.passes.patterns import activations, attention, dropout, layers, norms, pooling
+from jprim.passes.patterns import (
+    activations,
+    attention,
+    convolution,
+    dropout,
+    layers,
+    norms,
+    pooling,
+)
 
 PATTERNS = (
     activations.exact_gelu,
@@ -13,7 +21,7 @@ PATTERNS = (
     activations.log_softmax,
     attention.attention,
     dropout.dropout,
-    layers.convolution,
+    convolution.convolution,
     layers.embedding,
     layers.linear,
     norms.standardization,
