@@ -8,6 +8,7 @@ from jprim.core.call import Cost, list_ops
 from jprim.core.settings import implementation
 from jprim.define import Op, op
 from jprim.kernels.cpu import load_kernels
+from jprim.ops import forms as _forms  # noqa: F401
 from jprim.ops.activation import (
     elu,
     gelu,

@@ -1,0 +1,5 @@
+"""Cheaper ways to write the ops in `lax`, which run where no kernel does.
+
+An op's body is its definition, and what exports hold. A form keeps the body's promises, and is
+written for what a compiler makes of it. Importing this package registers the forms.
+"""
