@@ -49,6 +49,7 @@ def dot_product_attention(
     is_causal: bool = False,
     dropout_rate: float = 0,
     dropout_key: Array | None = None,
+    broadcast_dropout: bool = False,
 ) -> Array:
     # jax.nn's has no dropout, and is slower than products with the heads in front.
     group = query.shape[-2] // key.shape[-2]
@@ -59,9 +60,12 @@ def dot_product_attention(
         logits = jnp.where(
             jnp.tri(logits.shape[-2], logits.shape[-1], dtype=bool), logits, -jnp.inf
         )
-    shares = dropout(
-        softmax(logits, where=mask), dropout_key, dropout_rate, training=dropout_rate > 0
-    )
+    shares = softmax(logits, where=mask)
+    if dropout_rate:
+        assert dropout_key is not None
+        shape = shares.shape[-2:] if broadcast_dropout else shares.shape
+        is_kept = jax.random.bernoulli(dropout_key, 1 - dropout_rate, shape)
+        shares = jnp.where(is_kept, shares / (1 - dropout_rate), 0)
     return (shares @ value).swapaxes(-2, -3)
 
 

@@ -12,7 +12,7 @@ import pytest
 from flax import serialization
 
 import jprim
-from benchmarks import flax_models
+from models import flax_models
 from tests import harness
 from tests.frameworks.flax_layers import records
 from tests.frameworks.flax_layers.test_layers import APIS, assert_same, with_gradients, without_keys

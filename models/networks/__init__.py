@@ -1,0 +1,1 @@
+"""The architectures. Each is a function of a `Layers` and a batch."""
