@@ -12,7 +12,7 @@ import pytest
 from jax import lax
 
 import jprim
-from benchmarks import flax_models
+from models import flax_models
 from tests import harness
 from tests.harness import ops_in, primitives_in
 from tests.optional import HAS_NNX, nnx
