@@ -8,7 +8,7 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, mlir
+from jax.interpreters import ad, mlir, partial_eval
 from jax.interpreters.batching import fancy_primitive_batchers
 
 from jprim import _compat
@@ -16,7 +16,7 @@ from jprim.core import checks, settings, tracing
 from jprim.core.arguments import Arguments, unwrapped
 from jprim.core.call import REGISTRY, Backward, Definition, Hook, Kernel, avals_of
 from jprim.lowering import choice, execution
-from jprim.rules import abstract_eval, autodiff, batching, sharding
+from jprim.rules import abstract_eval, autodiff, batching, remat, sharding
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -33,6 +33,7 @@ def _register_rules(primitive: Primitive) -> None:
     ad.primitive_jvps[primitive] = autodiff.jvp
     ad.primitive_transposes[primitive] = autodiff.transpose
     fancy_primitive_batchers[primitive] = batching.batch
+    partial_eval.partial_eval_jaxpr_custom_rules[primitive] = remat.split
     # One rule for all platforms: a second one would emit the op twice in a multi-platform export.
     mlir.register_lowering(primitive, execution.lower)
 

@@ -107,7 +107,10 @@ def repetitions(equation: Equation) -> Any:
     """How often an equation runs its inner jaxprs. A while loop and a branch count once."""
     if equation.primitive.name == "shard_map":
         return _shard_count(equation)
-    return equation.params["length"] if equation.primitive.name == "scan" else 1
+    if equation.primitive.name == "scan":
+        return equation.params["length"]
+    # Under `jax_scan3` a scan is a hijax primitive.
+    return getattr(equation.params.get("_prim"), "params", {}).get("length", 1)
 
 
 def _equations_in(equation: Equation) -> list[Equation]:

@@ -8,21 +8,20 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from jprim import _compat
-from jprim.core import checks, jaxprs
+from jprim.core import checks
 from jprim.core.jaxprs import Equation, Jaxpr
 from jprim.core.settings import Settings
-from jprim.passes import state, walk
+from jprim.passes import arranging, state, walk
+from jprim.passes.matching import equations
 from jprim.passes.matching.graph import Graph, Node, Value
 from jprim.passes.matching.rewriting import raise_patterns
 from jprim.passes.selection import Ops, Selection
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-# The primitives whose bodies are ordinary JAX. That of a Pallas kernel, say, could not run an op.
-_ENTERED = frozenset({*_compat.WRAPPERS, "cond", "scan", "shard_map", "while"})
 
 
 def recompose(fn: Callable[P, R], *, only: Ops | None = None, keep: Ops = ()) -> Callable[P, R]:
@@ -65,59 +64,60 @@ class _Recomposition:
         self._bodies = weakref.WeakKeyDictionary()
 
     def evaluate(self, jaxpr: Jaxpr, *inputs: Any) -> list[Any]:
+        if any(isinstance(x, jax.core.Tracer) for x in _compat.constants(jaxpr)):
+            # A graph has cycles, so a tracer in it would outlive its trace.
+            jaxpr, inputs = _taking_constants(jaxpr), (*_compat.constants(jaxpr), *inputs)
         # A pattern may span several jit calls, but nothing else may be there to compile them.
         is_traced = any(isinstance(x, jax.core.Tracer) for x in inputs)
         graph = Graph(jaxpr, keeps_jits=not is_traced or len(_compat.opened(jaxpr).eqns) == 1)
-        raise_patterns(graph, self.selection)
-        return self._run(graph, *inputs)
+        return list(map(walk.as_array, (self._improved(graph) or _as_written(graph))(*inputs)))
+
+    def _improved(self, graph: Graph) -> Callable[..., list[Any]] | None:
+        """Raises and arranges a graph. Returns a function that runs it, unless nothing changes."""
+        is_raised = raise_patterns(graph, self.selection)
+        has_bodies = any(equations.holds_plain_jax(node.equation) for node in graph.nodes)
+        run = functools.partial(_run, graph, self._rebind) if is_raised or has_bodies else None
+        for step in (step for step in arranging.PASSES if step.needs in graph.kinds):
+            # Tracing makes an equation of each op, for the pass to see.
+            jaxpr = jax.make_jaxpr(run or _as_written(graph))(*(x.aval for x in graph.inputs))
+            graph = Graph(jaxpr, keeps_jits=True)
+            step.run(graph)
+            run = _as_written(graph)
+        return run
 
     def _body(self, constants: Sequence[Any], jaxpr: Jaxpr) -> Jaxpr:
         versions, key = self._bodies.setdefault(jaxpr, {}), (Settings.current(), repr(constants))
         if key not in versions:
-            graph = Graph(jaxpr, constants)
-            is_raised = raise_patterns(graph, self.selection)
-            may_differ = is_raised or any(node.kind in _ENTERED for node in graph.nodes)
-            run = functools.partial(self._run, graph)
-            versions[key] = walk.retraced(jaxpr, run) if may_differ else None
+            run = self._improved(Graph(jaxpr, constants))
+            versions[key] = run and walk.retraced(jaxpr, run)
         return versions[key] or jaxpr
 
-    def _run(self, graph: Graph, *inputs: Any) -> list[Any]:
-        arrays: dict[Value, Any] = dict(zip(graph.inputs, inputs, strict=True))
-        pending = graph.live_nodes()
+    def _rebind(self, node: Node, operands: Sequence[Any]) -> Sequence[Any]:
+        if not equations.holds_plain_jax(node.equation):
+            return _rebind_as_written(node, operands)
+        # Differentiation moves the constants of a scan's body out among its operands.
+        # A jit is not told them, or it would be compiled anew for each Python number.
+        fixed = [] if node.kind == "jit" else node.inputs[: _compat.fixed_operands(node.equation)]
+        body = functools.partial(self._body, [value.constant for value in fixed])
+        return walk.with_new_bodies(node.equation, operands, body, self.evaluate)
 
-        def read(value: Value) -> Any:
-            # An op that provides a value early needs its other operands early too.
-            if value.node in pending:
-                run(value.node)
-            return arrays.get(value, value.given)
 
-        def run(node: Node) -> None:
-            pending.remove(node)
-            operands = [read(value) for value in node.inputs]
-            with (
-                node.equation.ctx.manager,
-                _written_at(*node.callers, node.equation),
-            ):
-                arrays.update(zip(node.outputs, self._outputs(node, operands), strict=True))
+def _run(graph: Graph, rebind: Callable[..., Sequence[Any]], *inputs: Any) -> list[Any]:
+    arrays: dict[Value, Any] = dict(zip(graph.inputs, inputs, strict=True))
+    for node in graph.schedule():
+        operands = [arrays.get(value, value.given) for value in node.inputs]
+        with node.equation.ctx.manager, _written_at(*node.callers, node.equation):
+            outputs = node.run(*operands) if node.run else rebind(node, operands)
+        arrays.update(zip(node.outputs, outputs, strict=True))
+    return [arrays.get(value, value.given) for value in graph.outputs]
 
-        for node in graph.nodes:
-            for current in (node, *(value.node for value in node.outputs)):
-                if current in pending:
-                    run(current)
-        return [read(value) for value in graph.outputs]
 
-    def _outputs(self, node: Node, operands: Sequence[Any]) -> Sequence[Any]:
-        if node.run:
-            return node.run(*operands)
-        if node.kind in _ENTERED:
-            # Differentiation moves the constants of a scan's body out among its operands.
-            # A jit is not told them, or it would be compiled anew for each Python number.
-            fixed = (
-                [] if node.kind == "jit" else node.inputs[: _compat.fixed_operands(node.equation)]
-            )
-            body = functools.partial(self._body, [value.constant for value in fixed])
-            return walk.with_new_bodies(node.equation, operands, body, self.evaluate)
-        return jaxprs.rebind(node.equation, operands, node.params)
+def _as_written(graph: Graph) -> Callable[..., list[Any]]:
+    return functools.partial(_run, graph, _rebind_as_written)
+
+
+def _rebind_as_written(node: Node, operands: Sequence[Any]) -> Sequence[Any]:
+    return walk.rebind(node.equation, operands, node.params)
 
 
 def _written_at(*nested: Equation) -> AbstractContextManager[Any]:
@@ -126,3 +126,14 @@ def _written_at(*nested: Equation) -> AbstractContextManager[Any]:
     for equation in nested:
         scopes += equation.source_info.name_stack
     return source_info_util.user_context(nested[-1].source_info.traceback, name_stack=scopes)
+
+
+def _taking_constants(jaxpr: Jaxpr) -> Jaxpr:
+    """`jaxpr`, with its constants as its first inputs."""
+    body = _compat.opened(jaxpr)
+    count = len(body.constvars)
+
+    def run(*arrays: Any) -> list[Any]:
+        return jaxpr_as_fun(ClosedJaxpr(body, arrays[:count]))(*arrays[count:])
+
+    return jax.make_jaxpr(run)(*(x.aval for x in (*body.constvars, *body.invars)))

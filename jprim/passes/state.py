@@ -81,13 +81,13 @@ class _Objects:
         return isinstance(x, (self.nnx.Pytree, self.nnx.Variable))
 
     def _apply(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        before = jax.tree.leaves((args, kwargs), is_leaf=self._is_object)
+        have_changed = walk.watch(*args, *kwargs.values(), is_leaf=self._is_object)
         try:
             result = fn(*args, **kwargs)
         except self.errors.TraceContextError as error:
             problem = "updates a Flax NNX object that it closes over"
             raise ValueError(_LOST.format(problem, "pass it as an argument")) from error
-        if not walk.are_same(before, jax.tree.leaves((args, kwargs), is_leaf=self._is_object)):
+        if have_changed():
             raise ValueError(_CHANGES_ARGUMENTS)
         return result
 

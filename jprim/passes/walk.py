@@ -1,10 +1,13 @@
 """Tracing a function, reading its jaxpr and rewriting it: what all passes share."""
 
+import copy
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
@@ -16,7 +19,7 @@ from jprim.core.jaxprs import Equation, Jaxpr
 # Given an equation, a function of its operands to put in its place, or None to keep it.
 Replacement: TypeAlias = Callable[[Equation], Callable[..., Sequence[Any]] | None]
 
-_TRACED_TYPES = (jax.Array, jax.core.Tracer, np.ndarray, np.generic, jax.ShapeDtypeStruct)
+_ARRAY_TYPES = (jax.Array, jax.core.Tracer, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
 
 class Program(NamedTuple):
@@ -30,27 +33,63 @@ class Program(NamedTuple):
 
 
 def trace(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Program:
-    inputs, rebuild_arguments = _split_arrays((args, kwargs))
+    inputs, rebuild_arguments = _split_arrays((args, kwargs), _is_traced)
     found: dict[str, Any] = {}
 
     def flat_fn(*tracers: Any) -> list[Any]:
-        copy = rebuild_arguments(tracers)
-        before = jax.tree.leaves(copy)
-        outputs, found["rebuild_result"] = _split_arrays(fn(*copy[0], **copy[1]))
-        found["changes_arguments"] = not are_same(before, jax.tree.leaves(copy))
+        args, kwargs = rebuild_arguments(tracers)
+        have_changed = watch(*args, *kwargs.values())
+        outputs, found["rebuild_result"] = _split_arrays(fn(*args, **kwargs), _is_array)
+        found["changes_arguments"] = have_changed()
         return outputs
 
     return Program(jax.make_jaxpr(flat_fn)(*inputs), inputs, **found)
+
+
+def _is_array(x: Any) -> bool:
+    return isinstance(x, _ARRAY_TYPES)
+
+
+def _is_traced(x: Any) -> bool:
+    """A number whose value is at hand may be meant as an axis or a size, as a Python one may."""
+    if isinstance(x, (jax.core.Tracer, jax.ShapeDtypeStruct)):
+        return True
+    is_integer = _is_array(x) and x.ndim == 0 and getattr(x.dtype, "kind", "f") in "biu"
+    return _is_array(x) and not (is_integer or isinstance(x, np.generic))
+
+
+def watch(*trees: Any, is_leaf: Callable[[Any], bool] | None = None) -> Callable[[], bool]:
+    """A function that says whether any of `trees` has since been changed in place."""
+
+    def has_changed(tree: Any, first: list[Any], second: list[Any]) -> bool:
+        try:
+            now = jax.tree.leaves(tree, is_leaf)
+        except Exception:
+            # It has been used up, as Equinox's State is by an update, and holds nothing to lose.
+            return False
+        # A leaf that flattening computes is new each time.
+        stored = [a is b for a, b in zip(first, second, strict=True)]
+        return len(now) != len(first) or not are_same(pick(now, stored), pick(first, stored))
+
+    before = [(x, jax.tree.leaves(x, is_leaf), jax.tree.leaves(x, is_leaf)) for x in trees]
+    return lambda: any(itertools.starmap(has_changed, before))
+
+
+def as_array(x: Any) -> Any:
+    """A jaxpr's constant as the array that a jit call would have made of it."""
+    return jnp.asarray(x) if isinstance(x, (np.ndarray, np.generic, int, float, complex)) else x
 
 
 def are_same(first: Sequence[Any], second: Sequence[Any]) -> bool:
     return list(map(id, first)) == list(map(id, second))
 
 
-def _split_arrays(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
+def _split_arrays(
+    tree: Any, is_array: Callable[[Any], bool]
+) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
     """The arrays in a pytree, and a function that rebuilds it around others."""
     leaves, structure = jax.tree.flatten(tree)
-    flags = [isinstance(leaf, _TRACED_TYPES) for leaf in leaves]
+    flags = list(map(is_array, leaves))
     others = [None if flag else leaf for leaf, flag in zip(leaves, flags, strict=True)]
     return pick(leaves, flags), lambda arrays: jax.tree.unflatten(
         structure, spread(arrays, flags, others)
@@ -106,13 +145,37 @@ def with_new_bodies(
     def new(param: Any) -> Any:
         if type(param) is tuple:
             return tuple(map(new, param))
+        if isinstance(param, jax.stages.Traced):
+            return _traced_again(param, evaluate)
         return rewritten(param) if _compat.is_jaxpr(param) else param
 
     if equation.primitive.name == "shard_map":
         # Its body can be traced only inside its own mesh.
         (body,) = jaxprs.inner_jaxprs(equation)
         return _shard_map_like(equation, functools.partial(evaluate, body))(*operands)
-    return jaxprs.rebind(equation, operands, {k: new(v) for k, v in equation.params.items()})
+    params = {name: new(value) for name, value in equation.params.items()}
+    if (hijax := params.get("_prim")) and any(jaxprs.inner_jaxprs(equation)):
+        params["_prim"] = changed = copy.copy(hijax)
+        changed.params = {name: new(value) for name, value in hijax.params.items()}
+        vars(changed).update(changed.params)
+    return rebind(equation, operands, params)
+
+
+def rebind(equation: Equation, operands: Sequence[Any], params: dict[str, Any]) -> list[Any]:
+    if any(jaxprs.inner_jaxprs(equation)):
+        # A custom derivative's rule is handed these, and may index them with a tracer.
+        operands = list(map(as_array, operands))
+    return jaxprs.rebind(equation, operands, params)
+
+
+def _traced_again(traced: Any, evaluate: Callable[..., Sequence[Any]]) -> Any:
+    """The function that a hijax primitive holds, run by `evaluate`."""
+
+    def fn(*args: Any) -> Any:
+        jaxpr, result = jax.make_jaxpr(traced, return_shape=True)(*args)
+        return jax.tree.structure(result).unflatten(evaluate(jaxpr, *jax.tree.leaves(args)))
+
+    return jax.jit(fn).trace(*traced.in_avals[0])
 
 
 def retraced(body: Jaxpr, fn: Callable[..., Any]) -> Jaxpr:

@@ -5,6 +5,7 @@ searched for exactly the equations that come out.
 """
 
 import collections
+import functools
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -112,9 +113,10 @@ def _operation(node: Node) -> Hashable:
 def _differentiated(site: Site) -> Graph:
     """From the cotangent and the ports to the ports' gradients, and each node's output."""
     floats = [port for port in site.ports if port.dtype in FLOATS]
-    # Constants among the program's inputs have no array at hand, so they are inputs here too.
+    # What else is read has no array at hand: a constant input, or a branch that is not taken.
     read = (value for node in site.nodes for value in node.inputs if value not in site.ports)
-    fixed = list(dict.fromkeys(x for x in read if x.node is None and x.given is None))
+    inside = set(site.nodes)
+    fixed = list(dict.fromkeys(x for x in read if x.node not in inside and x.given is None))
     inputs = [*site.ports, *fixed]
 
     def forward(values: dict[Value, Any]) -> tuple[Any, list[Any]]:
@@ -252,3 +254,8 @@ def _is(expected: Value, found: Value, known: dict[Value, list[Value]]) -> bool:
     if expected.constant is None or found.constant is None:
         return found in known.get(expected, ())
     return _same_type(expected.aval, found.aval) and expected.constant == found.constant
+
+
+def add(addition: Node, *terms: Any) -> list[Any]:
+    """The sum of `terms`, by the primitive of a node that is a `SUM`."""
+    return [functools.reduce(addition.equation.primitive.bind, terms)]

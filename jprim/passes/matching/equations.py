@@ -7,7 +7,10 @@ from typing import Any
 import jax
 
 from jprim import _compat
-from jprim.core.jaxprs import Equation
+from jprim.core.jaxprs import Equation, Jaxpr
+
+# What remat, scan and custom derivatives become under flags such as `jax_remat3`.
+_HIJAX_WRAPPERS = ("CustomJVPTraced", "CustomVJPTraced", "RematTraced", "Scan3")
 
 
 def in_same_context(first: Equation, second: Equation) -> bool:
@@ -35,12 +38,31 @@ def is_jaxs_own_jit(equation: Equation) -> bool:
     return _is_in_jax(_compat.opened(equation.params["jaxpr"]).debug_info)
 
 
-def is_softmax_call(equation: Equation) -> bool:
-    """Whether an equation is `jax.nn.softmax` with its own derivative rule, as in JAX 0.12."""
-    if equation.primitive.name != "custom_jvp_call":
-        return False
-    rule = equation.params["jvp_jaxpr_fun"].debug_info
-    return rule.func_name == "_softmax_jvp" and _is_in_jax(rule)
+def transparent_body(equation: Equation) -> Jaxpr | None:
+    """The body of one of JAX's functions whose custom derivative is just that of the body."""
+    if equation.primitive.name == "custom_jvp_call":
+        body, name = (
+            equation.params["call_jaxpr"],
+            equation.params["jvp_jaxpr_fun"].debug_info.func_name,
+        )
+    elif "jvp_rule" in (hijax := _hijax_params(equation)):
+        body, name = hijax["traced"].jaxpr, getattr(hijax["jvp_rule"], "__name__", None)
+    else:
+        return None
+    is_known = name in ("_softmax_jvp", "_logsumexp_impl_jvp") and len(equation.outvars) == 1
+    return body if is_known and _is_in_jax(_compat.opened(body).debug_info) else None
+
+
+def holds_plain_jax(equation: Equation) -> bool:
+    """Whether an equation's bodies could run an op. That of a Pallas kernel, say, could not."""
+    name = equation.primitive.name
+    if name in _compat.WRAPPERS or name in ("cond", "scan", "shard_map", "while"):
+        return True
+    return type(equation.params.get("_prim")).__name__ in _HIJAX_WRAPPERS
+
+
+def _hijax_params(equation: Equation) -> dict[str, Any]:
+    return getattr(equation.params.get("_prim"), "params", {})
 
 
 def is_positional_sum(equation: Equation) -> bool:
@@ -51,10 +73,23 @@ def is_positional_sum(equation: Equation) -> bool:
 
 def comparable_params(equation: Equation) -> Hashable:
     """The parameters, with a jaxpr as its text, and without a custom derivative's untraced rule."""
+    if body := transparent_body(equation):
+        return str(body)
     return tuple(
         (name, str(value) if _compat.is_jaxpr(value) else value)
         for name, value in equation.params.items()
-        if name != "jvp_jaxpr_fun"
+    )
+
+
+def is_pick(equation: Equation) -> bool:
+    """Whether a gather takes one element from each row, as `take_along_axis` does."""
+    numbers, shape = equation.params["dimension_numbers"], equation.invars[0].aval.shape
+    indexed = {*numbers.start_index_map, *numbers.operand_batching_dims}
+    return (
+        len(numbers.start_index_map) == 1
+        and set(equation.params["slice_sizes"]) == {1}
+        and all(axis in indexed or size == 1 for axis, size in enumerate(shape))
+        and bool(numbers.operand_batching_dims)
     )
 
 

@@ -23,6 +23,7 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "div": np.divide,
     "gt": np.greater,
+    "lt": np.less,
     "mul": np.multiply,
     "neg": np.negative,
     "sqrt": np.sqrt,
@@ -77,7 +78,10 @@ class Value:
 
     def views(self) -> list["Value"]:
         """This value, its source, and so on down to its base."""
-        return [self, *(self.source.views() if self.source else ())]
+        chain = [self]
+        while source := chain[-1].source:
+            chain.append(source)
+        return chain
 
 
 @dataclasses.dataclass(eq=False, slots=True, repr=False)
@@ -85,7 +89,8 @@ class Node:
     """An equation in a graph.
 
     Attributes:
-        kind: The primitive's name, but "mean" for the division that turns a sum into one.
+        kind: The primitive's name, but "mean" for the division that turns a sum into one, and
+            "pick" for a gather of one element from each row.
         callers: The inlined jit equations around it.
         depth: The length of the longest chain of computations that ends with it.
         is_hidden: Whether it lies inside another node, and is there only to be matched.
@@ -107,6 +112,12 @@ class Node:
     def params(self) -> dict[str, Any]:
         return self.equation.params
 
+    def inputs_that_matter(self) -> list[Value]:
+        """All but the branch that a select with a constant condition does not take."""
+        if self.kind != "select_n" or (taken := self.outputs[0].source) is None:
+            return self.inputs
+        return [self.inputs[0], taken]
+
 
 class Graph:
     """A jaxpr's equations in order, with those of its plain jit calls in line.
@@ -114,12 +125,16 @@ class Graph:
     Args:
         constants: What is known of the first inputs: the `constant` of each, or None.
         keeps_jits: Whether only the jit calls of JAX's own functions are put in line.
+
+    Attributes:
+        kinds: Those of its nodes, and the primitives of the ops that are raised in it.
     """
 
     def __init__(
         self, jaxpr: Jaxpr, constants: Sequence[Any] = (), keeps_jits: bool = False
     ) -> None:
         self.nodes: list[Node] = []
+        self.kinds: set[str] = set()
         self._keeps_jits = keeps_jits
         self.inputs = [Value(variable.aval) for variable in _compat.opened(jaxpr).invars]
         for value, constant in zip(self.inputs, constants, strict=False):
@@ -133,8 +148,25 @@ class Graph:
             node.is_live = True
 
     def live_nodes(self) -> set[Node]:
-        roots = [node for node in self.nodes if node.equation.effects]
+        roots = [node for node in self.nodes if _may_have_effects(node)]
         return ancestors([*roots, *(value.node for value in self.outputs if value.node)])
+
+    def schedule(self) -> list[Node]:
+        """The live nodes, replacements included, each after those that it needs."""
+        pending, order = self.live_nodes(), []
+        stack = [x for node in self.nodes for x in (node, *(v.node for v in node.outputs)) if x][
+            ::-1
+        ]
+        while stack:
+            node = stack.pop()
+            if node in pending:
+                # An op that provides a value early needs its other operands early too.
+                if needed := [x.node for x in node.inputs if x.node in pending]:
+                    stack += [node, *needed[::-1]]
+                else:
+                    pending.remove(node)
+                    order.append(node)
+        return order
 
     def _add_jaxpr(
         self, jaxpr: Jaxpr, inputs: Sequence[Value], callers: tuple[Equation, ...], is_hidden: bool
@@ -172,13 +204,13 @@ class Graph:
         node = Node(_kind(equation, inputs), equation, inputs, len(self.nodes), callers)
         node.outputs = [Value(variable.aval, node) for variable in equation.outvars]
         node.is_hidden = is_hidden
+        self.kinds.add(node.kind)
         node.depth = 1 + max((x.base.node.depth for x in inputs if x.base.node), default=0)
         if len(node.outputs) == 1:
             (output,) = node.outputs
             output.constant = _constant(node, output.dtype)
             # Any other custom derivative stays shut, for its rule may differ from an op's.
-            if equations.is_softmax_call(equation):
-                body = equation.params["call_jaxpr"]
+            if body := equations.transparent_body(equation):
                 (output.source,) = self._add_jaxpr(body, inputs, callers, is_hidden=True)
             elif output.constant is None:
                 output.source = _source(node, output)
@@ -189,12 +221,16 @@ class Graph:
         return node.outputs
 
 
-def ancestors(nodes: Iterable[Node], stops: Iterable[Value] = ()) -> set[Node]:
+def ancestors(
+    nodes: Iterable[Node],
+    stops: Iterable[Value] = (),
+    inputs_of: Callable[[Node], list[Value]] = lambda node: node.inputs,
+) -> set[Node]:
     """`nodes`, and all that they need, short of `stops`."""
     found, stops = set(nodes), set(stops)
     pending = list(found)
     while pending:
-        for value in pending.pop().inputs:
+        for value in inputs_of(pending.pop()):
             if value.node and value.node not in found and value not in stops:
                 found.add(value.node)
                 pending.append(value.node)
@@ -230,6 +266,8 @@ def _kind(equation: Equation, inputs: Sequence[Value]) -> str:
     # vmap turns a collective into a sum along an axis of the array.
     if name == "psum" and len(inputs) == 1 and equations.is_positional_sum(equation):
         return "reduce_sum"
+    if name == "gather" and equations.is_pick(equation):
+        return "pick"
     if name == "div" and inputs[1].constant is not None and inputs[0].base.kind == "reduce_sum":
         total = inputs[0].base.node
         assert total
@@ -247,7 +285,9 @@ def _constant(node: Node, dtype: Any) -> Any:
         # NumPy and XLA disagree on a float that is out of an integer's range.
         is_truncated = node.inputs[0].dtype in FLOATS and dtype.kind in "iu"
         return None if is_truncated else rounded(numbers[0], dtype)
-    if node.kind in _FOLDS and node.inputs[0].dtype in FLOATS:
+    if node.kind == "select_n":
+        return numbers[1 + int(numbers[0])] if isinstance(numbers[0], np.bool_) else None
+    if node.kind in _FOLDS and (node.inputs[0].dtype in FLOATS or node.kind in ("add", "lt")):
         with np.errstate(all="ignore"):
             return rounded(_FOLDS[node.kind](*numbers), dtype)
     return None
@@ -258,6 +298,8 @@ def _source(node: Node, output: Value) -> Value | None:
     if kind in _LAYOUTS:
         is_permuted = kind == "reshape" and node.params["dimensions"] is not None
         return None if is_permuted else inputs[0]
+    if kind == "gather" and inputs[1].constant == 0 and _only_drops_ones(node):
+        return inputs[0]
     if kind == "convert_element_type" and {inputs[0].dtype, output.dtype} <= FLOATS:
         return inputs[0]
     # The transpose of pvary is a sum across devices, but a mask has no gradient.
@@ -275,3 +317,24 @@ def _source(node: Node, output: Value) -> Value | None:
 
 def _is_reference(aval: Aval) -> bool:
     return isinstance(aval, jax.ref.AbstractRef)
+
+
+def _only_drops_ones(gather: Node) -> bool:
+    """Whether a gather at index 0 gives its whole operand, as `take(0)` on an axis of 1 does."""
+    operand, indices = gather.inputs
+    return gather.params["slice_sizes"] == operand.shape and math.prod(indices.shape[:-1]) == 1
+
+
+def replace(
+    old: Node | None, run: Callable[..., Any], inputs: list[Value], outputs: list[Value]
+) -> None:
+    """Has `run` compute `outputs`, in the context of an old node."""
+    assert old
+    node = Node("raised", old.equation, inputs, old.position, old.callers, outputs, run=run)
+    for value in outputs:
+        value.node = node
+
+
+def _may_have_effects(node: Node) -> bool:
+    # A hijax primitive need not declare that it writes to a reference.
+    return bool(node.equation.effects) or any(_is_reference(value.aval) for value in node.inputs)

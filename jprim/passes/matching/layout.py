@@ -47,10 +47,13 @@ def new_layout(shape: Sequence[Any]) -> Layout:
 
 def merged(axes: Iterable[Axis]) -> Axis:
     """The factors of `axes` in order, as far as they are known now."""
-    factors: list[Factor] = []
-    for axis in axes:
-        for factor in axis:
-            factors += merged([factor.parts]) if factor.parts else [factor]
+    factors, pending = [], [factor for axis in axes for factor in axis][::-1]
+    while pending:
+        factor = pending.pop()
+        if factor.parts:
+            pending += factor.parts[::-1]
+        else:
+            factors.append(factor)
     return tuple(factors)
 
 
@@ -87,7 +90,7 @@ def of_source(view: Value, layout: Layout) -> Layout:
         return [layout[order.index(axis)] for axis in range(len(shape))]
     if kind == "broadcast_in_dim":
         layout = [layout[axis] for axis in view.node.params["broadcast_dimensions"]]
-    elif kind in ("reshape", "squeeze"):
+    elif kind in ("gather", "reshape", "squeeze"):
         reshaped = new_layout(shape)
         unify(merged(reshaped), merged(layout))
         return reshaped
@@ -103,6 +106,8 @@ def of_inputs(node: Node, layout: Layout) -> tuple[list[Layout], Axis | None]:
         return [operand], merged(operand[axis] for axis in node.params["axes"])
     if node.kind == "dot_general":
         return _of_product(node, layout)
+    if node.kind == "pick":
+        return _of_pick(node, layout)
     if node.kind == "iota":
         return [], layout[node.params["dimension"]]
     if node.kind == "random_bits":
@@ -120,6 +125,15 @@ def _of_product(node: Node, layout: Layout) -> tuple[list[Layout], Axis]:
         operands.append(_around(value, known, free))
         free = free[len(value.shape) - len(known) :]
     return operands, merged(summed)
+
+
+def _of_pick(node: Node, layout: Layout) -> tuple[list[Layout], Axis]:
+    numbers, operand = node.params["dimension_numbers"], new_layout(node.inputs[0].shape)
+    indices = [axis for place, axis in enumerate(layout) if place not in numbers.offset_dims]
+    pairs = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
+    for own, other in pairs:
+        operand[own] = indices[other]
+    return [operand, [*indices, ()]], operand[numbers.start_index_map[0]]
 
 
 def _around(value: Value, placed: dict[int, Any], others: Layout) -> Layout:

@@ -117,7 +117,7 @@ def _computes_alike(wanted: Value, found: Value) -> bool:
     if len(found.node.inputs) != len(wanted.node.inputs):
         return False
     return _same_kind_of_type(wanted.dtype, found.dtype) and (
-        found.kind in layouts.OPAQUE
+        found.kind in (*layouts.OPAQUE, "pick")
         or all(
             name in _FREE_PARAMS or found.node.params.get(name) == value
             for name, value in wanted.node.params.items()
@@ -195,7 +195,7 @@ class _Survey:
         self.input_layouts[found.node] = inputs
         if marked is not None:
             layouts.unify(self.marks.setdefault(wanted.node, marked), marked)
-        if found.dtype not in FLOATS:
+        if found.dtype not in FLOATS and found.kind != "is_finite":
             # Any rounding before a comparison may change its outcome.
             least = jnp.result_type(float)
         for value, place in zip(
@@ -243,8 +243,8 @@ def _port(hole: Hole, uses: Sequence[Value], dtype: np.dtype[Any]) -> Value:
 
     It is one from further back if that saves a broadcast, or a widening that the result undoes.
     """
-    chains = [use.views() for use in uses]
-    shared = [view for view in chains[0] if all(view in chain for chain in chains[1:])]
+    others = [set(use.views()) for use in uses[1:]]
+    shared = [view for view in uses[0].views() if all(view in chain for chain in others)]
     port = shared[0]
     for view, source in itertools.pairwise(shared):
         assert view.node

@@ -1,9 +1,11 @@
 """Choosing which sites to raise, and putting their replacements into the graph."""
 
 import collections
+import contextlib
 import functools
 import heapq
 import itertools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,10 +13,11 @@ import jax
 from jax.extend.core import InconclusiveDimensionOperation, jaxpr_as_fun
 
 from jprim.core import jaxprs, settings
-from jprim.core.call import call_of
+from jprim.core.call import REGISTRY, call_of
 from jprim.core.jaxprs import Jaxpr
 from jprim.passes import walk
 from jprim.passes.matching import backward, equations, matcher
+from jprim.passes.matching import graph as graphs
 from jprim.passes.matching.backward import SUM, Backward
 from jprim.passes.matching.graph import FLOATS, Graph, Node, Value, holds
 from jprim.passes.matching.layout import Mismatch
@@ -22,6 +25,11 @@ from jprim.passes.matching.pattern import Pattern
 from jprim.passes.matching.site import Site
 from jprim.passes.patterns import PATTERNS
 from jprim.passes.selection import Selection
+
+_OWN_FAULT = (
+    "jprim: recompose has a fault in its pattern {}. That code runs as it was written, "
+    "so results are right. Please report this."
+)
 
 
 class _Raising(NamedTuple):
@@ -34,11 +42,18 @@ class _Raising(NamedTuple):
 
 def raise_patterns(graph: Graph, selection: Selection) -> bool:
     """Gives the values that ops can compute new nodes, and says whether there were any."""
-    plan = _Plan(graph, selection)
+    plan, faults = _Plan(graph, selection), []
     # Larger sites go first, so that attention takes its softmax, and a dense layer its bias. Among
     # equals the earlier does, so that a product takes the products of its backward pass.
     queue: list[tuple[int, tuple[int, int], int, Pattern, Site, Iterator[Site]]] = []
     tickets = itertools.count()
+
+    @contextlib.contextmanager
+    def contained(pattern: Pattern) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            faults.append(f"{pattern.replace.__name__} ({type(error).__name__}: {error})")
 
     def enqueue(pattern: Pattern, sites: Iterator[Site]) -> None:
         for site in itertools.islice(sites, 1):
@@ -46,19 +61,26 @@ def raise_patterns(graph: Graph, selection: Selection) -> bool:
             position = site.result.value.base.position, -site.result.value.position
             heapq.heappush(queue, (-size, position, next(tickets), pattern, site, sites))
 
-    kinds = {node.kind for node in graph.nodes}
     results = [node.outputs[0] for node in graph.nodes if _may_end_a_site(node)]
     for pattern in PATTERNS:
-        if not kinds.isdisjoint(pattern.needs):
-            example = pattern.traced()
+        if not graph.kinds.isdisjoint(pattern.needs):
+            example = functools.cache(pattern.traced)
             for result in results:
-                enqueue(pattern, matcher.sites(example, result))
+                with contained(pattern):
+                    enqueue(pattern, matcher.sites(example(), result))
 
     while queue:
         *_, pattern, site, others = heapq.heappop(queue)
-        if site.result.value not in plan.claimed and not plan.add(pattern, site):
-            enqueue(pattern, others)
+        with contained(pattern):
+            if site.result.value not in plan.claimed and not plan.add(pattern, site):
+                enqueue(pattern, others)
+    if faults:
+        warnings.warn(_OWN_FAULT.format(faults[0]), RuntimeWarning, stacklevel=1)
     plan.apply()
+    for raising in plan.raisings:
+        calls = filter(None, map(call_of, walk.equations(raising.replacement)))
+        suffixes = ("", "_grad") if raising.backward else ("",)
+        graph.kinds.update(call.op.primitive.name + end for call in calls for end in suffixes)
     return bool(plan.raisings)
 
 
@@ -68,7 +90,7 @@ def _may_end_a_site(node: Node) -> bool:
     (value,) = node.outputs
     if value.dtype not in FLOATS or value.aval.weak_type or value.constant is not None:
         return False
-    if value.source is None or equations.is_softmax_call(node.equation):
+    if value.source is None or equations.transparent_body(node.equation):
         return True
     # A final rounding is taken along, so that the op works on half types from end to end.
     return not holds(value.dtype, value.source.dtype)
@@ -134,20 +156,20 @@ class _Plan:
             site, found = raising.site, raising.backward
             fn = jaxpr_as_fun(raising.replacement)
             if found is None:
-                _replace(site.result.node, fn, site.ports, raising.results)
+                graphs.replace(site.result.node, fn, site.ports, raising.results)
                 continue
             pullback, varied = Value(None), [site.ports.index(port) for port in found.gradients]
             forward = functools.partial(_with_pullback, fn, varied)
-            _replace(site.result.node, forward, site.ports, [*raising.results, pullback])
+            graphs.replace(site.result.node, forward, site.ports, [*raising.results, pullback])
             outputs = [Value(x.aval) if terms else x for x, terms in found.gradients.values()]
             place = next(iter(found.gradients.values())).value.node
-            _replace(place, lambda back, x: back(x), [pullback, found.cotangent], outputs)
+            graphs.replace(place, lambda back, x: back(x), [pullback, found.cotangent], outputs)
             for (total, terms), output in zip(found.gradients.values(), outputs, strict=True):
                 if terms:
                     self.sums[total].append(output)
         for total, terms in self.sums.items():
             assert total.node
-            _replace(total.node, functools.partial(_sum, total.node), terms, [total])
+            graphs.replace(total.node, functools.partial(backward.add, total.node), terms, [total])
 
 
 def _replacement(pattern: Pattern, site: Site) -> Jaxpr | None:
@@ -159,16 +181,19 @@ def _replacement(pattern: Pattern, site: Site) -> Jaxpr | None:
 
     def replace(*arrays: Any) -> list[Any]:
         site.arrays = dict(zip(site.ports, arrays, strict=True))
-        result = site.like(site.result, *pattern.replace(site))
-        site.offered = {x: y for x, y in site.offered.items() if _can_be_offered(site, x)}
-        return [result, *site.offered.values()]
+        try:
+            result = site.like(site.result, *pattern.replace(site))
+            site.offered = {x: y for x, y in site.offered.items() if _can_be_offered(site, x)}
+            return [result, *site.offered.values()]
+        finally:
+            # The tracers must not outlive their trace.
+            site.arrays, site.offered = {}, dict.fromkeys(site.offered)
 
     try:
         with equation.ctx.manager, settings.default_semantics():
             jaxpr = jax.make_jaxpr(replace)(*(port.aval for port in site.ports))
     except Exception as error:
-        # An op's shape rule refuses the options that it lacks, such as negative padding.
-        if isinstance(error, (Mismatch, ValueError)) or _is_typing_error(error):
+        if isinstance(error, Mismatch) or _is_refusal(error) or _is_typing_error(error):
             return None
         raise
     wanted = [value.aval for value in (site.result.value, *site.offered)]
@@ -189,27 +214,19 @@ def _leaves_work_behind(raising: _Raising) -> bool:
     inside = {*site.computed, *(found.values if found else ())}
     removed = {(total, term) for total, terms in gradients for term in terms}
 
-    @functools.cache
-    def is_needed(value: Value) -> bool:
-        return value not in replaced and any(needs(user, value) for user in value.live_users)
-
-    def needs(user: Node, value: Value) -> bool:
-        outputs = [backward.total_of(user)] if user.kind == SUM else user.outputs
-        if outputs and (outputs[0], value) in removed:
-            return False
-        return not outputs or any(x not in inside or is_needed(x) for x in outputs)
-
-    return any(map(is_needed, site.computed))
-
-
-def _replace(
-    old: Node | None, run: Callable[..., Any], inputs: list[Value], outputs: list[Value]
-) -> None:
-    """Has `run` compute `outputs`, in the context of an old node."""
-    assert old
-    node = Node("raised", old.equation, inputs, old.position, old.callers, outputs, run=run)
-    for value in outputs:
-        value.node = node
+    pending = [value for value in site.computed if value not in replaced]
+    seen = {*pending, *replaced}
+    while pending:
+        value = pending.pop()
+        for user in value.live_users:
+            outputs = [backward.total_of(user)] if user.kind == SUM else user.outputs
+            if outputs and (outputs[0], value) in removed:
+                continue
+            if not outputs or not inside.issuperset(outputs):
+                return True
+            pending += [output for output in outputs if output not in seen]
+            seen.update(outputs)
+    return False
 
 
 def _with_pullback(fn: Callable[..., Any], varied: Sequence[int], *arrays: Any) -> list[Any]:
@@ -222,13 +239,14 @@ def _with_pullback(fn: Callable[..., Any], varied: Sequence[int], *arrays: Any) 
     return [result, *offered, pullback]
 
 
-def _sum(addition: Node, *terms: Any) -> list[Any]:
-    return [functools.reduce(addition.equation.primitive.bind, terms)]
-
-
 def _is_typing_error(error: Exception) -> bool:
     """Whether `error` is JAX's for shardings that do not combine, or for undecidable sizes."""
     return (
         isinstance(error, InconclusiveDimensionOperation)
         or type(error).__name__ == "ShardingTypeError"
     )
+
+
+def _is_refusal(error: Exception) -> bool:
+    """Whether an op's shape rule has refused an option that it lacks, such as negative padding."""
+    return isinstance(error, ValueError) and str(error).partition(": ")[0] in REGISTRY

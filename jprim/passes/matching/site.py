@@ -36,7 +36,7 @@ class Site:
         letters: The example's axis that each factor is part of.
         input_layouts: How each matched equation takes its inputs.
         arrays: The operands' arrays, while the replacement is traced.
-        offered: The inner values that the replacement computes too.
+        offered: The inner values that the replacement computes too, with their arrays meanwhile.
     """
 
     result: Placed
@@ -46,7 +46,7 @@ class Site:
     letters: dict[Factor, str]
     input_layouts: dict[Node, list[Layout]]
     arrays: dict[Value, Array] = dataclasses.field(default_factory=dict)
-    offered: dict[Value, Array] = dataclasses.field(default_factory=dict)
+    offered: dict[Value, Any] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def ports(self) -> list[Value]:
@@ -55,7 +55,8 @@ class Site:
 
     @functools.cached_property
     def nodes(self) -> list[Node]:
-        return sorted(ancestors([self.result.node], self.ports), key=lambda node: node.position)
+        found = ancestors([self.result.node], self.ports, Node.inputs_that_matter)
+        return sorted(found, key=lambda node: node.position)
 
     @functools.cached_property
     def computed(self) -> list[Value]:

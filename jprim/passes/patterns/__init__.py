@@ -9,6 +9,7 @@ from jprim.passes.patterns import (
     convolution,
     dropout,
     layers,
+    losses,
     norms,
     pooling,
 )
@@ -24,6 +25,8 @@ PATTERNS = (
     convolution.convolution,
     layers.embedding,
     layers.linear,
+    losses.cross_entropy,
+    losses.log_likelihood,
     norms.standardization,
     norms.inference_batch_norm,
     norms.rms_norm,

@@ -57,10 +57,14 @@ def _softmax(x: Array, where: Array) -> Array:
     return either(unmasked_softmax(x), jax.nn.softmax(x, where=where))
 
 
-def _log_softmax(x: Array, where: Array) -> Array:
+def unmasked_log_softmax(x: Array) -> Array:
     shifted = _below_peak(x)
-    unmasked = shifted - lax.log(lax.exp(shifted).sum(-1, keepdims=True))
-    return either(unmasked, jax.nn.log_softmax(x, where=where))
+    by_hand = shifted - lax.log(lax.exp(shifted).sum(-1, keepdims=True))
+    return either(by_hand, x - jax.nn.logsumexp(x, -1, keepdims=True))
+
+
+def _log_softmax(x: Array, where: Array) -> Array:
+    return either(unmasked_log_softmax(x), jax.nn.log_softmax(x, where=where))
 
 
 def _along_rows(op: Callable[..., Array], site: Site) -> tuple[Array, Layout]:
@@ -68,7 +72,7 @@ def _along_rows(op: Callable[..., Array], site: Site) -> tuple[Array, Layout]:
     return op(x, site.axes("r"), where), site.layout
 
 
-@replaces(_softmax, "exp custom_jvp_call", x="br", where=parameter("br", bool))
+@replaces(_softmax, "exp", x="br", where=parameter("br", bool))
 def softmax(site: Site) -> tuple[Array, Layout]:
     return _along_rows(softmaxes.softmax, site)
 

@@ -1,5 +1,7 @@
 """Dot-product attention, with a bias, masks and dropout."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jprim.ops.attention import dot_product_attention
-from jprim.passes.matching.layout import Axis, Layout, merged, require
+from jprim.core import dtypes
+from jprim.ops.attention import attention_op
+from jprim.ops.dropout import Rate
+from jprim.passes.matching.layout import Axis, Layout, merged, require, size_of
 from jprim.passes.matching.pattern import CONSTANT, either, key, named, parameter, replaces
 from jprim.passes.matching.site import Site
 from jprim.passes.patterns.activations import unmasked_softmax
@@ -39,7 +43,8 @@ def _attention(
     query = either(query / numbers["query_divisor"], query * numbers["query_factor"], query)
     logits = lax.dot_general(query, key, (([3], [2]), ([0], [0])))
     logits = either(logits * numbers["factor"], logits / numbers["divisor"], logits)
-    logits = either(logits + bias, logits)
+    logits = either(numbers["cap"] * lax.tanh(logits / numbers["cap_divisor"]), logits)
+    logits = either(named("biased", logits + bias), logits)
     causal = jnp.broadcast_to(_causal(query.shape[1], key.shape[1])[:, None], logits.shape)
     # Flax keeps its masks as floats.
     causal = either(causal, causal.astype(float) != 0)
@@ -52,13 +57,22 @@ def _attention(
     return lax.dot_general(either(*dropped, weights), value, (([3], [1]), ([0], [0])))
 
 
-_NUMBERS = ("query_divisor", "query_factor", "divisor", "factor", "fill", "keep")
+_NUMBERS = (
+    "query_divisor",
+    "query_factor",
+    "divisor",
+    "factor",
+    "cap",
+    "cap_divisor",
+    "fill",
+    "keep",
+)
 
 
 # h stands for the batch and the key's heads, and g for the query heads that share one of those.
 @replaces(
     _attention,
-    "exp custom_jvp_call",
+    "exp",
     query="hqgd",
     key="hkd",
     value="hke",
@@ -77,16 +91,16 @@ def attention(site: Site) -> tuple[Array, Layout]:
     numbers = {name: float(number) for name, number in site.constants.items()}
     divisor = numbers.get("query_divisor", 1.0) * numbers.get("divisor", 1.0)
     require(divisor)
-    y = dot_product_attention(
+    y = attention_op(
         query,
         key,
         value,
-        **_masking(site, logits),
+        **_masking(site, logits, jnp.result_type(query, key, value)),
         scale=numbers.get("query_factor", 1.0) * numbers.get("factor", 1.0) / divisor,
         **_dropout(site, logits),
         precision=_precision(site, query, key, value),
+        logits_soft_cap=_soft_cap(numbers),
     )
-    y = _nan_without_a_key(site, logits, y)
     return y, [*batch, queries, heads + groups, features]
 
 
@@ -96,8 +110,9 @@ def _axes(site: Site) -> tuple[Layout, Axis, Axis, Axis, Axis]:
     require(keys)
     shared = site.part("key", "h")
     batch = [axis for axis in shared if order.index(axis[0]) < order.index(keys[0])]
-    own = site.part("query", "q")
-    queries, groups = merged(own[:1]), merged([*own[1:], *site.part("query", "g")])
+    # Any of the query's own axes would do as the queries. The longest makes the largest products.
+    own = sorted(site.part("query", "q"), key=_preference(site), reverse=True)
+    queries, groups = merged(own[:1]), _in_order(site, [*own[1:], *site.part("query", "g")])
     # An operand that lacks an axis of its own has been repeated along it.
     found = {*merged(shared), *groups, *queries, *merged(site.part("value", "e"))}
     require(found == set(site.result.factors))
@@ -106,43 +121,54 @@ def _axes(site: Site) -> tuple[Layout, Axis, Axis, Axis, Axis]:
     return batch or [()], merged(shared[len(batch) :]), groups, queries, keys
 
 
-def _masking(site: Site, logits: Layout) -> dict[str, Any]:
-    bias, mask = site.compact("bias", logits), site.compact("mask", logits)
-    is_causal, fill = "causal" in site.inner, site.constants.get("fill")
-    if fill is None:
-        return {"bias": bias}
-    # A masked key gets no weight only if no logit can be as low as the fill.
-    least = max(float(jnp.finfo(fill.dtype).min), float(np.finfo(np.float32).min))
-    require(float(fill) <= least / 2)
-    if bias is None or np.isinf(fill):
-        return {"bias": bias, "mask": mask, "is_causal": is_causal}
-
-    # A bias can be, though. Where it is that low at every allowed key, the masked keys compete.
-    require(not is_causal)
-    is_sunk = mask.any(-1, keepdims=True) & ~(mask & (bias > least / 4)).any(-1, keepdims=True)
-    return {"bias": jnp.where(mask, bias, fill), "mask": mask | is_sunk}
+def _preference(site: Site) -> Callable[[Axis], Any]:
+    if "keep" in site.constants:
+        # Dropout's numbers are drawn with the queries just before the keys.
+        drawn = merged(drawn_axes(site))
+        return lambda axis: drawn.index(axis[0]) if axis[0] in drawn else -1
+    return lambda axis: math.inf if jax.export.is_symbolic_dim(size_of(axis)) else size_of(axis)
 
 
-def _nan_without_a_key(site: Site, logits: Layout, y: Array) -> Array:
-    """A query whose logits are all -inf gets NaN in the program, and an average from the op."""
-    bias, mask = site.compact("bias", logits), site.compact("mask", logits)
-    is_finite = np.isfinite(site.constants.get("fill", 0))
-    if bias is None and (mask is None or is_finite):
-        return y
-    require("causal" not in site.inner)
-    has_weight = True if bias is None else bias != -jnp.inf
-    if mask is not None:
-        has_weight = jnp.where(mask, has_weight, is_finite)
-    return jnp.where(jnp.any(has_weight, -1, keepdims=True).swapaxes(-2, -3), y, jnp.nan)
+def _in_order(site: Site, axes: Layout) -> Axis:
+    return tuple(sorted(merged(axes), key=site.operands["query"].factors.index))
+
+
+def _soft_cap(numbers: dict[str, float]) -> float | None:
+    cap = numbers.get("cap")
+    require(cap is None or 0 < cap == numbers["cap_divisor"] < math.inf)
+    return cap
+
+
+def _masking(site: Site, logits: Layout, dtype: Any) -> dict[str, Any]:
+    bias, fill = site.compact("bias", logits), site.constants.get("fill")
+    if fill is not None:
+        require(fill == -np.inf or abs(float(fill)) <= jnp.finfo(dtypes.compute_dtype(dtype)).max)
+    elif bias is not None:
+        # A query whose logits are all -inf then gets NaN, as it does in the program.
+        fill = -np.inf
+    return {
+        "bias": bias,
+        "mask": site.compact("mask", logits),
+        "is_causal": "causal" in site.inner,
+        "mask_value": None if fill is None else float(fill),
+        "logits_dtype": None if bias is None else _rounding_after_bias(site),
+    }
+
+
+def _rounding_after_bias(site: Site) -> str | None:
+    """A half type that the biased logits pass through. There a large bias absorbs the products."""
+    first, last = (site.inner[name][0].value.position for name in ("biased", "reduce_max"))
+    between = (x.dtype for x in site.computed if first <= x.position <= last)
+    return next((dtype.name for dtype in between if dtypes.is_half(dtype)), None)
 
 
 def _dropout(site: Site, logits: Layout) -> dict[str, Any]:
     if "keep" not in site.constants:
-        return {}
+        return {"dropout_rate": None, "dropout_key": None, "broadcast_dropout": False}
     keep, drawn = float(site.constants["keep"]), merged(drawn_axes(site))
-    require(0 < keep == 1 - (1 - keep) and drawn in (merged(logits), merged(logits[-2:])))
+    require(0 < keep <= 1 and drawn in (merged(logits), merged(logits[-2:])))
     return {
-        "dropout_rate": 1 - keep,
+        "dropout_rate": Rate(keep=keep),
         "dropout_key": site.array("dropout_key", []),
         "broadcast_dropout": drawn != merged(logits),
     }

@@ -1,0 +1,53 @@
+"""Cross-entropy with class numbers."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jprim.ops import loss
+from jprim.passes.matching.layout import Layout, merged, require
+from jprim.passes.matching.pattern import Hole, replaces
+from jprim.passes.matching.site import Site
+from jprim.passes.patterns.activations import unmasked_log_softmax
+
+
+def _picked(x: Array, labels: Array) -> Array:
+    one_of_each_row = lax.GatherDimensionNumbers((), (1,), (1,), (0,), (0,))
+    return lax.gather(x, labels[:, None], one_of_each_row, (1, 1), mode="fill")
+
+
+def _cross_entropy(x: Array, labels: Array) -> Array:
+    return jax.nn.logsumexp(x, -1) - _picked(x, labels)
+
+
+def _log_likelihood(x: Array, labels: Array) -> Array:
+    return _picked(unmasked_log_softmax(x), labels)
+
+
+@replaces(_cross_entropy, "pick", x="bc", labels=Hole("b", int))
+def cross_entropy(site: Site) -> tuple[Array, Layout]:
+    losses, is_valid, logits, rows = _losses(site)
+    # Without its label's logit, a row still has the gradient of its logsumexp.
+    first = jnp.take_along_axis(logits, jnp.zeros_like(is_valid, jnp.int32)[..., None], -1)[..., 0]
+    return losses + jnp.where(is_valid, 0, first + jnp.nan), rows
+
+
+@replaces(_log_likelihood, "pick", x="bc", labels=Hole("b", int))
+def log_likelihood(site: Site) -> tuple[Array, Layout]:
+    losses, is_valid, _, rows = _losses(site)
+    return jnp.where(is_valid, -losses, jnp.nan), rows
+
+
+def _losses(site: Site) -> tuple[Array, Array, Array, Layout]:
+    """The loss of each row, taken for class 0 where its label is not valid."""
+    params, classes = site.inner["pick"][0].node.params, merged(site.part("x", "c"))
+    fill = params["fill_value"]
+    require(params["mode"] == lax.GatherScatterMode.FILL_OR_DROP and (fill is None or fill != fill))
+    # Along another axis the op has no kernel, and the softmax alone is raised.
+    require(site.operands["x"].factors[-len(classes) :] == classes)
+    rows = site.part("x", "b")
+    logits, labels = site.whole("x", [*rows, classes]), site.array("labels", rows)
+    # Where the program wraps negative labels, it has done so by now.
+    is_valid = (labels >= 0) & (labels <= min(logits.shape[-1] - 1, jnp.iinfo(labels.dtype).max))
+    losses = loss.cross_entropy(logits, jnp.where(is_valid, labels, 0), reduction="none")
+    return losses, is_valid, logits, rows
