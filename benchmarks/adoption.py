@@ -2,10 +2,8 @@
 
 import argparse
 import gc
-import os
-import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import flax
@@ -16,13 +14,14 @@ import numpy as np
 import optax
 
 import jprim
-from benchmarks import flax_models, jprim_models, timing
+from benchmarks import timing
+from models import flax_models
 
 MODELS = {
-    "mobilenet": ("MobileNetV2, 8x128x128", flax_models.mobilenet_v2, jprim_models.mobilenet_v2),
-    "resnet": ("ResNet-18, 8x128x128", flax_models.resnet18, jprim_models.resnet18),
-    "transformer": ("transformer, 8x128", flax_models.transformer, jprim_models.transformer),
-    "mlp": ("MLP, 128x784", flax_models.mlp, jprim_models.mlp),
+    "mobilenet": ("MobileNetV2, 8x128x128", flax_models.mobilenet_v2),
+    "resnet": ("ResNet-18, 8x128x128", flax_models.resnet18),
+    "transformer": ("transformer, 8x128", flax_models.transformer),
+    "mlp": ("MLP, 128x784", flax_models.mlp),
 }
 # The plain Flax that each contestant is compared with.
 BASELINES = {
@@ -37,7 +36,7 @@ OPTIMIZER = optax.adamw(1e-4)
 # A compilation is short and noisy for a small model, so it is repeated for about this long.
 COMPILING = 1.0
 # The least time for which a model's steps are raced.
-RACING = 12.0
+RACING = 4.0
 
 
 def _sharding(*axes: str) -> jax.NamedSharding | None:
@@ -77,17 +76,16 @@ class Step:
         self.carried, loss = jax.block_until_ready(self.compiled(self.carried, self.batch))
         return loss
 
-    def first_results(self) -> tuple[Any, np.ndarray]:
+    def first_results(self) -> tuple[Any, Any]:
         """The loss, and the gradient as Adam's first moment holds it after one step."""
-        loss, moment = self(), optax.tree.get(self.carried[2], "mu")
-        return loss, np.concatenate([np.ravel(x) for x in jax.tree.leaves(moment)])
+        return self(), jax.tree.map(np.array, optax.tree.get(self.carried[2], "mu"))
 
 
-def _steps(workload: flax_models.Workload, network: Callable[..., Any]) -> dict[str, Step]:
+def _steps(workload: flax_models.Workload) -> dict[str, Step]:
     batch = workload.inputs, workload.labels
     loss, *variables = flax_models.linen_loss(workload.linen, workload.inputs)
     intercepted = nn.intercept_methods(jprim.linen.interceptor)(loss)
-    by_hand = flax_models.loss_of(jprim_models.as_apply(network), jprim.cross_entropy)
+    by_hand = flax_models.loss_of(workload.apply_with(jprim), jprim.cross_entropy)
     model = workload.build_nnx()
     return {
         "linen": Step(loss, *variables, batch),
@@ -104,33 +102,15 @@ def _check(title: str, steps: dict[str, Step]) -> None:
     for name, baseline in BASELINES.items():
         (loss, gradient), (wanted_loss, wanted) = results[name], results[baseline]
         timing.check_agreement(f"{title}, {name}", loss, wanted_loss)
-        # Rounding moves some inputs of a ReLU across 0, so single elements may be far apart.
-        error = np.linalg.norm(gradient - wanted) / np.linalg.norm(wanted)
-        np.testing.assert_array_less(error, 0.02, err_msg=f"{title}, {name}: the gradient")
-
-
-def _race(steps: dict[str, Step], rounds: int) -> dict[str, float]:
-    """The median seconds of each step. Unlike in `timing.race`, a turn suits the slowest."""
-    seconds: dict[str, list[float]] = {name: [] for name in steps}
-    turn, start = timing.TURN, time.perf_counter()
-    while rounds > 0 or time.perf_counter() - start < RACING:
-        rounds -= 1
-        for name, step in steps.items():
-            spent = 0.0
-            while spent < turn:
-                begun = time.perf_counter()
-                step()
-                seconds[name].append(time.perf_counter() - begun)
-                spent += seconds[name][-1]
-        turn = max(timing.TURN, max(map(min, seconds.values())) / 2)
-    return {name: statistics.median(times) for name, times in seconds.items()}
+        timing.check_gradients(f"{title}, {name}", gradient, wanted, timing.PAST_RELUS)
 
 
 def _rows(models: Sequence[str], rounds: int) -> Iterator[list[str]]:
-    for title, workload, network in map(MODELS.__getitem__, models):
-        steps = _steps(workload(), network)
+    for title, workload in map(MODELS.__getitem__, models):
+        steps = _steps(workload())
         _check(title, steps)
-        seconds = _race(steps, rounds)
+        timings = timing.measure(steps, rounds, RACING)
+        seconds = {name: measured.seconds for name, measured in timings.items()}
         for name, baseline in BASELINES.items():
             compile_time = steps[name].compile_time
             yield [
@@ -142,6 +122,7 @@ def _rows(models: Sequence[str], rounds: int) -> Iterator[list[str]]:
                 f"{compile_time:.2f}",
                 timing.ratio(compile_time, steps[baseline].compile_time),
                 str(steps[name].compiled.as_text().count(" all-reduce(")),
+                *timing.steadiness([timings[name]]),
             ]
 
 
@@ -150,7 +131,7 @@ def run(rounds: int, models: Sequence[str] = tuple(MODELS)) -> None:
         "Flax training steps with AdamW (compiling includes tracing)",
         [
             *("model", "computed by", "step, ms", "speed-up over Flax", "time over by hand"),
-            *("compiling, s", "compiling over Flax", "all-reduces"),
+            *("compiling, s", "compiling over Flax", "all-reduces", *timing.STEADINESS),
         ],
         _rows(models, rounds),
     )
@@ -163,11 +144,13 @@ def main() -> None:
     parser.add_argument(
         "--cpu-devices", type=int, default=1, help="how many share the batch (default: 1)"
     )
+    timing.add_allocator_flag(parser)
     args = parser.parse_args()
+    allocator = timing.choose_allocator(args.default_allocator)
     jax.config.update("jax_num_cpu_devices", args.cpu_devices)
     print(
         f"JAX {jax.__version__} on {jax.default_backend()}, Flax {flax.__version__}, "
-        f"{os.cpu_count()} cores, CPU kernels: {jprim.load_kernels()}"
+        f"{timing.processor()}, CPU kernels: {jprim.load_kernels()}, {allocator}"
     )
     run(args.rounds, args.only)
 

@@ -1,41 +1,152 @@
-"""Each kernel and each decomposition against plain JAX, over many shapes.
+"""Finds from what size each CPU kernel is no slower than XLA, and writes the crossover table.
 
-The thresholds in the kernels' `wins` predicates are read from these tables.
+The table is that of the loaded instruction set, which JPRIM_CPU_ISA chooses. Use an idle machine.
 """
 
+import argparse
 import functools
-from collections.abc import Callable
+import math
+import re
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+
 import jprim
-from benchmarks import ops, timing
-from benchmarks.workloads import Shape, Workload, matching
+from benchmarks import timing
+from benchmarks.sweeps import SWEEPS, Spec, Sweep
+from jprim.kernels.cpu import crossovers
 
-IMPLEMENTATIONS = ("native", "decomposition", "auto")
+Table = dict[str, dict[str, float]]
 
-
-def _forward_call(fn: Callable[..., Any], grad: Any, *inputs: Any) -> Callable[[], Any]:
-    return timing.compiled_call(lambda *arrays: fn(*arrays), *inputs)
-
-
-def row(workload: Workload, shape: Shape, rounds: int, dtype: str = "float32") -> list[str]:
-    arrays, cells = ops.random_arrays(workload, shape, dtype), ["x".join(map(str, shape))]
-    for make_call in (_forward_call, functools.partial(ops.jax_call, workload)):
-        calls = {"jax": make_call(workload.in_jax, *arrays)}
-        for implementation in IMPLEMENTATIONS:
-            with jprim.implementation(implementation):
-                calls[implementation] = make_call(workload.in_jprim, *arrays)
-        theirs, *ours = timing.race(calls, rounds).values()
-        cells += [timing.milliseconds(theirs), *(timing.ratio(theirs, seconds) for seconds in ours)]
-    return cells
+# A kernel counts as slower if it takes this many times as long, in a short race and a longer one.
+NOISE = 1.05
+ROUNDS = (2, 7)
+# A program repeats its call until it has read about this many elements, so dispatch hides nothing.
+ELEMENTS, MOST_REPEATS = 2**19, 256
 
 
-def run(rounds: int, pattern: str) -> None:
-    timing.keep_freed_memory()
-    columns = ["shape", "forward, plain JAX ms", *IMPLEMENTATIONS]
-    columns += ["with backward, plain JAX ms", *IMPLEMENTATIONS]
-    for name, workload in matching(pattern).items():
-        shapes = [*workload.shapes.small, *workload.shapes.medium, *workload.shapes.awkward]
-        for dtype in ("float32", "bfloat16"):
-            rows = (row(workload, shape, rounds, dtype) for shape in shapes)
-            timing.print_table(f"{name}, {dtype}: speed over plain JAX", columns, rows)
+def _neighbour(x: Any) -> Any:
+    """Cheap work that XLA can fuse into a decomposition, and not into a kernel."""
+    return jnp.maximum(x, -4) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+
+def _random(spec: Spec, *leading: int) -> Any:
+    shape, rng = (*leading, *spec.shape), np.random.default_rng(0)
+    if jax.dtypes.issubdtype(spec.dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(rng.integers(2**32, size=(*shape, 2), dtype=np.uint32))
+    if jnp.issubdtype(spec.dtype, jnp.floating):
+        return rng.standard_normal(shape, np.float32)
+    # Masks, and ids and labels that are in range even for the smallest call.
+    return rng.integers(min(256, max(2, spec.size)), size=shape).astype(spec.dtype)
+
+
+def lowered(sweep: Sweep, amount: int, implementation: Any) -> tuple[Any, Any]:
+    """The program that repeats the call, and its arguments."""
+    with jprim.implementation(implementation):
+        fn, varying, fixed = sweep.case(amount)
+        size = sum(spec.size for spec in jax.tree.leaves((varying, fixed)))
+        repeats = min(max(2, ELEMENTS // size), MOST_REPEATS)
+
+        def program(varying: Any, fixed: Any) -> Any:
+            def once(operands: Any) -> Any:
+                return jax.tree.map(_neighbour, fn(*jax.tree.map(_neighbour, operands), *fixed))
+
+            return jax.lax.map(once, varying)
+
+        stacked = jax.tree.map(lambda spec: _random(spec, repeats), varying)
+        arrays = jax.device_put((stacked, jax.tree.map(_random, fixed)))
+        return jax.jit(program).lower(*arrays), arrays
+
+
+def _contestants(sweep: Sweep, amount: int) -> timing.Contestants:
+    with ThreadPoolExecutor() as pool:
+        started = {}
+        # The decomposition takes longer to compile, so it starts first.
+        for name in ("decomposition", "native"):
+            program, arrays = lowered(sweep, amount, name)
+            started[name] = pool.submit(program.compile), arrays
+    return {
+        name: timing.CompiledCall(compiling.result(), arrays)
+        for name, (compiling, arrays) in started.items()
+    }
+
+
+def _kernel_keeps_up(sweep: Sweep, amount: int) -> bool:
+    contestants = _contestants(sweep, amount)
+    for rounds in ROUNDS:
+        seconds = timing.race(contestants, rounds)
+        speed = seconds["decomposition"] / seconds["native"]
+        if speed >= NOISE:
+            break
+    print(f"  {amount}: {speed:.2f}x", end="", flush=True)
+    return speed * NOISE >= 1
+
+
+def crossover(ladder: Sequence[int], keeps_up: Callable[[int], bool]) -> float:
+    """The least amount from which the kernel keeps up: 1 if always, and infinity if never.
+
+    It walks down every second rung, and after the first loss tries the one that it skipped.
+    """
+    least = math.inf
+    for rung in [*range(len(ladder) - 1, 0, -2), 0]:
+        if not keeps_up(ladder[rung]):
+            has_skipped = least != math.inf and ladder[rung + 1] < least
+            return ladder[rung + 1] if has_skipped and keeps_up(ladder[rung + 1]) else least
+        least = ladder[rung]
+    return 1
+
+
+def _measured(kernels: Sequence[str]) -> Table:
+    table: Table = {kernel: {} for kernel in kernels}
+    for kernel in kernels:
+        for key, sweep in SWEEPS[kernel].items():
+            print(f"{kernel}.{key}", end="", flush=True)
+            table[kernel][key] = crossover(sweep.ladder, functools.partial(_kernel_keeps_up, sweep))
+            print(f"  -> {table[kernel][key]}")
+    return table
+
+
+def as_toml(table: Table) -> str:
+    header = (
+        "# The least amounts from which each kernel is no slower than XLA.\n"
+        f"# Made by `python -m benchmarks.crossover` with JAX {jax.__version__},\n"
+        f"# on {timing.processor()}.\n"
+    )
+    sections = (
+        "".join([f"[{kernel}]\n", *(f"{key} = {amount}\n" for key, amount in amounts.items())])
+        for kernel, amounts in table.items()
+    )
+    return "\n".join([header, *sections])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.crossover", description=__doc__)
+    parser.add_argument("--kernels", metavar="REGEX", help="time only these, and write no table")
+    parser.add_argument("--output", type=Path, help="write the table here instead")
+    args = parser.parse_args()
+    if not (kernels := [kernel for kernel in SWEEPS if re.search(args.kernels or "", kernel)]):
+        parser.error(f"--kernels {args.kernels!r} matches none of: {', '.join(SWEEPS)}")
+    if args.output and not args.output.parent.is_dir():
+        parser.error(f"--output {args.output} must be in a folder that exists")
+
+    timing.choose_allocator()
+    jax.config.update("jax_platforms", "cpu")
+    timing.keep_compiled_programs()
+    if (instruction_set := jprim.load_kernels()) is None:
+        sys.exit("the CPU kernels are not built: run `make kernels`")
+    print(f"The speed of the {instruction_set} kernels over XLA, at each amount:")
+    table = _measured(kernels)
+    if args.kernels is None:
+        path = args.output or Path(crossovers.__file__).with_name(f"{instruction_set}.toml")
+        path.write_text(as_toml(table), "utf-8")
+        print(f"wrote {path}")
+
+
+if __name__ == "__main__":
+    main()

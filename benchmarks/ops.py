@@ -109,7 +109,6 @@ def _rows(pattern: str, size: str, dtype: str, rounds: int) -> Iterator[Sequence
 
 
 def run(rounds: int, pattern: str) -> None:
-    timing.keep_freed_memory()
     times = ["jprim", "plain JAX", "PyTorch", "streaming"]
     columns = ["op", "shape", *times, "over JAX", "over PyTorch"]
     tables = [(size, "float32") for size in ("small", "medium", "large")]

@@ -10,8 +10,8 @@ import numpy as np
 
 import jprim
 from benchmarks import timing
-from benchmarks.models import plain_ops
 from jprim._demo import plain
+from models import plain_ops
 
 SHAPE = (2048, 768)
 LABELS = np.arange(SHAPE[0]) % SHAPE[1]
@@ -82,6 +82,5 @@ def _rows(rounds: int) -> Iterator[list[str]]:
 
 
 def run(rounds: int) -> None:
-    timing.keep_freed_memory()
     title = f"Decompositions, {SHAPE[0]}x{SHAPE[1]}: speed over plain JAX"
     timing.print_table(title, ["op", "forward", "forward plus backward"], _rows(rounds))

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from jax import lax
 
 import jprim
-from benchmarks.models import plain_ops, torch_ops
 from jprim._demo import plain
+from models import plain_ops, torch_ops
 
 Shape: TypeAlias = tuple[int, ...]
 

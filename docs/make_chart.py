@@ -10,6 +10,7 @@ COLORS = {
     "jprim": "#1b6ca8",
     "PyTorch": "#e8833a",
     "torch.compile": "#f3c29b",
+    "plain JAX, best form": "#5f6368",
     "plain JAX": "#9aa0a6",
 }
 
@@ -24,10 +25,11 @@ def read_models() -> list[dict[str, str]]:
 def main() -> None:
     models = read_models()
     plt.rcParams |= {"svg.hashsalt": "jprim", "svg.fonttype": "none"}
-    figure, panels = plt.subplots(len(models), figsize=(7.5, 1.15 * len(models)), layout="tight")
+    figure, panels = plt.subplots(len(models), figsize=(7.5, 1.3 * len(models)), layout="tight")
     for panel, model in zip(panels, models, strict=True):
-        times = np.array([float(model[name]) for name in COLORS])
-        bars = panel.barh(list(COLORS), times, color=list(COLORS.values()))
+        names = [name for name in COLORS if model[name] != "-"]
+        times = np.array([float(model[name]) for name in names])
+        bars = panel.barh(names, times, color=[COLORS[name] for name in names])
         panel.bar_label(bars, [f"{time:g} ms" for time in times], padding=3, fontsize=8)
         panel.set(xlim=(0, 1.15 * times.max()), xticks=[], frame_on=False)
         panel.set_title(model["model"], loc="left", fontsize=10)

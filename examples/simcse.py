@@ -5,7 +5,6 @@ sentence's other view from the other sentences in the batch.
 """
 
 import argparse
-import functools
 import re
 import sys
 import time
@@ -17,12 +16,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import minilm
 import numpy as np
 import optax
 from jax import Array
 
 import jprim
+from examples import minilm
 
 TEMPERATURE = 0.05
 LEARNING_RATE = 3e-5
@@ -48,7 +47,6 @@ def contrastive_loss(
 def make_step(config: minilm.Config, ops: ModuleType = jprim) -> Callable[..., Any]:
     """A function from (weights, optimizer state, ids, is_token, key) to (weights, state, loss)."""
 
-    @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(weights: minilm.Weights, state: Any, *batch: Array) -> tuple[Any, Any, Array]:
         loss, gradients = jax.value_and_grad(contrastive_loss)(weights, config, *batch, ops)
         updates, state = OPTIMIZER.update(gradients, state, weights)
@@ -125,7 +123,7 @@ def main() -> None:
         print(f"loss on {REPORT_BATCHES} fixed batches {when}: {loss:.3e}", flush=True)
 
     report("before")
-    step, state = make_step(config), OPTIMIZER.init(weights)
+    step, state = jax.jit(make_step(config), donate_argnums=(0, 1)), OPTIMIZER.init(weights)
     for number in range(1, args.steps + 1):
         start = time.perf_counter()
         weights, state, loss = jax.block_until_ready(step(weights, state, *random_batch()))

@@ -1,1 +1,1 @@
-"""Whole models, each written once, and the ops of three libraries to run them with."""
+"""Steps of the networks in `models`, in jprim, plain JAX and PyTorch."""

@@ -1,44 +1,40 @@
 """One SimCSE training step of MiniLM, with AdamW."""
 
 import copy
-import sys
 from collections.abc import Callable
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
 import torch
 import torch.nn.functional as F
 import transformers
 
 import jprim
 from benchmarks import timing
-from jprim._demo import plain
-
-sys.path.append(str(Path(__file__).parents[2] / "examples"))
-import minilm
-import simcse
-
-# Sentences and tokens. Each sentence is encoded twice.
-BATCHES = [(8, 128), (16, 48)]
+from examples import minilm, simcse
+from models import plain_ops, pretrained
 
 
 class JaxTrainer:
-    def __init__(self, ops: ModuleType, weights: Any, config: Any, batch: Any) -> None:
+    def __init__(self, step: Callable[..., Any], weights: Any, batch: Any) -> None:
         self.weights = jax.tree.map(jnp.copy, weights)
         self.state = simcse.OPTIMIZER.init(self.weights)
         self.batch = jax.device_put((*batch, jax.random.key(0)))
-        self.compiled = (
-            simcse.make_step(config, ops).lower(self.weights, self.state, *self.batch).compile()
-        )
+        jitted = jax.jit(step, donate_argnums=(0, 1))
+        self.compiled = jitted.lower(self.weights, self.state, *self.batch).compile()
 
     def __call__(self) -> Any:
         self.weights, self.state, loss = jax.block_until_ready(
             self.compiled(self.weights, self.state, *self.batch)
         )
         return loss
+
+    def first_results(self) -> tuple[Any, Any]:
+        """The loss, and the gradient as Adam's first moment holds it after one step."""
+        return self(), jax.tree.map(np.array, optax.tree.get(self.state, "mu"))
 
 
 def torch_embeddings(model: Any, ids: torch.Tensor, is_token: torch.Tensor) -> torch.Tensor:
@@ -64,8 +60,30 @@ def torch_trainer(model: Any, batch: Any) -> Callable[[], None]:
     return step
 
 
-def contestants(sentences: int, length: int, torch_compile: bool) -> timing.Contestants:
-    """PyTorch runs with each of its two forms of attention."""
+def _check_without_dropout(model: Any, weights: Any, config: Any, batch: Any) -> float:
+    """Compares the recomposed model with PyTorch's, whose dropout draws other masks."""
+    shape = len(batch[0]), config.hidden_size
+    cotangent = np.random.default_rng(0).standard_normal(shape, np.float32)
+
+    def both_ways(weights: Any) -> Any:
+        vectors, pullback = jax.vjp(
+            lambda w: minilm.embed(w, config, *batch, None, plain_ops), weights
+        )
+        return vectors, *pullback(cotangent)
+
+    vectors, grads = jax.device_get(jax.jit(jprim.recompose(both_ways))(weights))
+    wanted = torch_embeddings(model.eval(), *map(torch.tensor, batch))
+    names, parameters = zip(*model.named_parameters(), strict=True)
+    theirs = torch.autograd.grad(wanted, parameters, torch.tensor(cotangent))
+    timing.check_agreement("MiniLM, PyTorch", vectors, wanted)
+    by_name = dict(zip(names, theirs, strict=True))
+    return timing.check_gradients(
+        "MiniLM, PyTorch", pretrained.to_torch(grads), by_name, timing.SMOOTH
+    )
+
+
+def contestants(sentences: int, length: int, torch_compile: bool) -> tuple[dict[str, Any], float]:
+    """The steps, and the largest error of a gradient. PyTorch has two forms of attention."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     weights, config, tokenizer = minilm.load()
@@ -76,17 +94,20 @@ def contestants(sentences: int, length: int, torch_compile: bool) -> timing.Cont
         )
         for attention in ("sdpa", "eager")
     }
-    with torch.no_grad():
-        wanted = torch_embeddings(models["sdpa"].eval(), *map(torch.tensor, batch))
-    timing.check_agreement(
-        "embeddings", jax.jit(lambda w: minilm.embed(w, config, *batch))(weights), wanted
+    step = simcse.make_step(config, plain_ops)
+    steps: dict[str, Any] = {
+        "jprim": JaxTrainer(jprim.recompose(step), weights, batch),
+        "plain JAX": JaxTrainer(step, weights, batch),
+    }
+    (loss, grads), (wanted_loss, wanted) = (trainer.first_results() for trainer in steps.values())
+    timing.check_agreement("MiniLM, plain JAX", 1 + loss, 1 + wanted_loss, 1e-5)
+    error = max(
+        timing.check_gradients("MiniLM, plain JAX", grads, wanted, timing.SMOOTH),
+        _check_without_dropout(models["sdpa"], weights, config, [x[:2] for x in batch]),
     )
-
-    ours, theirs = (JaxTrainer(ops, weights, config, batch) for ops in (jprim, plain))
-    timing.check_agreement("loss", 1 + ours(), 1 + theirs(), 1e-5)
-    trainers = {f"torch, {name}": torch_trainer(model, batch) for name, model in models.items()}
+    steps |= {f"PyTorch, {name}": torch_trainer(model, batch) for name, model in models.items()}
     if torch_compile:
-        trainers["compiled"] = torch_trainer(
-            torch.compile(copy.deepcopy(models["sdpa"]), dynamic=False), batch
-        )
-    return {"jprim": ours, "jax": theirs, **trainers}
+        compiled = torch.compile(copy.deepcopy(models["sdpa"]), dynamic=False)
+        steps["torch.compile"] = torch_trainer(compiled, batch)
+        steps["torch.compile"]()
+    return steps, error

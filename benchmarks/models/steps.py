@@ -5,70 +5,89 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
 
-from benchmarks.models import plain_ops, torch_ops
-from benchmarks.models.networks import Layers
+from models import op_layers, torch_ops
+from models.layers import Network
+from models.variables import channels_first
 
 LEARNING_RATE = 1e-3
+# At this rate the weights vanish beside their update, so that a step shows its gradient.
+_REVEALING_RATE = 2.0**40
 
 
 class Work(NamedTuple):
     """`inputs` are images with the channels last, or token ids. Inference has no labels."""
 
-    network: Callable[[Layers, Any], Any]
+    network: Network
     inputs: np.ndarray
     labels: np.ndarray | None
 
-    def initial_state(self) -> dict[str, list[np.ndarray]]:
-        state: dict[str, list[np.ndarray]] = {"weights": [], "statistics": []}
-        rng = np.random.default_rng(0)
+    @property
+    def has_images(self) -> bool:
+        return self.inputs.ndim == 4
 
-        def take(kind: str, initial: Callable[[Any], np.ndarray]) -> np.ndarray:
-            state[kind].append(np.float32(initial(rng)))
-            return jax.device_put(state[kind][-1])
-
-        jax.eval_shape(lambda x: self.network(Layers(plain_ops, take, False), x), self.inputs)
-        return state
-
-    def evaluate(self, ops: ModuleType, state: Any, batch: Any, channel_axis: int) -> Any:
+    def evaluate(self, ops: ModuleType, variables: Any, batch: Any, channel_axis: int) -> Any:
         """The loss, or else the logits, and the new running statistics."""
-        (inputs, labels), supply = batch, {kind: arrays[::-1] for kind, arrays in state.items()}
-        net = Layers(ops, lambda kind, _: supply[kind].pop(), labels is not None, channel_axis)
+        inputs, labels = batch
+        trains = labels is not None
+        net = op_layers.OpLayers(ops, variables, training=trains, channel_axis=channel_axis)
         logits = self.network(net, inputs)
-        return logits if labels is None else ops.cross_entropy(logits, labels), net.statistics
+        return ops.cross_entropy(logits, labels) if trains else logits, net.statistics
 
     def laid_out(self, channel_axis: int) -> tuple[Any, Any]:
-        """The state and the batch."""
-
-        def moved(x: np.ndarray, order: tuple[int, ...]) -> np.ndarray:
-            return x.transpose(order) if x.ndim == 4 and channel_axis == 1 else x
-
-        state = jax.tree.map(lambda x: moved(x, (3, 2, 0, 1)), self.initial_state())
-        return state, (moved(self.inputs, (0, 3, 1, 2)), self.labels)
+        """The variables and the batch, on the host."""
+        variables = jax.device_get(op_layers.initial_variables(self.network, self.inputs))
+        if channel_axis == 1 and self.has_images:
+            return channels_first(variables), (self.inputs.transpose(0, 3, 1, 2), self.labels)
+        return variables, (self.inputs, self.labels)
 
 
 class JaxStep:
-    def __init__(self, work: Work, ops: ModuleType, channel_axis: int = -1) -> None:
-        def infer(state: Any, batch: Any) -> Any:
-            return state, work.evaluate(ops, state, batch, channel_axis)[0]
+    """`door` is applied to the whole step, as `jprim.recompose` is by its users."""
 
-        def train(state: Any, batch: Any) -> Any:
-            def loss_of(weights: Any) -> Any:
-                return work.evaluate(ops, state | {"weights": weights}, batch, channel_axis)
+    def __init__(
+        self,
+        work: Work,
+        ops: ModuleType,
+        door: Callable[..., Any] = lambda step: step,
+        channel_axis: int = -1,
+    ) -> None:
+        def infer(variables: Any, batch: Any, rate: Any) -> Any:
+            return variables, work.evaluate(ops, variables, batch, channel_axis)[0]
 
-            (loss, statistics), grads = jax.value_and_grad(loss_of, has_aux=True)(state["weights"])
-            weights = jax.tree.map(lambda w, g: w - LEARNING_RATE * g, state["weights"], grads)
-            return {"weights": weights, "statistics": statistics}, loss
+        def train(variables: Any, batch: Any, rate: Any) -> Any:
+            def loss_of(params: Any) -> Any:
+                return work.evaluate(ops, variables | {"params": params}, batch, channel_axis)
 
-        self.state, self.batch = jax.device_put(work.laid_out(channel_axis))
-        step = jax.jit(infer if work.labels is None else train, donate_argnums=0)
-        self.compiled = step.lower(self.state, self.batch).compile()
+            params = variables["params"]
+            (loss, statistics), grads = jax.value_and_grad(loss_of, has_aux=True)(params)
+            params = jax.tree.map(lambda w, g: w - rate * g, params, grads)
+            return {"params": params, "batch_stats": statistics}, loss
+
+        self.trains, self.channel_axis = work.labels is not None, channel_axis
+        variables, batch = work.laid_out(channel_axis)
+        # A copy, because the step donates it.
+        self.variables = jax.tree.map(jnp.array, variables)
+        self.batch, self.rate = jax.device_put((batch, np.float32(LEARNING_RATE)))
+        step = jax.jit(door(train if self.trains else infer), donate_argnums=0)
+        self.compiled = step.lower(self.variables, self.batch, self.rate).compile()
 
     def __call__(self) -> Any:
-        self.state, result = jax.block_until_ready(self.compiled(self.state, self.batch))
+        results = self.compiled(self.variables, self.batch, self.rate)
+        self.variables, result = jax.block_until_ready(results)
         return result
+
+    def first_results(self) -> tuple[Any, Any]:
+        """The result of the timed program, and in training its gradients in PyTorch's layout."""
+        copy = jax.tree.map(jnp.copy, self.variables)
+        after, result = jax.device_get(self.compiled(copy, self.batch, np.float32(_REVEALING_RATE)))
+        if not self.trains:
+            return result, None
+        grads = jax.tree.map(lambda w: w / -_REVEALING_RATE, after["params"])
+        return result, grads if self.channel_axis == 1 else channels_first(grads)
 
 
 class TorchStep:
@@ -80,23 +99,34 @@ class TorchStep:
             dtype = torch.int64 if x.dtype.kind == "i" else None
             return torch.tensor(x, dtype=dtype).contiguous(memory_format=layout)
 
-        self.state, self.batch = jax.tree.map(tensor, work.laid_out(channel_axis=1))
+        self.variables, self.batch = jax.tree.map(tensor, work.laid_out(channel_axis=1))
         self.trains = work.labels is not None
-        weights = [weight.requires_grad_(self.trains) for weight in self.state["weights"]]
+        weights = [w.requires_grad_(self.trains) for w in jax.tree.leaves(self.variables["params"])]
         self.optimizer = torch.optim.SGD(weights, LEARNING_RATE, fused=True)
 
         def evaluate() -> torch.Tensor:
-            return work.evaluate(torch_ops, self.state, self.batch, 1)[0]
+            return work.evaluate(torch_ops, self.variables, self.batch, 1)[0]
 
         self.evaluate = (
             torch.compile(evaluate, fullgraph=True, dynamic=False) if compiled else evaluate
         )
 
-    def __call__(self) -> Any:
+    def _both_ways(self) -> np.ndarray:
         with torch.inference_mode(not self.trains):
             result = self.evaluate()
         if self.trains:
             result.backward()
+        return result.numpy(force=True)
+
+    def __call__(self) -> Any:
+        result = self._both_ways()
+        if self.trains:
             self.optimizer.step()
             self.optimizer.zero_grad()
-        return result.numpy(force=True)
+        return result
+
+    def first_results(self) -> tuple[Any, Any]:
+        result = self._both_ways()
+        grads = jax.tree.map(lambda w: w.grad, self.variables["params"]) if self.trains else None
+        self.optimizer.zero_grad()
+        return result, grads

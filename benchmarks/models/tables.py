@@ -1,99 +1,147 @@
 """The whole models, side by side, and how jprim's time and memory grow with their inputs."""
 
-from collections.abc import Iterator, Sequence
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+import torch
 
 import jprim
 from benchmarks import timing
-from benchmarks.models import finetuning, networks, plain_ops
+from benchmarks.models import finetuning
 from benchmarks.models.steps import JaxStep, TorchStep, Work
+from models import best_ops, plain_ops
+from models.networks import llama
+from models.networks.mobilenet import mobilenet_v2
+from models.networks.resnet import resnet18
+
+CLASSES = 1000
+# Four layers of SmolLM2-135M, under a smaller vocabulary.
+DECODER = llama.Size(4, 576, 1536, num_attention_heads=9, num_key_value_heads=3, vocab_size=8192)
+PEERS = ("plain JAX", "plain JAX, best form", "PyTorch", "torch.compile")
+# The least time for which a model's steps are raced.
+RACING = 4.0
 
 
 def on_images(network: Any, batch: int, trains: bool = True) -> Work:
     rng = np.random.default_rng(0)
     images = rng.standard_normal((batch, 128, 128, 3), np.float32)
-    return Work(
-        network, images, rng.integers(0, networks.CLASSES, batch, np.int32) if trains else None
-    )
+    return Work(network, images, rng.integers(0, CLASSES, batch, np.int32) if trains else None)
 
 
 def on_tokens(batch: int) -> Work:
-    ids = np.random.default_rng(0).integers(0, networks.VOCABULARY, (batch, 513), np.int32)
-    return Work(networks.decoder, ids[:, :-1], ids[:, 1:])
+    ids = np.random.default_rng(0).integers(0, DECODER.vocab_size, (batch, 513), np.int32)
+    return Work(functools.partial(llama.llama, size=DECODER), ids[:, :-1], ids[:, 1:])
 
 
 WORK = {
-    "MobileNetV2, 8x128x128, training": on_images(networks.mobilenet_v2, 8),
-    "MobileNetV2, 8x128x128, inference": on_images(networks.mobilenet_v2, 8, trains=False),
-    "ResNet-18, 8x128x128, training": on_images(networks.resnet18, 8),
-    "ResNet-18, 8x128x128, inference": on_images(networks.resnet18, 8, trains=False),
+    "MobileNetV2, 8x128x128, training": on_images(mobilenet_v2, 8),
+    "MobileNetV2, 8x128x128, inference": on_images(mobilenet_v2, 8, trains=False),
+    "ResNet-18, 8x128x128, training": on_images(resnet18, 8),
+    "ResNet-18, 8x128x128, inference": on_images(resnet18, 8, trains=False),
     "Llama-style decoder, 2x512, training": on_tokens(2),
 }
 
 
-def _check(name: str, steps: dict[str, Any]) -> None:
-    # In training the second loss shows that the gradients agree too.
-    for tolerance in (1e-4, 2e-2):
-        ours, *others = (np.asarray(step()) for step in steps.values())
-        timing.check_agreement(name, [ours] * len(others), others, tolerance)
+def _recomposed(work: Work, channel_axis: int = -1) -> JaxStep:
+    return JaxStep(work, plain_ops, jprim.recompose, channel_axis)
 
 
-def _contestants(name: str, work: Work, torch_compile: bool) -> dict[str, Any]:
-    steps = {
-        "jprim": JaxStep(work, jprim),
-        "jax": JaxStep(work, plain_ops),
-        "torch": TorchStep(work),
-    }
+def _check(work: Work, steps: dict[str, Any]) -> float | None:
+    """Compares the first step with each of the others. Returns the largest error of a gradient."""
+    (_, (result, grads)), *peers = ((who, step.first_results()) for who, step in steps.items())
+    for who, (wanted, _) in peers:
+        timing.check_agreement(who, result, wanted)
+    if grads is None:
+        return None
+    tolerance = timing.PAST_RELUS if work.has_images else timing.SMOOTH
+    return max(timing.check_gradients(who, grads, wanted, tolerance) for who, (_, wanted) in peers)
+
+
+def contestants(work: Work, torch_compile: bool) -> tuple[dict[str, Any], float | None]:
+    """The steps, compiled and checked, and the largest error of a gradient."""
+    steps: dict[str, Any] = {"jprim": _recomposed(work), "plain JAX": JaxStep(work, plain_ops)}
+    if work.has_images:
+        steps["plain JAX, best form"] = JaxStep(work, best_ops)
+    steps["PyTorch"] = TorchStep(work)
     if torch_compile:
-        steps["compiled"] = TorchStep(work, compiled=True)
-    _check(name, steps)
-    return steps
+        steps["torch.compile"] = TorchStep(work, compiled=True)
+    return steps, _check(work, steps)
 
 
-def _row(name: str, steps: dict[str, Any], rounds: int) -> list[str]:
-    seconds = timing.race(steps, rounds)
-    seconds["torch"] = min(time for who, time in seconds.items() if who.startswith("torch"))
-    peers = [seconds.get(who) for who in ("jax", "torch", "compiled")]
-    return [
-        name,
-        timing.milliseconds(seconds["jprim"]),
-        *(timing.milliseconds(peer) if peer else "-" for peer in peers),
-        *(timing.ratio(peer, seconds["jprim"]) if peer else "-" for peer in peers),
-        *(timing.peak_megabytes(steps[who].compiled) for who in ("jprim", "jax")),
-    ]
+# Each makes a row's contestants, given `torch_compile`.
+MODELS: dict[str, Callable[[bool], tuple[dict[str, Any], float | None]]] = {
+    **{name: functools.partial(contestants, work) for name, work in WORK.items()},
+    **{
+        f"MiniLM, {2 * sentences}x{length}, fine-tuning": functools.partial(
+            finetuning.contestants, sentences, length
+        )
+        # Each sentence is encoded twice.
+        for sentences, length in [(8, 128), (16, 48)]
+    },
+}
 
 
-def run(rounds: int, torch_compile: bool = False) -> None:
+def matching(pattern: str, names: Iterable[str] = MODELS) -> list[str]:
+    return [name for name in names if re.search(pattern, name, re.IGNORECASE)]
+
+
+def _prepared(pattern: str, torch_compile: bool) -> Iterator[tuple[str, dict[str, Any], str]]:
+    for name in matching(pattern):
+        # Dynamo compiles one function only so many times.
+        torch.compiler.reset()
+        steps, error = MODELS[name](torch_compile)
+        yield name, steps, "-" if error is None else f"{error:.0e}"
+
+
+def warm(pattern: str = "", torch_compile: bool = True) -> None:
+    """Compiles and checks what `run` times. The machine need not be idle."""
+    rows = ((name, error) for name, _, error in _prepared(pattern, torch_compile))
+    timing.print_table("Compiled and checked", ["model", "gradient error"], rows)
+
+
+def run(rounds: int, pattern: str = "", torch_compile: bool = True) -> None:
+    everyone, trust = ("jprim", *PEERS), []
+
     def rows() -> Iterator[Sequence[str]]:
-        for name, work in WORK.items():
-            yield _row(name, _contestants(name, work, torch_compile), rounds)
-        for sentences, length in finetuning.BATCHES:
-            steps = finetuning.contestants(sentences, length, torch_compile)
-            yield _row(f"MiniLM, {2 * sentences}x{length}, fine-tuning", steps, rounds)
+        for name, steps, error in _prepared(pattern, torch_compile):
+            found = timing.measure(steps, rounds, RACING)
+            found["PyTorch"] = min(t for who, t in found.items() if who.startswith("PyTorch"))
+            cells = (timing.steadiness([found[who]]) if who in found else ["-"] for who in everyone)
+            trust.append([name, *map(", ".join, cells), error])
+            seconds = {who: measured.seconds for who, measured in found.items()}
+            yield [
+                name,
+                *(timing.milliseconds(seconds[who]) if who in found else "-" for who in everyone),
+                *(timing.ratio(seconds[p], seconds["jprim"]) if p in found else "-" for p in PEERS),
+                *(timing.peak_megabytes(steps[who].compiled) for who in ("jprim", "plain JAX")),
+            ]
 
-    peers = ["plain JAX", "PyTorch", "torch.compile"]
-    columns = ["model", "jprim", *peers, *(f"over {peer}" for peer in peers)]
+    columns = ["model", *everyone, *(f"over {peer}" for peer in PEERS)]
     timing.print_table("Whole models, ms a step", [*columns, "jprim, MB", "plain JAX, MB"], rows())
+    title = "Page faults a step, and the spread between the halves of the run"
+    timing.print_table(title, ["model", *everyone, "gradient error"], trust)
 
 
-def run_layouts(rounds: int) -> None:
+def run_layouts(rounds: int, pattern: str = "") -> None:
     def rows() -> Iterator[Sequence[str]]:
-        for name, work in WORK.items():
-            if work.inputs.ndim == 4:
-                steps = {"last": JaxStep(work, jprim), "first": JaxStep(work, jprim, 1)}
-                steps["jax"] = JaxStep(work, plain_ops, 1)
-                _check(name, steps)
-                last, first, plain = timing.race(steps, rounds).values()
+        for name in matching(pattern, WORK):
+            if (work := WORK[name]).has_images:
+                steps = {"last": _recomposed(work), "first": _recomposed(work, 1)}
+                steps["plain JAX"] = JaxStep(work, plain_ops, channel_axis=1)
+                _check(work, steps)
+                found = timing.measure(steps, rounds, RACING).values()
+                last, first, plain = (measured.seconds for measured in found)
                 times = map(timing.milliseconds, (last, first, plain))
-                yield name, *times, timing.ratio(first, last), timing.ratio(plain, first)
+                ratios = timing.ratio(first, last), timing.ratio(plain, first)
+                yield name, *times, *ratios, *timing.steadiness(found)
 
     columns = ["model", "jprim, last", "jprim, first", "plain JAX, first"]
-    timing.print_table(
-        "Channels first, ms a step", [*columns, "first / last", "over plain JAX"], rows()
-    )
+    columns += ["first / last", "over plain JAX", *timing.STEADINESS]
+    timing.print_table("Channels first, ms a step", columns, rows())
 
 
 def _attention_step(length: int) -> timing.CompiledCall:
@@ -105,25 +153,29 @@ def _attention_step(length: int) -> timing.CompiledCall:
     return timing.compiled_call(both_ways, *operands)
 
 
-def run_scaling(rounds: int) -> None:
+def run_scaling(rounds: int, pattern: str = "") -> None:
     def step_of(network: Any) -> Any:
-        return lambda batch: JaxStep(on_images(network, batch), jprim)
+        return lambda batch: _recomposed(on_images(network, batch))
+
+    growing = {
+        "MobileNetV2 training, batch": (step_of(mobilenet_v2), (8, 80)),
+        "ResNet-18 training, batch": (step_of(resnet18), (8, 80)),
+        "decoder training, batch": (lambda batch: _recomposed(on_tokens(batch)), (1, 10)),
+        "causal attention, 4 heads of 64, length": (_attention_step, (1024, 8192)),
+    }
 
     def rows() -> Iterator[Sequence[str]]:
-        for name, make_step, sizes in [
-            ("MobileNetV2 training, batch", step_of(networks.mobilenet_v2), (8, 80)),
-            ("ResNet-18 training, batch", step_of(networks.resnet18), (8, 80)),
-            ("decoder training, batch", lambda batch: JaxStep(on_tokens(batch), jprim), (1, 10)),
-            ("causal attention, 4 heads of 64, length", _attention_step, (1024, 8192)),
-        ]:
+        for name in matching(pattern, growing):
+            make_step, sizes = growing[name]
             steps = {str(size): make_step(size) for size in sizes}
-            small, large = timing.race(steps, min(rounds, 3)).values()
+            small, large = timing.measure(steps, min(rounds, 3)).values()
             yield (
                 f"{name} {' and '.join(steps)}",
-                *map(timing.milliseconds, (small, large)),
-                timing.ratio(large, small),
+                *map(timing.milliseconds, (small.seconds, large.seconds)),
+                timing.ratio(large.seconds, small.seconds),
                 *(timing.peak_megabytes(step.compiled) for step in steps.values()),
+                *timing.steadiness([small, large]),
             )
 
     columns = ["work", "small, ms", "large, ms", "growth", "small, MB", "large, MB"]
-    timing.print_table("Larger inputs", columns, rows())
+    timing.print_table("Larger inputs", [*columns, *timing.STEADINESS], rows())

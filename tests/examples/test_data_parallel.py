@@ -4,12 +4,13 @@ import re
 import subprocess
 import sys
 
-import data_parallel
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+
+from examples import data_parallel
 
 STEPS = 12
 

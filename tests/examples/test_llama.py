@@ -3,9 +3,14 @@
 import sys
 
 import jax
-import llama
 import numpy as np
 import pytest
+
+import jprim
+from examples import llama
+from models import pretrained
+from models.networks import llama as network
+from models.op_layers import OpLayers
 
 pytestmark = [pytest.mark.torch, pytest.mark.thorough]
 
@@ -39,16 +44,18 @@ def pytorch():
 
 def test_logits_match_pytorch(model, pytorch):
     (weights, config, _), (prompt, answer, wanted) = model, pytorch
+    size = pretrained.size_from(config, network.Size)
 
     @jax.jit
     def read(weights, ids, cache, start):
-        hidden, cache = llama.decode(weights, config, ids, cache, start)
-        return llama.logits(weights, hidden), cache
+        net = OpLayers(jprim, weights)
+        hidden, cache = network.decode(net, ids, size, cache, start)
+        return network.logits(net, hidden, size), cache
 
     # The second half reads the first from the cache.
     half = wanted.shape[1] // 2
     ids = np.array([prompt + answer])
-    first, cache = read(weights, ids[:, :half], llama.empty_cache(config, 1, 2 * half), 0)
+    first, cache = read(weights, ids[:, :half], network.empty_cache(size, 1, 2 * half), 0)
     second, _ = read(weights, ids[:, half : 2 * half], cache, half)
     wanted = wanted[:, : 2 * half]
     errors = np.abs(np.concatenate([first, second], 1) - wanted).max(-1)

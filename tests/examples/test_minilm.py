@@ -3,11 +3,10 @@
 import sys
 
 import jax
-import minilm
 import numpy as np
 import pytest
-import simcse
 
+from examples import minilm, simcse
 from tests import harness
 
 SENTENCES = [
@@ -52,8 +51,9 @@ def test_the_loss_falls_and_the_weights_are_saved(monkeypatch, capsys, tmp_path)
     before, after = (float(line.split()[-1]) for line in lines if "fixed batches" in line)
     assert after < before / 2
 
-    name = "encoder.layer.0.intermediate.dense.weight"
-    change = load_file(output)[name].T - jax.device_get(minilm.load()[0][name])
+    name = "encoder.layer.0.intermediate.dense"
+    before = jax.device_get(minilm.load()[0][name]["kernel"])
+    change = load_file(output)[f"{name}.weight"].T - before
     assert 0 < np.abs(change).max() < 1e-3
 
 

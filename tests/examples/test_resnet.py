@@ -6,9 +6,10 @@ import sys
 import jax
 import numpy as np
 import pytest
-import resnet
 from huggingface_hub import hf_hub_download
 from PIL import Image
+
+from examples import resnet
 
 # From timm's names for the weights to those of transformers, applied in order.
 RENAMES = [

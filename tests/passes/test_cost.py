@@ -2,13 +2,12 @@
 
 import jax
 import jax.numpy as jnp
-import minilm
 import numpy as np
 import pytest
-import resnet
 from jax import lax
 
 import jprim
+from examples import minilm, resnet
 from tests import harness
 from tests.ops import cases
 
@@ -181,5 +180,5 @@ def test_minilm_against_pytorchs_counter():
         weights,
         lambda: model(torch.tensor(ids))[0],
         # Attention's gradient computes the scores again, where PyTorch's eager form stores them.
-        recomputed=config["num_hidden_layers"] * 2 * ids.size * 32 * config["hidden_size"],
+        recomputed=config.num_hidden_layers * 2 * ids.size * 32 * config.hidden_size,
     )

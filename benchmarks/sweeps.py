@@ -1,0 +1,181 @@
+"""For each key of the crossover tables: a ladder of amounts, and a call that has a given amount.
+
+The call's other amounts are well above their own crossovers. A key that decides for an op and its
+gradient is timed on both together, unless its small calls are mostly those of inference.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jprim
+
+Spec = jax.ShapeDtypeStruct
+
+
+class Case(NamedTuple):
+    """`fn(*varying, *fixed)`. Each repeat has its own `varying` arrays, so XLA can hoist none."""
+
+    fn: Callable[..., Any]
+    varying: Sequence[Spec]
+    fixed: Sequence[Spec] = ()
+
+
+class Sweep(NamedTuple):
+    # In rising order.
+    ladder: Sequence[int]
+    case: Callable[[int], Case]
+
+
+def _floats(*shapes: Sequence[int]) -> list[Spec]:
+    return [Spec(tuple(shape), np.float32) for shape in shapes]
+
+
+def _doubling(first: int, last: int) -> list[int]:
+    return [first << power for power in range((last // first).bit_length())]
+
+
+def _factors(amount: int, count: int) -> list[int]:
+    """A power of two as `count` factors that are nearly equal, the largest last."""
+    return [1 << (amount.bit_length() - 1 + place) // count for place in range(count)]
+
+
+def _with_gradient(case: Case, returns_result: bool = True) -> Case:
+    def both_ways(cotangent: Any, *operands: Any) -> Any:
+        y, pullback = jax.vjp(case.fn, *operands)
+        grads = [grad for grad in pullback(cotangent) if grad.dtype != jax.dtypes.float0]
+        return [y, *grads] if returns_result else grads
+
+    result = jax.eval_shape(case.fn, *case.varying, *case.fixed)
+    return Case(both_ways, [result, *case.varying], case.fixed)
+
+
+def _gradient(case: Case) -> Case:
+    """Only the gradient, of an op that saves nothing for it."""
+    return _with_gradient(case, returns_result=False)
+
+
+def _rows(elements: int) -> tuple[int, int]:
+    width = min(elements, 256)
+    return elements // width, width
+
+
+def _images(elements: int, channels: int | None = None) -> tuple[int, ...]:
+    channels = channels or min(elements // 4, 32)
+    return 1, *_factors(elements // channels, 2), channels
+
+
+def _of_rows(op: Callable[..., Any], vectors: int = 0) -> dict[str, Sweep]:
+    def case(elements: int) -> Case:
+        shape = _rows(elements)
+        return _with_gradient(Case(op, _floats(shape), _floats(*[shape[1:]] * vectors)))
+
+    return {"elements": Sweep(_ELEMENTS, case)}
+
+
+def _of_images(op: Callable[..., Any], vectors: int = 0) -> dict[str, Sweep]:
+    def case(elements: int) -> Case:
+        shape = _images(elements)
+        return _with_gradient(Case(op, _floats(shape), _floats(*[shape[-1:]] * vectors)))
+
+    return {"elements": Sweep(_ELEMENTS, case)}
+
+
+def _of_products(op: Callable[..., Any], part: Callable[[Case], Case]) -> dict[str, Sweep]:
+    def case(rows: int, inputs: int, outputs: int) -> Case:
+        return part(Case(op, _floats((rows, inputs)), _floats((inputs, outputs))))
+
+    return {
+        "rows": Sweep(_doubling(1, 256), lambda rows: case(rows, 512, 512)),
+        "multiply_adds": Sweep(
+            _doubling(2**14, 2**24), lambda work: case(256, *_factors(work // 256, 2))
+        ),
+        "features": Sweep(_doubling(1, 64), lambda features: case(1024, 256, features)),
+    }
+
+
+def _add_grad(rows: int, run: int) -> Case:
+    return _gradient(Case(jprim.add, _floats((rows, run)), _floats((run,))))
+
+
+def _avg_pool(x: Any) -> Any:
+    return jprim.avg_pool2d(x, 2, stride=2)
+
+
+def _avg_pool_of(channels: int) -> Case:
+    return _with_gradient(Case(_avg_pool, _floats(_images(_LARGE, channels))))
+
+
+def _batch_norm(x: Any, scale: Any, bias: Any) -> Any:
+    return jprim.batch_norm(x, bias, scale, scale, bias, training=True)[0]
+
+
+def _conv(multiply_adds: int) -> Case:
+    image = 1, *_factors(multiply_adds // _PER_PIXEL, 2), 8
+    conv = functools.partial(jprim.conv2d, padding=1)
+    return _with_gradient(Case(conv, _floats(image), _floats((3, 3, 8, 8))))
+
+
+def _cross_entropy(elements: int) -> Case:
+    shape = _rows(elements)
+    return _with_gradient(Case(jprim.cross_entropy, [*_floats(shape), Spec(shape[:1], np.int32)]))
+
+
+def _attention(queries: int) -> Case:
+    keys = 1, 256, 8, 64
+    return Case(jprim.dot_product_attention, _floats((1, queries, 8, 64), keys, keys))
+
+
+def _dropout(elements: int) -> Case:
+    key = jax.eval_shape(jax.random.key, 0)
+    return Case(lambda x, key: jprim.dropout(x, key, 0.1), [*_floats(_rows(elements)), key])
+
+
+def _dropout_grad(elements: int) -> Case:
+    """The pullback is an operand, so that drawing its mask is not timed."""
+    drop, (x, key), _ = _dropout(elements)
+    pullback = jax.eval_shape(lambda x, key: jax.vjp(lambda x: drop(x, key), x)[1], x, key)
+    return Case(lambda pullback, cotangent: pullback(cotangent), [pullback, x])
+
+
+def _embedding(count: int, features: int) -> Case:
+    # The gradient's kernel runs only where there are as many ids as rows.
+    table = min(count, 256), features
+    return _with_gradient(Case(jprim.embedding, [Spec((count,), jnp.int32)], _floats(table)))
+
+
+_LARGE = 2**18
+_ELEMENTS = _doubling(2**4, _LARGE)
+_PER_PIXEL = 3 * 3 * 8 * 8
+
+SWEEPS: dict[str, dict[str, Sweep]] = {
+    "add_grad": {
+        "elements": Sweep(_doubling(2**9, 2**20), lambda elements: _add_grad(*_rows(elements))),
+        "elements_in_a_run": Sweep(_doubling(2, 128), lambda run: _add_grad(2**20 // run, run)),
+    },
+    "avg_pool": _of_images(_avg_pool) | {"channels": Sweep(_doubling(1, 64), _avg_pool_of)},
+    "batch_norm": _of_images(_batch_norm, vectors=2),
+    "conv": {"multiply_adds": Sweep(_doubling(_PER_PIXEL, 1024 * _PER_PIXEL), _conv)},
+    "cross_entropy": {"elements": Sweep(_ELEMENTS, _cross_entropy)},
+    "dot_product_attention": {"queries": Sweep(_doubling(1, 64), _attention)},
+    "dropout": {"elements": Sweep(_ELEMENTS, _dropout)},
+    "dropout_grad": {"elements": Sweep(_ELEMENTS, _dropout_grad)},
+    "embedding": {
+        "elements": Sweep(_doubling(2**9, _LARGE), lambda elements: _embedding(*_rows(elements))),
+        "features": Sweep(_doubling(1, 64), lambda width: _embedding(_LARGE // width, width)),
+    },
+    "gelu": _of_rows(jprim.gelu),
+    "group_norm": _of_images(lambda x, *affine: jprim.group_norm(x, 4, *affine), vectors=2),
+    "layer_norm": _of_rows(jprim.layer_norm, vectors=2),
+    "linear": _of_products(jprim.linear, lambda case: case),
+    "linear_grad": _of_products(jprim.linear, _gradient),
+    "matmul": _of_products(jprim.matmul, lambda case: case),
+    "max_pool": _of_images(lambda x: jprim.max_pool2d(x, 3, stride=2, padding=1)),
+    "rms_norm": _of_rows(jprim.rms_norm, vectors=1),
+    "softmax": _of_rows(jprim.softmax),
+    "log_softmax": _of_rows(jprim.log_softmax),
+}
