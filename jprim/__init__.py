@@ -7,6 +7,8 @@ from jprim import kernels, shapes
 from jprim.core.call import Cost, list_ops
 from jprim.core.settings import implementation
 from jprim.define import Op, op
+from jprim.kernels import gpu as _gpu  # noqa: F401
+from jprim.kernels import tpu as _tpu  # noqa: F401
 from jprim.kernels.cpu import load_kernels
 from jprim.ops import forms as _forms  # noqa: F401
 from jprim.ops.activation import (
@@ -25,6 +27,7 @@ from jprim.ops.activation import (
 from jprim.ops.arithmetic import add, add_n, divide, multiply, rsqrt, sqrt, subtract
 from jprim.ops.attention import dot_product_attention
 from jprim.ops.batch_norm import batch_norm
+from jprim.ops.conv_transpose import conv_transpose1d, conv_transpose2d, conv_transpose3d
 from jprim.ops.convolution import conv1d, conv2d, conv3d
 from jprim.ops.dropout import dropout
 from jprim.ops.elementwise import clip, heaviside, lerp, masked_fill, reciprocal, square
@@ -88,6 +91,9 @@ __all__ = [
     "conv1d",
     "conv2d",
     "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
     "cross",
     "cross_entropy",
     "decompose",

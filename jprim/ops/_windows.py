@@ -128,6 +128,67 @@ def slides_of(
     return slides
 
 
+def slides_onto(
+    y: Array | Spec,
+    layout: Layout,
+    window: Shape,
+    *,
+    stride: Any,
+    padding: Any,
+    output_padding: Any,
+    dilation: Any,
+) -> list[Slide]:
+    """How `window` moves over the input that gives the output `y`."""
+    rank = len(layout.spatial)
+    strides, dilations = per_axis(rank, "stride", stride), per_axis(rank, "dilation", dilation)
+    extras = _output_padding(output_padding, padding, strides, dilations)
+    pairs, slides = _padding_pairs(rank, padding), []
+    for axis, taps, step, gap, pair, extra in zip(
+        layout.spatial, window, strides, dilations, pairs, extras, strict=True
+    ):
+        positions, span = y.shape[axis], (taps - 1) * gap + 1
+        if pair is None:
+            size, total = positions * step, jax.core.max_dim(span - step, 0)
+            before, after = total // 2, total - total // 2
+        else:
+            (before, after), reach = pair, (positions - 1) * step + span + extra
+            size = 0 if positions == 0 else jax.core.max_dim(reach - before - after, 0)
+            if size == 0 and positions != 0:
+                raise ValueError(
+                    f"padding is {padding!r}, and crops all {reach} outputs that x of shape "
+                    f"{y.shape} has along axis {axis}: use less."
+                )
+            # Or else there would be room for another window.
+            after -= extra if extra >= step else 0
+        slides.append(Slide(axis, size, span, step, gap, before, after, 0, positions))
+    return slides
+
+
+def _output_padding(
+    value: Any, padding: Any, strides: Sequence[int], dilations: Sequence[int]
+) -> list[int]:
+    limits = tuple(map(max, strides, dilations))
+    entries = value if isinstance(value, tuple) else (value,) * len(limits)
+    if len(entries) != len(limits) or not all(
+        _is_from(0, n) and n < limit for n, limit in zip(entries, limits, strict=True)
+    ):
+        raise ValueError(
+            f"output_padding is {value!r}, but must be an integer of at least 0, or one for each "
+            f"of [{spatial_names(len(limits))}], below the larger of stride and dilation: {limits}."
+        )
+    if padding == "SAME" and any(entries):
+        raise ValueError(
+            f"output_padding is {value!r}, but padding 'SAME' fixes the result's size: "
+            "give the padding in numbers."
+        )
+    return [int(n) for n in entries]
+
+
+def input_shape(y: Array | Spec, slides: Sequence[Slide]) -> list[Size]:
+    sizes = {slide.axis: slide.size for slide in slides}
+    return [sizes.get(axis, size) for axis, size in enumerate(y.shape)]
+
+
 def output_shape(x: Array | Spec, slides: Sequence[Slide]) -> list[Size]:
     positions = {slide.axis: slide.positions for slide in slides}
     return [positions.get(axis, size) for axis, size in enumerate(x.shape)]

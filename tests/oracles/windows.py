@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from tests.ops.cases.records import Floats, Sample
-from tests.ops.cases.windows import is_channels_last, padding_pairs, per_axis
+from tests.ops.cases.windows import cropping, is_channels_last, padding_pairs, per_axis
 
 
 def _integers(rng, low, high, count):
@@ -33,6 +33,26 @@ def random_conv(rank, rng):
         dilation=_integers(rng, 1, 2, rank),
         groups=groups,
         channel_axis=channel_axis,
+    )
+
+
+def random_conv_transpose(rank, rng):
+    groups, inputs, outputs = _integers(rng, 1, 3, 3)
+    x, channel_axis = _images(rng, rank, groups * inputs)
+    taps, inputs, strides = _integers(rng, 1, 3, rank), groups * inputs, _integers(rng, 1, 3, rank)
+    padding = {
+        "padding": [_integers(rng, 0, 2, 2) for _ in range(rank)],
+        "output_padding": _integers(rng, 0, np.array(strides) - 1, rank),
+    }
+    return Sample(
+        x,
+        Floats(inputs, outputs, *taps) if channel_axis == 1 else Floats(*taps, outputs, inputs),
+        Floats(groups * outputs),
+        stride=strides,
+        dilation=_integers(rng, 1, 2, rank),
+        groups=groups,
+        channel_axis=channel_axis,
+        **({"padding": "SAME"} if rng.random() < 0.3 else padding),
     )
 
 
@@ -79,6 +99,36 @@ def conv_by(library, rank, convolve):
         return with_channels_first(library, rank, apply, x, channel_axis)
 
     return conv
+
+
+def conv_transpose_by(library, rank, convolve):
+    """Likewise, from one whose padding is the same on both sides. What is over is cropped."""
+
+    def conv_transpose(
+        x, kernel, bias=None, *, stride=1, padding=0, output_padding=0, dilation=1, **others
+    ):
+        channel_axis, groups = others.get("channel_axis", -1), others.get("groups", 1)
+        if is_channels_last(x, channel_axis):
+            kernel = library.moveaxis(kernel, [-1, -2], [0, 1])
+        strides, gaps = per_axis(rank, stride), per_axis(rank, dilation)
+        spans = [(taps - 1) * gap + 1 for taps, gap in zip(kernel.shape[2:], gaps, strict=True)]
+
+        def apply(images):
+            sizes = np.array(images.shape[2:])
+            befores, kept = map(np.array, cropping(padding, output_padding, sizes, spans, strides))
+            afters = (sizes - 1) * strides + spans - befores - kept
+            given = np.array(per_axis(rank, output_padding))
+            extras = np.maximum(given, -afters)
+            even = np.minimum(befores, afters + extras)
+            y = convolve(
+                images, kernel, bias, strides, even.tolist(), extras.tolist(), gaps, groups
+            )
+            starts = befores - even
+            return y[:, :, *map(slice, starts.tolist(), (starts + kept).tolist())]
+
+        return with_channels_first(library, rank, apply, x, channel_axis)
+
+    return conv_transpose
 
 
 def pool_by(library, rank, reduce):

@@ -5,6 +5,7 @@ layer and the next XLA cancels the two.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -13,86 +14,80 @@ from jax import Array
 
 from jprim.core import dtypes
 from jprim.core.checks import Spec
-from jprim.define import Op
 from jprim.kernels.cpu import batches, crossovers, library, limits, products
 from jprim.kernels.cpu.products import wide
 from jprim.lowering.target import Target
+from jprim.ops import conv_transpose, convolution
 from jprim.ops._common import Gradients, Names
-from jprim.ops._windows import Slide, output_shape
-from jprim.ops.convolution import Plan, conv1d, conv2d, conv3d, plan_of
+from jprim.ops._correlation import Plan, biased
+from jprim.ops._windows import input_shape, output_shape
 
-# With fewer channels than this, a row of taps is best taken as one. It must then not meet padding.
-_FEW_CHANNELS = 16
+# From this many outputs for each input channel, a depthwise convolution fills a product's tiles.
+_MANY_OUTPUTS = 32
+# A product with fewer rows or columns leaves most of each tile empty.
+_THIN = 4
 
 
 class _Convolution(NamedTuple):
-    """Operands as the kernels take them, with three spatial axes and the channels last."""
+    """A convolution as the kernels take it, with three spatial axes and the channels last."""
 
-    x: Array
     kernel: Array
     plan: Plan
 
     @classmethod
-    def of(cls, x: Array, kernel: Array, plan: Plan) -> "_Convolution":
+    def of(cls, kernel: Array, plan: Plan) -> "_Convolution":
         kernel = wide(kernel).transpose(_kernel_order(plan))
-        kernel = kernel.reshape(*[1] * (5 - kernel.ndim), *kernel.shape)
-        return cls(_as_images(x, plan), kernel, plan)
+        return cls(kernel.reshape(*[1] * (5 - kernel.ndim), *kernel.shape), plan)
 
     @property
     def is_depthwise(self) -> bool:
-        return self.plan.groups > 1 and self.kernel.shape[-2] == 1
+        *_, inputs, outputs = self.kernel.shape
+        return self.plan.groups > 1 and inputs == 1 and outputs < self.plan.groups * _MANY_OUTPUTS
 
     @property
     def is_pointwise(self) -> bool:
         moves = ((s.span, s.stride, s.before, s.after) for s in self.plan.slides)
         return self.plan.groups == 1 and all(move == (1, 1, 0, 0) for move in moves)
 
-    @property
-    def copies(self) -> int:
-        """How many outputs a depthwise convolution has for each input channel."""
-        return self.kernel.shape[-1] // self.x.shape[-1]
-
-    def forward(self, bias: Array | None) -> Array:
-        x, kernel, slides = self.x, self.kernel, self.plan.slides
+    def forward(self, x: Array, bias: Array | None) -> Array:
         if self.is_pointwise:
-            return products.dense("conv_pointwise", x, kernel[0, 0, 0], bias)
-        positions = _three([slide.positions for slide in slides], 1)
-        y = Spec((len(x), *positions, kernel.shape[-1]), np.float32)
-        if self.is_depthwise:
-            x = jnp.repeat(x, self.copies, -1)
-            return _call("conv_depthwise", y, slides, x, kernel, wide(bias))
-        x, slides = self._padded_if_few_channels()
-        return _call("conv", y, slides, x, kernel, wide(bias))
+            return products.dense("conv_pointwise", x, self.kernel[0, 0, 0], bias)
+        positions = _three([slide.positions for slide in self.plan.slides], 1)
+        y = Spec((len(x), *positions, self.kernel.shape[-1]), np.float32)
+        name = "conv_depthwise" if self.is_depthwise else "conv"
+        return self._call(name, y, x, self.kernel, wide(bias))
 
-    def backward(self, grad: Array) -> tuple[Array, Array]:
-        x, kernel, slides = self.x, self.kernel, self.plan.slides
+    def backward(self, grad: Array, x: Array) -> tuple[Array, Array]:
+        kernel = self.kernel
         if self.is_pointwise:
             return products.dense_gradients("conv_pointwise_grad", grad, x, kernel[0, 0, 0])
         if self.is_depthwise:
-            repeated = jnp.repeat(x, self.copies, -1)
-            grad_x, grad_kernel = _call(
-                "conv_depthwise_grad", (repeated, kernel), slides, grad, repeated, kernel
-            )
-            return grad_x.reshape(*x.shape, self.copies).sum(-1), grad_kernel
-        padded, padded_slides = self._padded_if_few_channels()
+            return self._call("conv_depthwise_grad", (x, kernel), grad, x, kernel)
         return (
-            _call("conv_input_grad", x, slides, grad, kernel),
-            _call("conv_kernel_grad", kernel, padded_slides, grad, padded),
+            self._call("conv_input_grad", x, grad, kernel),
+            self._call("conv_kernel_grad", kernel, grad, x),
         )
 
-    def _padded_if_few_channels(self) -> tuple[Array, list[Slide]]:
-        *others, last = self.plan.slides
-        if self.x.shape[-1] >= _FEW_CHANNELS or last.dilation > 1:
-            return self.x, self.plan.slides
-        padded = jnp.pad(self.x, [(0, 0)] * 3 + [(last.before, last.after), (0, 0)])
-        return padded, [*others, last._replace(before=0)]
+    def transposed(self, x: Array) -> Array:
+        sizes = _three([slide.size for slide in self.plan.slides], 1)
+        y = Spec((len(x), *sizes, self.kernel.shape[-2] * self.plan.groups), np.float32)
+        if self.is_depthwise:
+            return self._call("conv_transpose_depthwise", y, x, self.kernel, wide(None))
+        return self._call("conv_transpose", y, x, self.kernel)
 
+    def transposed_backward(self, grad: Array, x: Array) -> tuple[Array, Array]:
+        kernel = self.kernel
+        if self.is_depthwise:
+            return self._call("conv_transpose_depthwise_grad", (x, kernel), grad, x, kernel)
+        return (
+            self._call("conv_transpose_input_grad", x, grad, kernel, wide(None)),
+            self._call("conv_transpose_kernel_grad", kernel, x, grad),
+        )
 
-def _call(name: str, outputs: Any, slides: list[Slide], *operands: Array) -> Any:
-    steps = _three([(s.stride, s.dilation, s.before) for s in slides], (1, 1, 0))
-    return library.call(
-        name, outputs, *operands, vmap_method="sequential", steps=np.array(steps, np.int64).ravel()
-    )
+    def _call(self, name: str, outputs: Any, *operands: Array) -> Any:
+        slides = _three([(s.stride, s.dilation, s.before) for s in self.plan.slides], (1, 1, 0))
+        steps = np.array(slides, np.int64).ravel()
+        return library.call(name, outputs, *operands, vmap_method="sequential", steps=steps)
 
 
 def _three(per_axis: list[Any], neutral: Any) -> list[Any]:
@@ -110,53 +105,76 @@ def _as_images(x: Array, plan: Plan) -> Array:
     return x.reshape(-1, *sizes, x.shape[-1])
 
 
-def _from_images(images: Array, shape: list[int], plan: Plan) -> Array:
+def _from_images(images: Array, shape: Sequence[int], plan: Plan) -> Array:
     """The inverse of `_as_images`. The channels in `shape` are ignored."""
     others = (size for axis, size in enumerate(shape) if axis != plan.layout.channel)
     return jnp.moveaxis(images.reshape(*others, -1), -1, plan.layout.channel)
 
 
-def _define_kernels(op: Op[..., Array], rank: int) -> None:
-    def plan(x: Array | Spec, kernel: Array | Spec, options: dict[str, Any]) -> Plan:
-        names = ("stride", "padding", "dilation", "groups", "channel_axis")
-        return plan_of(rank, x, kernel, *(options[name] for name in names))
+def _define_kernels(rank: int, is_transposed: bool) -> None:
+    family = conv_transpose if is_transposed else convolution
+    op = family.BY_RANK[rank]
+
+    def plan_of(x: Array | Spec, kernel: Array | Spec, options: dict[str, Any]) -> Plan:
+        return family.plan_of(rank, x, kernel, **options)
 
     def fits(x: Spec, kernel: Spec, bias: Spec | None, **options: Any) -> str | None:
-        if 0 in (*output_shape(x, plan(x, kernel, options).slides), x.size, kernel.size):
+        if 0 in (*output_shape(x, plan_of(x, kernel, options).slides), x.size, kernel.size):
             return "an array is empty"
         return products.product_fits(options["precision"], x=x, kernel=kernel, bias=bias)
 
-    def wins(
-        x: Spec, kernel: Spec, bias: Spec | None, *, target: Target, **options: Any
-    ) -> str | None:
-        layout, slides, *_ = plan(x, kernel, options)
-        pixels = math.prod(output_shape(x, slides)) // x.shape[layout.channel]
-        # XLA multiplies a grouped convolution as if it were dense.
-        work = pixels * kernel.size * options["groups"]
+    def is_large(x: Spec, kernel: Spec, *_: Any, target: Target, **options: Any) -> str | None:
+        plan = plan_of(x, kernel, options)
+        # XLA multiplies a grouped convolution as if it were dense, and the gaps of a stride too.
+        work = _pixels(plan, x, is_transposed) * kernel.size * plan.groups
         return crossovers.reached(target, "conv", multiply_adds=work)
+
+    def wins(x: Spec, kernel: Spec, *_: Any, target: Target, **options: Any) -> str | None:
+        plan = plan_of(x, kernel, options)
+        outputs = kernel.shape[plan.axes.rhs_spec[is_transposed]]
+        has_gaps = is_transposed and any(slide.stride > 1 for slide in plan.slides)
+        is_thin = min(_pixels(plan, x, is_transposed), outputs) < _THIN
+        if is_thin and plan.groups == 1 and not has_gaps:
+            return (
+                f"with under {_THIN} pixels or output channels, the kernel's tiles are nearly empty"
+            )
+        return is_large(x, kernel, target=target, **options)
 
     @op.def_kernel(fits=fits, wins=wins, batch=batches.images(rank))
     def forward(x: Array, kernel: Array, bias: Array | None, **options: Any) -> Array:
-        conv = _Convolution.of(x, kernel, plan(x, kernel, options))
-        y = _from_images(conv.forward(bias), output_shape(x, conv.plan.slides), conv.plan)
+        plan = plan_of(x, kernel, options)
+        conv, images = _Convolution.of(kernel, plan), _as_images(x, plan)
+        if is_transposed:
+            y = _from_images(conv.transposed(images), input_shape(x, plan.slides), plan)
+            return biased(y, plan.layout, x, kernel, bias)
+        y = _from_images(conv.forward(images, bias), output_shape(x, plan.slides), plan)
         return dtypes.cast(y, jnp.result_type(x, kernel, *([] if bias is None else [bias])))
 
     @op.grad.def_kernel(
-        fits=limits.of_forward(fits), wins=limits.of_forward(wins), batch=batches.images(rank)
+        fits=limits.of_forward(fits), wins=limits.of_forward(is_large), batch=batches.images(rank)
     )
     def backward(
         grad: Array, x: Array, kernel: Array, bias: Spec | None, *, needs: Names, **options: Any
     ) -> Gradients:
-        conv = _Convolution.of(x, kernel, plan(x, kernel, options))
-        grad, order = _as_images(grad, conv.plan), _kernel_order(conv.plan)
-        grad_x, grad_kernel = conv.backward(grad)
+        plan = plan_of(x, kernel, options)
+        conv, grad = _Convolution.of(kernel, plan), _as_images(grad, plan)
+        differentiate = conv.transposed_backward if is_transposed else conv.backward
+        grad_x, grad_kernel = differentiate(grad, _as_images(x, plan))
+        order = _kernel_order(plan)
         grad_kernel = grad_kernel.reshape([kernel.shape[axis] for axis in order])
         return {
-            "x": _from_images(grad_x, list(x.shape), conv.plan),
+            "x": _from_images(grad_x, x.shape, plan),
             "kernel": grad_kernel.transpose(np.argsort(order)),
             "bias": products.column_sums(grad),
         }
 
 
-for _rank, _op in enumerate((conv1d, conv2d, conv3d), 1):
-    _define_kernels(_op, _rank)
+def _pixels(plan: Plan, x: Spec, is_transposed: bool) -> int:
+    """How many pixels the result has."""
+    sizes = (slide.size if is_transposed else slide.positions for slide in plan.slides)
+    return math.prod((*x.shape[: plan.layout.batch_rank], *sizes))
+
+
+for _rank in (1, 2, 3):
+    _define_kernels(_rank, is_transposed=False)
+    _define_kernels(_rank, is_transposed=True)

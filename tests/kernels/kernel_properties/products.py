@@ -7,7 +7,10 @@ from tests.kernels.kernel_properties.draws import Property
 def linear(draw):
     rows, inputs, outputs = draw.shape(300, 500, 200)
     x, kernel = draw.floats(rows, inputs), draw.floats(inputs, outputs)
-    return jprim.linear, x, kernel, draw.choice([None, draw.floats(outputs)])
+    fn, kernel = draw.choice(
+        [(jprim.linear, kernel), (partial(jprim.linear, transposed=True), kernel.T)]
+    )
+    return fn, x, kernel, draw.choice([None, draw.floats(outputs)])
 
 
 def matmul(draw):
@@ -16,13 +19,13 @@ def matmul(draw):
     return jprim.matmul, draw.floats(*a, m, k), draw.floats(*b, k, n)
 
 
-def convolution(form, draw):
+def convolution(name, form, draw):
     rank = draw.choice([1, 2, 2, 3])
     batch, *spatial = (draw.size(n, least=1) for n in [3, *[[300, 20, 7][rank - 1]] * rank])
     batch *= 8 if draw.is_large else 1
     groups, inputs, outputs = draw.choice([1, 1, 2, 3]), draw.size(40, 2), draw.size(60, 1)
     if form == "depthwise":
-        groups, inputs, outputs = draw.size(70, 2), 1, draw.choice([1, 1, 2])
+        groups, inputs, outputs = draw.size(70, 2), 1, draw.choice([1, 1, 2, 3, 19])
     taps = [draw.randint(1, [7, 5, 3][rank - 1]) for _ in spatial]
     dilation = [draw.choice([1, 1, 2, 3]) for _ in spatial]
     padding = [(draw.randrange(4), draw.randrange(4)) for _ in spatial]
@@ -38,18 +41,33 @@ def convolution(form, draw):
     if form == "pointwise":
         groups, taps, options = 1, [1] * rank, {}
 
+    channels, biases = groups * inputs, groups * outputs
+    if name == "conv_transpose":
+        channels, biases = biases, channels
+        spatial = [-(-n // step) for n, step in zip(spatial, options["stride"], strict=True)]
+        axes = zip(spatial, options["stride"], taps, dilation, padding, strict=True)
+        if all((n - 1) * s + (t - 1) * d >= sum(pair) for n, s, t, d, pair in axes):
+            extras = [draw.randrange(limit) for limit in map(max, options["stride"], dilation)]
+            options |= {"padding": padding, "output_padding": extras}
+        else:
+            options["padding"] = "SAME"
+
     channel_axis = draw.choice([-1, -1, 1])
     if channel_axis == 1:
-        shapes = (batch, groups * inputs, *spatial), (groups * outputs, inputs, *taps)
+        shapes = (batch, channels, *spatial), (groups * outputs, inputs, *taps)
     else:
-        shapes = (batch, *spatial, groups * inputs), (*taps, inputs, groups * outputs)
-    op = partial(getattr(jprim, f"conv{rank}d"), groups=groups, channel_axis=channel_axis)
-    bias = draw.choice([None, draw.floats(groups * outputs)])
+        shapes = (batch, *spatial, channels), (*taps, inputs, groups * outputs)
+    op = partial(getattr(jprim, f"{name}{rank}d"), groups=groups, channel_axis=channel_axis)
+    bias = draw.choice([None, draw.floats(biases)])
     return partial(op, **options), *(draw.floats(*shape) for shape in shapes), bias
 
 
+def transposed_convolution(draw):
+    return convolution("conv_transpose", draw.choice(["dense", "dense", "depthwise"]), draw)
+
+
 def _of_convolution(form, *kernels):
-    return Property(partial(convolution, form), kernels, skips_zeros=form != "pointwise")
+    return Property(partial(convolution, "conv", form), kernels, skips_zeros=form != "pointwise")
 
 
 PROPERTIES = {
@@ -58,4 +76,12 @@ PROPERTIES = {
     "conv": _of_convolution("dense", "conv", "conv_input_grad", "conv_kernel_grad"),
     "depthwise conv": _of_convolution("depthwise", "conv_depthwise", "conv_depthwise_grad"),
     "pointwise conv": _of_convolution("pointwise", "conv_pointwise", "conv_pointwise_grad"),
+    "transposed conv": Property(
+        transposed_convolution,
+        tuple(
+            f"conv_transpose{kernel}"
+            for kernel in ("", "_input_grad", "_kernel_grad", "_depthwise", "_depthwise_grad")
+        ),
+        skips_zeros=True,
+    ),
 }

@@ -17,5 +17,17 @@ def padding_pairs(padding, sizes, spans, strides):
     return [tuple(per_axis(2, entry)) for entry in entries]
 
 
+def cropping(padding, output_padding, sizes, spans, strides):
+    """Where a transposed convolution's result starts along each spatial axis, and its size."""
+    kept = [n * step for n, step in zip(sizes, strides, strict=True)]
+    pairs = padding_pairs(padding, kept, spans, strides)
+    if padding != "SAME":
+        axes = zip(sizes, spans, strides, pairs, per_axis(len(kept), output_padding), strict=True)
+        kept = [
+            n and (n - 1) * step + span - sum(pair) + extra for n, span, step, pair, extra in axes
+        ]
+    return [before for before, _ in pairs], kept
+
+
 def is_channels_last(x, channel_axis):
     return channel_axis % x.ndim == x.ndim - 1

@@ -1,7 +1,7 @@
 """Convolution and pooling."""
 
 import jprim
-from tests.ops.cases.windows import padding_pairs
+from tests.ops.cases.windows import padding_pairs, per_axis
 
 
 def window_options(x, spans, auto_pad="NOTSET", pads=None, strides=None):
@@ -23,6 +23,31 @@ def conv(x, kernel, bias=None, *, dilations=None, group=1, kernel_shape=None, **
     return op(x, kernel, bias, dilation=gaps, groups=group, **options)
 
 
+def conv_transpose(
+    x,
+    kernel,
+    bias=None,
+    *,
+    dilations=1,
+    group=1,
+    kernel_shape=None,
+    output_padding=0,
+    output_shape=None,
+    **attributes,
+):
+    gaps = per_axis(x.ndim - 2, dilations)
+    spans = [(taps - 1) * gap + 1 for taps, gap in zip(kernel.shape[2:], gaps, strict=True)]
+    options = window_options(x, spans, **attributes)
+    if output_shape is not None:
+        # The tests' shapes ask for more outputs, and crop none.
+        axes = zip(output_shape, x.shape[2:], options["stride"], spans, strict=True)
+        output_padding = [wanted - (n - 1) * step - span for wanted, n, step, span in axes]
+    op = getattr(jprim, f"conv_transpose{x.ndim - 2}d")
+    return op(
+        x, kernel, bias, output_padding=output_padding, dilation=gaps, groups=group, **options
+    )
+
+
 def max_pool(x, *, kernel_shape, ceil_mode=0, **attributes):
     options = window_options(x, kernel_shape, **attributes)
     op = getattr(jprim, f"max_pool{x.ndim - 2}d")
@@ -37,6 +62,7 @@ def average_pool(x, *, kernel_shape, ceil_mode=0, count_include_pad=0, **attribu
 
 NODES = {
     "Conv": conv,
+    "ConvTranspose": conv_transpose,
     "MaxPool": max_pool,
     "AveragePool": average_pool,
     "GlobalMaxPool": lambda x: max_pool(x, kernel_shape=x.shape[2:]),

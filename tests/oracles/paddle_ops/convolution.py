@@ -18,4 +18,16 @@ def conv(rank):
     )
 
 
-ORACLES = {f"conv{rank}d": conv(rank) for rank in (1, 2, 3)}
+def conv_transpose(rank):
+    def convolve(x, kernel, bias, strides, padding, extras, gaps, groups):
+        return getattr(F, f"conv{rank}d_transpose")(
+            x, kernel, bias, strides, padding, extras, groups=groups, dilation=gaps
+        )
+
+    return Oracle(
+        windows.conv_transpose_by(paddle, rank, convolve),
+        functools.partial(windows.random_conv_transpose, rank),
+    )
+
+
+ORACLES = {f"{op.__name__}{rank}d": op(rank) for op in (conv, conv_transpose) for rank in (1, 2, 3)}

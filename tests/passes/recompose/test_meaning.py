@@ -105,9 +105,6 @@ NEAR_MISSES = {
     ),
     "pool with another count": lambda x: pooled(x.reshape(IMAGES.shape), count=3),
     "dilated pool": lambda x: pooled(x.reshape(IMAGES.shape), window_dilation=(1, 2, 1, 1)),
-    "transposed convolution": lambda x: convolved(
-        x.reshape(IMAGES.shape), lhs_dilation=(2, 2), padding=[(0, 0)] * 2
-    ),
     "cropping convolution": lambda x: convolved(x.reshape(IMAGES.shape), padding=[(-1, 0)] * 2),
     "look-up with another fill": lambda x: jnp.take(x, np.array([1, 9]), 0, fill_value=0),
     "look-up of columns": lambda x: x[:, np.array([1, 2])],

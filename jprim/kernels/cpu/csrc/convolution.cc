@@ -1,7 +1,9 @@
 // A convolution is a matrix product for each tap, over the pairs of pixels that the tap joins. No
-// patch is copied out, and no arithmetic is spent on padding or on the gaps that a stride leaves.
+// arithmetic is spent on padding or on the gaps that a stride leaves. With few input channels, the
+// taps share their products: see patches.h.
 
 #include "gemm.h"
+#include "patches.h"
 #include "stencil.h"
 
 namespace jprim {
@@ -11,50 +13,44 @@ namespace {
 struct Pairs {
   Pairs(const Stencil& stencil, int64_t tap, Range pixels) {
     const Stencil::Axis last = stencil.axes[2];
-    const int64_t end = pixels.begin + pixels.size, tap_row = tap / last.taps,
-                  step = tap % last.taps;
-    for (int64_t line = pixels.begin / last.own; line * last.own < end; ++line) {
-      const int64_t partner_line = stencil.PartnerLine(line, tap_row), start = line * last.own;
-      if (partner_line < 0) continue;
-      const int64_t stop = std::min(end - start, last.own);
-      for (int64_t i = std::max<int64_t>(pixels.begin - start, 0); i < stop; ++i) {
-        const int64_t partner = last.Partner(i, step);
-        if (partner < 0) continue;
-        own[count] = start + i;
-        other[count++] = partner_line * last.other + partner;
+    const int64_t tap_row = tap / last.taps, stride = last.stride;
+    // The tap joins the output `n` to the input `n * stride + shift`.
+    const int64_t shift = tap % last.taps * last.dilation - last.before;
+    const int64_t own_step = last.forward ? 1 : stride, other_step = last.forward ? stride : 1;
+    const auto first_output_from = [=](int64_t input) {
+      return input > shift ? CeilDiv(input - shift, stride) : 0;
+    };
+    stencil.ForEachLine(pixels.begin, pixels.size, [&](int64_t line, int64_t begin, int64_t end) {
+      const int64_t partner_line = stencil.PartnerLine(line, tap_row);
+      if (partner_line < 0) return;
+      const int64_t output =
+          last.forward ? std::max(begin, first_output_from(0)) : first_output_from(begin);
+      const int64_t input = output * stride + shift;
+      int64_t i = last.forward ? output : input, j = last.forward ? input : output, n = count;
+      for (; i < end && j < last.other; i += own_step, j += other_step, ++n) {
+        own[n] = line * last.own + i;
+        other[n] = partner_line * last.other + j;
       }
-    }
+      count = n;
+    });
   }
 
   int64_t count = 0;
   int64_t own[Tasks::kMaxRows], other[Tasks::kMaxRows];
 };
 
-struct Channels {
-  Channels(const Floats& x, const Floats& kernel)
-      : in(AxisFromEnd(x, 0)),
-        out(AxisFromEnd(kernel, 0)),
-        group_in(AxisFromEnd(kernel, 1)),
-        groups(std::max<int64_t>(in / group_in, 1)),
-        group_out(out / groups) {}
+Range PieceOf(Range whole, int64_t i, int64_t step) {
+  const Range piece = Piece(i, step, whole.size);
+  return {whole.begin + piece.begin, piece.size};
+}
 
-  bool FormGroups() const { return groups * group_in == in && groups * group_out == out; }
-
-  int64_t in, out, group_in, groups, group_out;
-};
-
-// A row of taps that never meets padding reads one run of memory, and so can be a single tap over
-// more channels. That gives an image of three colours a product of useful depth.
-void MergeTaps(Stencil::Axis& axis, Channels& channels) {
-  const bool stays_inside = axis.before == 0 && axis.Partner(axis.own - 1, axis.taps - 1) >= 0;
-  if (channels.groups == 1 && axis.dilation == 1 && stays_inside) {
-    channels.group_in *= std::exchange(axis.taps, 1);
-  }
+bool SharesProducts(const ConvChannels& channels, int64_t taps) {
+  return channels.group_in < Patches::kFewChannels && taps > 1;
 }
 
 // Sets each pixel of `result` to the sum, over the taps, of its partner in `source` times the tap's
 // matrix. Going back, that matrix is transposed.
-ffi::Future Correlate(ffi::ThreadPool& pool, Stencil stencil, Channels channels,
+ffi::Future Correlate(ffi::ThreadPool& pool, Stencil stencil, ConvChannels channels,
                       const float* source, const float* kernel, const float* bias, float* result) {
   const bool forward = stencil.axes[2].forward;
   const int64_t n = forward ? channels.group_out : channels.group_in;
@@ -83,35 +79,100 @@ ffi::Future Correlate(ffi::ThreadPool& pool, Stencil stencil, Channels channels,
       .Run(pool, result, correlate);
 }
 
+ffi::Future MultiplyPatches(ffi::ThreadPool& pool, Stencil stencil, ConvChannels channels,
+                            const float* x, const float* kernel, const float* bias, float* y) {
+  const Patches patches(stencil, channels);
+  const int64_t k = patches.Length();
+  const auto multiply = [=](Tasks::Task task, float*) {
+    const auto [group, pixels, columns, _] = task;
+    const int64_t first = group * channels.group_out + columns.begin;
+    for (int64_t i = 0; i * Patches::kRows < pixels.size; ++i) {
+      const Range rows = PieceOf(pixels, i, Patches::kRows);
+      for (int64_t j = 0; j * Patches::kColumns < k; ++j) {
+        const Range depth = Piece(j, Patches::kColumns, k);
+        Multiply({rows.size, columns.size, depth.size,
+                  Factor{patches.Gather(x + group * channels.group_in, rows, depth)},
+                  Factor{{kernel, channels.out}}.From(depth.begin, first),
+                  RowsOf<float>{y, channels.out}.From(rows.begin, first), j > 0,
+                  bias ? bias + first : nullptr});
+      }
+    }
+  };
+  return Tasks(channels.groups, stencil.Pixels(), channels.group_out, k, 1).Run(pool, y, multiply);
+}
+
+ffi::Future SpreadPatches(ffi::ThreadPool& pool, Stencil stencil, ConvChannels channels,
+                          const float* dy, const float* kernel, float* dx) {
+  const Patches patches(stencil, channels);
+  // A task fills a block of patches, and shares few of them with its neighbours.
+  const Stencil::Axis last = stencil.axes[2];
+  const int64_t step = std::max({Tasks::kMaxRows, Patches::kRows * last.stride, 4 * last.Reach()});
+  const int64_t pieces = CeilDiv(stencil.Pixels(), step);
+  return RunTasks(pool, channels.groups * pieces, [=](int64_t i) {
+    const int64_t in = i / pieces * channels.group_in, out = i / pieces * channels.group_out;
+    const Range pixels = Piece(i % pieces, step, stencil.Pixels());
+    FillRows(RowsOf<float>{dx, channels.in}.From(pixels.begin, in), pixels.size, channels.group_in);
+    patches.Spread(dy + out, kernel + out, dx + in, pixels);
+  });
+}
+
+ffi::Future SumPatches(ffi::ThreadPool& pool, Stencil stencil, ConvChannels channels,
+                       const float* dy, const float* x, float* dkernel) {
+  const Patches patches(stencil, channels);
+  const auto sum_over_pixels = [=](Tasks::Task task, float* results) {
+    const auto [group, taps, columns, pixels] = task;
+    const int64_t first = group * channels.group_out + columns.begin;
+    for (int64_t i = 0; i * Patches::kColumns < taps.size; ++i) {
+      const Range rows = PieceOf(taps, i, Patches::kColumns);
+      for (int64_t j = 0; j == 0 || j * Patches::kRows < pixels.size; ++j) {
+        const Range depth = PieceOf(pixels, j, Patches::kRows);
+        Multiply({rows.size, columns.size, depth.size,
+                  Factor{patches.Gather(x + group * channels.group_in, depth, rows), true},
+                  Factor{{dy, channels.out}}.From(depth.begin, first),
+                  RowsOf<float>{results, channels.out}.From(rows.begin, first), j > 0});
+      }
+    }
+  };
+  return Tasks(channels.groups, patches.Length(), channels.group_out, stencil.Pixels())
+      .Run(pool, dkernel, sum_over_pixels);
+}
+
 // The bias is [out], or empty.
 ffi::Future Conv(ffi::ThreadPool pool, Floats x, Floats kernel, Floats bias, Steps steps,
                  FloatsOut y) {
   JPRIM_REQUIRE(Stencil::Fits(x, kernel, *y, steps));
-  Channels channels(x, kernel);
+  const ConvChannels channels(x, kernel);
   JPRIM_REQUIRE(channels.FormGroups() && (Size(bias) == 0 || Size(bias) == channels.out));
-  Stencil stencil(*y, kernel, x, steps, true);
-  MergeTaps(stencil.axes[2], channels);
-  return Correlate(pool, stencil, channels, x.typed_data(), kernel.typed_data(),
-                   Size(bias) > 0 ? bias.typed_data() : nullptr, y->typed_data());
+  const Stencil stencil(*y, kernel, x, steps, true);
+  const auto convolve = SharesProducts(channels, stencil.Taps()) ? MultiplyPatches : Correlate;
+  return convolve(pool, stencil, channels, x.typed_data(), kernel.typed_data(),
+                  Size(bias) > 0 ? bias.typed_data() : nullptr, y->typed_data());
 }
 
 ffi::Future ConvInputGrad(ffi::ThreadPool pool, Floats dy, Floats kernel, Steps steps,
                           FloatsOut dx) {
   JPRIM_REQUIRE(Stencil::Fits(*dx, kernel, dy, steps));
-  const Channels channels(*dx, kernel);
+  const ConvChannels channels(*dx, kernel);
   JPRIM_REQUIRE(channels.FormGroups());
-  return Correlate(pool, Stencil(*dx, kernel, dy, steps, false), channels, dy.typed_data(),
-                   kernel.typed_data(), nullptr, dx->typed_data());
+  const Stencil stencil(*dx, kernel, dy, steps, false);
+  if (SharesProducts(channels, stencil.axes[2].taps)) {
+    return SpreadPatches(pool, stencil, channels, dy.typed_data(), kernel.typed_data(),
+                         dx->typed_data());
+  }
+  return Correlate(pool, stencil, channels, dy.typed_data(), kernel.typed_data(), nullptr,
+                   dx->typed_data());
 }
 
 ffi::Future ConvKernelGrad(ffi::ThreadPool pool, Floats dy_buffer, Floats x_buffer, Steps steps,
                            FloatsOut dkernel) {
   JPRIM_REQUIRE(Stencil::Fits(x_buffer, *dkernel, dy_buffer, steps));
-  Channels channels(x_buffer, *dkernel);
+  const ConvChannels channels(x_buffer, *dkernel);
   JPRIM_REQUIRE(channels.FormGroups());
-  Stencil stencil(dy_buffer, *dkernel, x_buffer, steps, true);
-  MergeTaps(stencil.axes[2], channels);
+  const Stencil stencil(dy_buffer, *dkernel, x_buffer, steps, true);
   const float *x = x_buffer.typed_data(), *dy = dy_buffer.typed_data();
+  if (SharesProducts(channels, stencil.Taps())) {
+    return SumPatches(pool, stencil, channels, dy, x, dkernel->typed_data());
+  }
   const int64_t m = channels.group_in, n = channels.group_out;
 
   const auto sum_over_pixels = [=](Tasks::Task task, float* results) {
@@ -138,6 +199,11 @@ JPRIM_KERNEL(conv_input_grad, ConvInputGrad,
              WithPool().Arg<Floats>().Arg<Floats>().Attr<Steps>("steps").Ret<Floats>());
 JPRIM_KERNEL(conv_kernel_grad, ConvKernelGrad,
              WithPool().Arg<Floats>().Arg<Floats>().Attr<Steps>("steps").Ret<Floats>());
+
+// A transposed convolution is made of the same three.
+const Registration kOtherNames[] = {{"jprim_conv_transpose", conv_input_grad_handler},
+                                    {"jprim_conv_transpose_input_grad", conv_handler},
+                                    {"jprim_conv_transpose_kernel_grad", conv_kernel_grad_handler}};
 
 }  // namespace
 }  // namespace jprim

@@ -1,4 +1,5 @@
-// Convolutions in which each channel is a group of its own. Channels lie along the vector.
+// Convolutions in which each input channel is a group of its own, with one output or a few. The
+// output channels lie along the vector.
 
 #include <vector>
 
@@ -26,11 +27,15 @@ struct PixelGroup {
 
 class Strips {
  public:
-  Strips(const Stencil& stencil, int64_t channels)
-      : stencil_(stencil), channels_(channels), per_line_(CeilDiv(Last().own, kStripPixels)) {
+  Strips(const Stencil& stencil, const ConvChannels& channels)
+      : stencil_(stencil),
+        channels_(channels.out),
+        own_width_(Last().forward ? channels.out : channels.in),
+        other_width_(Last().forward ? channels.in : channels.out),
+        per_line_(CeilDiv(Last().own, kStripPixels)) {
     // Between these, no tap falls off the other side.
     const auto [own, other, taps, stride, dilation, before, forward] = Last();
-    const int64_t reach = (taps - 1) * dilation;
+    const int64_t reach = Last().Reach();
     inner_begin_ = forward ? CeilDiv(before, stride) : reach - before;
     inner_end_ = forward ? CeilDiv(other + before - reach, stride) : other * stride - before;
   }
@@ -58,8 +63,8 @@ class Strips {
           ListTaps(rows, i, taps);
           InGroups<kMost>(
               count, body,
-              {taps.data(), taps.data() + taps.size(), (line * Last().own + i) * channels_,
-               own_step * channels_, 0, other_step * channels_});
+              {taps.data(), taps.data() + taps.size(), (line * Last().own + i) * own_width_,
+               own_step * own_width_, 0, other_step * other_width_});
           i += count * own_step;
         }
       }
@@ -84,7 +89,7 @@ class Strips {
       const int64_t partner = Last().Partner(pixel, tap);
       if (partner < 0) continue;
       for (const auto& row : rows) {
-        taps.push_back({(row.weights + tap) * channels_, (row.partner + partner) * channels_});
+        taps.push_back({(row.weights + tap) * channels_, (row.partner + partner) * other_width_});
       }
     }
   }
@@ -100,96 +105,171 @@ class Strips {
   }
 
   Stencil stencil_;
-  int64_t channels_, per_line_, inner_begin_, inner_end_;
+  int64_t channels_, own_width_, other_width_, per_line_, inner_begin_, inner_end_;
 };
 
-bool IsDepthwise(const Floats& x, const Floats& kernel) {
-  return AxisFromEnd(kernel, 1) == 1 && AxisFromEnd(kernel, 0) == AxisFromEnd(x, 0);
+// Lane `i` of the result is lane `lanes[i] % kLanes` of `x`.
+JPRIM_INLINE Vec Picked(Vec x, Ints lanes) {
+#if defined(__clang__)
+  Vec picked{};
+  for (int lane = 0; lane < kLanes; ++lane) picked[lane] = x[lanes[lane] & (kLanes - 1)];
+  return picked;
+#else
+  return __builtin_shuffle(x, lanes);
+#endif
 }
 
-template <int kSize>
-void ConvolveGroup(PixelGroup group, int64_t channels, const float* x, const float* kernel,
-                   const float* bias, float* y) {
-  ForEachVector(0, channels, [=](auto at) JPRIM_BODY {
+// The position, in a pixel of the input, of a vector of outputs that has several for each input.
+class Repeated {
+ public:
+  JPRIM_INLINE Repeated(int64_t output, const ConvChannels& channels)
+      : copies_(channels.group_out),
+        skipped_(static_cast<int>(output) % copies_),
+        outputs_(std::min<int64_t>(channels.out - output, kLanes)),
+        inputs_{static_cast<int>(output) / copies_, (skipped_ + outputs_ - 1) / copies_ + 1} {
+    const Vec places = __builtin_convertvector(LaneNumbers() + skipped_, Vec);
+    sources_ = __builtin_convertvector((places + 0.5f) / static_cast<float>(copies_), Ints);
+  }
+
+  JPRIM_INLINE Vec Load(const float* pixel) const { return Picked(inputs_.Load(pixel), sources_); }
+
+  // Gives each input the sum of its outputs' terms. Vectors must be stored in order.
+  JPRIM_INLINE void Store(float* pixel, Vec terms) const {
+    Vec sums{};
+    if (skipped_ > 0) sums[0] = pixel[inputs_.offset];
+    for (int copy = 0; copy < copies_; ++copy) {
+      const Ints lanes = LaneNumbers() * copies_ + (copy - skipped_);
+      sums += (lanes >= 0) & (lanes < outputs_) ? Picked(terms, lanes) : Vec{};
+    }
+    inputs_.Store(pixel, sums);
+  }
+
+ private:
+  // `skipped_` of the first input's outputs lie before the vector.
+  int copies_, skipped_, outputs_;
+  Tail inputs_;
+  Ints sources_;
+};
+
+// The side of a stencil whose channels are repeated.
+enum class Side { kNeither, kOwn, kOther };
+
+template <Side kSide, Side kRepeated, typename Position>
+JPRIM_INLINE auto On(Position at, const ConvChannels& channels) {
+  if constexpr (kSide == kRepeated) {
+    return Repeated(at.offset, channels);
+  } else {
+    return at;
+  }
+}
+
+template <int kSize, Side kRepeated>
+void ConvolveGroup(PixelGroup group, const ConvChannels& channels, const float* x,
+                   const float* kernel, const float* bias, float* y) {
+  ForEachVector(0, channels.out, [=](auto at) JPRIM_BODY {
+    const auto own = On<Side::kOwn, kRepeated>(at, channels);
+    const auto other = On<Side::kOther, kRepeated>(at, channels);
     Vec sums[kSize];
     for (Vec& sum : sums) sum = bias ? at.Load(bias) : Vec{};
     for (const auto* tap = group.begin; tap != group.end; ++tap) {
       const Vec weight = at.Load(kernel + tap->weights);
       const float* partners = x + group.other + tap->partner;
-      for (int p = 0; p < kSize; ++p) sums[p] += weight * at.Load(partners + p * group.other_step);
+      for (int p = 0; p < kSize; ++p)
+        sums[p] += weight * other.Load(partners + p * group.other_step);
     }
-    for (int p = 0; p < kSize; ++p) at.Store(y + group.own + p * group.own_step, sums[p]);
+    for (int p = 0; p < kSize; ++p) own.Store(y + group.own + p * group.own_step, sums[p]);
   });
 }
 
 // Both gradients need the same elements of dy, so one pass makes both.
-template <int kSize>
-void DifferentiateGroup(PixelGroup group, int64_t channels, const float* dy, const float* x,
-                        const float* kernel, float* dx, float* dkernel) {
-  ForEachVector(0, channels, [=](auto at) JPRIM_BODY {
+template <int kSize, Side kRepeated>
+void DifferentiateGroup(PixelGroup group, const ConvChannels& channels, const float* dy,
+                        const float* x, const float* kernel, float* dx, float* dkernel) {
+  ForEachVector(0, channels.out, [=](auto at) JPRIM_BODY {
+    const auto own = On<Side::kOwn, kRepeated>(at, channels);
+    const auto other = On<Side::kOther, kRepeated>(at, channels);
     Vec inputs[kSize], sums[kSize] = {};
-    for (int p = 0; p < kSize; ++p) inputs[p] = at.Load(x + group.own + p * group.own_step);
+    for (int p = 0; p < kSize; ++p) inputs[p] = own.Load(x + group.own + p * group.own_step);
     for (const auto* next = group.begin; next != group.end; ++next) {
       const PixelGroup::Tap tap = *next;
       const Vec weight = at.Load(kernel + tap.weights);
       Vec dweight = at.Load(dkernel + tap.weights);
       for (int p = 0; p < kSize; ++p) {
-        const Vec g = at.Load(dy + group.other + tap.partner + p * group.other_step);
+        const Vec g = other.Load(dy + group.other + tap.partner + p * group.other_step);
         sums[p] += weight * g;
         dweight += inputs[p] * g;
       }
       at.Store(dkernel + tap.weights, dweight);
     }
-    for (int p = 0; p < kSize; ++p) at.Store(dx + group.own + p * group.own_step, sums[p]);
+    for (int p = 0; p < kSize; ++p) own.Store(dx + group.own + p * group.own_step, sums[p]);
   });
 }
 
-// The bias is [channels], or empty.
+// Whether the kernel takes `x` to `y`, or `y` to `x` if the convolution is transposed.
+bool IsDepthwise(const Floats& x, const Floats& kernel, const Floats& y, Steps steps,
+                 bool transposed) {
+  if (transposed) return IsDepthwise(y, kernel, x, steps, false);
+  if (!Stencil::Fits(x, kernel, y, steps)) return false;
+  const ConvChannels channels(x, kernel);
+  // `Repeated` counts lanes in floats and ints.
+  const bool is_countable =
+      channels.group_out == 1 || (channels.group_out < 1 << 16 && channels.out < 1ll << 31);
+  return channels.group_in == 1 && channels.FormGroups() && is_countable;
+}
+
+// The bias is [out], or empty. A transposed convolution takes none.
+template <bool kTransposed>
 ffi::Future Depthwise(ffi::ThreadPool pool, Floats x, Floats kernel, Floats bias, Steps steps,
                       FloatsOut y_buffer) {
   const Floats y = *y_buffer;
-  JPRIM_REQUIRE(Stencil::Fits(x, kernel, y, steps) && IsDepthwise(x, kernel));
-  const int64_t channels = AxisFromEnd(x, 0);
-  JPRIM_REQUIRE(Size(bias) == 0 || Size(bias) == channels);
+  JPRIM_REQUIRE(IsDepthwise(x, kernel, y, steps, kTransposed));
+  const ConvChannels channels(kTransposed ? y : x, kernel);
+  JPRIM_REQUIRE(Size(bias) == 0 || (!kTransposed && Size(bias) == channels.out));
   const auto convolve = [channels, x = x.typed_data(), kernel = kernel.typed_data(),
                          bias = Size(bias) > 0 ? bias.typed_data() : nullptr,
                          y = y.typed_data()](auto size, PixelGroup group) {
-    ConvolveGroup<size>(group, channels, x, kernel, bias, y);
+    constexpr Side kInput = kTransposed ? Side::kOwn : Side::kOther;
+    if (channels.group_out > 1)
+      return ConvolveGroup<size, kInput>(group, channels, x, kernel, bias, y);
+    ConvolveGroup<size, Side::kNeither>(group, channels, x, kernel, bias, y);
   };
-  const Strips strips(Stencil(y, kernel, x, steps, true), channels);
+  const Strips strips(Stencil(y, kernel, x, steps, !kTransposed), channels);
   return ParallelRanges(pool, strips.Count(), strips.Cost(), [=](int64_t begin, int64_t end) {
     strips.ForEachGroup<kPixelsForward>(begin, end, convolve);
   });
 }
 
+template <bool kTransposed>
 ffi::Future DepthwiseGrad(ffi::ThreadPool pool, Floats dy, Floats x, Floats kernel, Steps steps,
                           FloatsOut dx, FloatsOut dkernel) {
-  JPRIM_REQUIRE(Stencil::Fits(x, kernel, dy, steps) && IsDepthwise(x, kernel));
+  JPRIM_REQUIRE(IsDepthwise(x, kernel, dy, steps, kTransposed));
   JPRIM_REQUIRE(HaveSize(Size(x), *dx) && HaveSize(Size(kernel), *dkernel));
-  const int64_t channels = AxisFromEnd(x, 0);
-  const Strips strips(Stencil(x, kernel, dy, steps, false), channels);
+  const ConvChannels channels(kTransposed ? dy : x, kernel);
+  const Strips strips(Stencil(x, kernel, dy, steps, kTransposed), channels);
   const auto add_strips = [strips, channels, dy = dy.typed_data(), x = x.typed_data(),
                            kernel = kernel.typed_data(), dx = dx->typed_data()](
                               int64_t, int64_t begin, int64_t end, std::array<float*, 1> sums) {
     strips.ForEachGroup<kPixelsBack>(begin, end, [&](auto size, PixelGroup group) {
-      DifferentiateGroup<size>(group, channels, dy, x, kernel, dx, sums[0]);
+      constexpr Side kInput = kTransposed ? Side::kOther : Side::kOwn;
+      if (channels.group_out > 1)
+        return DifferentiateGroup<size, kInput>(group, channels, dy, x, kernel, dx, sums[0]);
+      DifferentiateGroup<size, Side::kNeither>(group, channels, dy, x, kernel, dx, sums[0]);
     });
   };
   return SumOverRows<1>(pool, {1, strips.Count(), Size(kernel), strips.Cost()},
                         {dkernel->typed_data()}, add_strips);
 }
 
-JPRIM_KERNEL(
-    conv_depthwise, Depthwise,
-    WithPool().Arg<Floats>().Arg<Floats>().Arg<Floats>().Attr<Steps>("steps").Ret<Floats>());
-JPRIM_KERNEL(conv_depthwise_grad, DepthwiseGrad,
-             WithPool()
-                 .Arg<Floats>()
-                 .Arg<Floats>()
-                 .Arg<Floats>()
-                 .Attr<Steps>("steps")
-                 .Ret<Floats>()
-                 .Ret<Floats>());
+auto WithThreeArrays() {
+  return WithPool().Arg<Floats>().Arg<Floats>().Arg<Floats>().Attr<Steps>("steps");
+}
+
+JPRIM_KERNEL(conv_depthwise, Depthwise<false>, WithThreeArrays().Ret<Floats>());
+JPRIM_KERNEL(conv_depthwise_grad, DepthwiseGrad<false>,
+             WithThreeArrays().Ret<Floats>().Ret<Floats>());
+JPRIM_KERNEL(conv_transpose_depthwise, Depthwise<true>, WithThreeArrays().Ret<Floats>());
+JPRIM_KERNEL(conv_transpose_depthwise_grad, DepthwiseGrad<true>,
+             WithThreeArrays().Ret<Floats>().Ret<Floats>());
 
 }  // namespace
 }  // namespace jprim

@@ -2,6 +2,7 @@
 // kernels are [depth, height, width, in / groups, out].
 #pragma once
 
+#include <algorithm>
 #include <array>
 
 #include "handler.h"
@@ -24,6 +25,15 @@ class Stencil {
       int64_t j = forward ? i * stride + shift : i - shift;
       if (!forward && stride > 1) j = j % stride == 0 ? j / stride : -1;
       return j >= 0 && j < other ? j : -1;
+    }
+
+    // From the first tap to the last.
+    int64_t Reach() const { return (taps - 1) * dilation; }
+
+    // How many taps of a window land less than `distance` after its start.
+    int64_t TapsWithin(int64_t distance) const {
+      if (distance <= 0) return 0;
+      return distance > Reach() ? taps : (distance - 1) / dilation + 1;
     }
   };
 
@@ -64,10 +74,34 @@ class Stencil {
     return z < 0 || y < 0 ? -1 : (image * axes[0].other + z) * axes[1].other + y;
   }
 
+  // Runs `body(line, begin, end)` on the part of each line that is among `count` pixels from
+  // `first`.
+  template <typename Body>
+  void ForEachLine(int64_t first, int64_t count, Body body) const {
+    const int64_t length = axes[2].own;
+    for (int64_t line = first / length; line * length < first + count; ++line) {
+      const int64_t begin = first - line * length;
+      body(line, std::max<int64_t>(begin, 0), std::min(begin + count, length));
+    }
+  }
+
   std::array<Axis, 3> axes;
 
  private:
   int64_t images_;
+};
+
+struct ConvChannels {
+  ConvChannels(const Floats& x, const Floats& kernel)
+      : in(AxisFromEnd(x, 0)),
+        out(AxisFromEnd(kernel, 0)),
+        group_in(AxisFromEnd(kernel, 1)),
+        groups(std::max<int64_t>(in / group_in, 1)),
+        group_out(out / groups) {}
+
+  bool FormGroups() const { return groups * group_in == in && groups * group_out == out; }
+
+  int64_t in, out, group_in, groups, group_out;
 };
 
 }  // namespace jprim
