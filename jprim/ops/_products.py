@@ -13,16 +13,24 @@ from jprim.core.checks import Spec
 
 
 def contract(
-    subscripts: str, a: Array, b: Array, precision: Any, out_sharding: Any = None
+    subscripts: str,
+    a: Array,
+    b: Array,
+    precision: Any,
+    out_sharding: Any = None,
+    rounded: bool = False,
 ) -> Array:
-    """`jnp.einsum` of two operands. Half types go in as they are, and come out as float32."""
+    """`jnp.einsum` of two operands. Half types go in as they are, and are summed in float32.
+
+    That is the result's type too, unless it is `rounded`.
+    """
     dtype = common_dtype(a, b)
     return jnp.einsum(
         subscripts,
         dtypes.cast(a, dtype),
         dtypes.cast(b, dtype),
         precision=precision,
-        preferred_element_type=jnp.float32 if dtypes.is_half(dtype) else None,
+        preferred_element_type=jnp.float32 if dtypes.is_half(dtype) and not rounded else None,
         out_sharding=out_sharding,
     )
 

@@ -33,9 +33,11 @@ class _Product(NamedTuple):
     a: str
     b: str
     out: str
+    rounded: bool = False
 
     def __call__(self, a: Array, b: Array, precision: Any, out_sharding: Any = None) -> Array:
-        return contract(f"{self.a},{self.b}->{self.out}", a, b, precision, out_sharding)
+        subscripts = f"{self.a},{self.b}->{self.out}"
+        return contract(subscripts, a, b, precision, out_sharding, self.rounded)
 
     def gradients(self, grad: Array, a: Array, b: Array, precision: Any) -> tuple[Array, Array]:
         sizes = dict(zip(self.out, grad.shape, strict=True))
@@ -53,8 +55,8 @@ class _Product(NamedTuple):
             return lax.expand_dims(summed, repeated)
 
         return (
-            gradient(a, _Product(self.out, self.b, self.a), grad, b),
-            gradient(b, _Product(self.a, self.out, self.b), a, grad),
+            gradient(a, self._replace(a=self.out, out=self.a), grad, b),
+            gradient(b, self._replace(b=self.out, out=self.b), a, grad),
         )
 
 
@@ -63,17 +65,18 @@ def _batch_letters(count: int) -> str:
     return "".join(chr(ord("A") + axis) for axis in reversed(range(count)))
 
 
-def _matrix_product(a: Array, b: Array) -> _Product:
+def matrix_product(a: Array, b: Array, rounded: bool = False) -> _Product:
     rows, columns = "m" if a.ndim > 1 else "", "n" if b.ndim > 1 else ""
     return _Product(
         f"{_batch_letters(a.ndim - 2)}{rows}k",
         f"{_batch_letters(b.ndim - 2)}k{columns}",
         f"{_batch_letters(max(a.ndim, b.ndim) - 2)}{rows}{columns}",
+        rounded,
     )
 
 
 @costs(1, 1, times=each_biased_result)
-@op(widen=False)
+@op(widen=False, added="transposed")
 def linear(
     x: ArrayLike,
     kernel: ArrayLike,
@@ -81,51 +84,64 @@ def linear(
     *,
     precision: lax.PrecisionLike = None,
     out_sharding: Any = None,
+    transposed: bool | None = None,
 ) -> Array:
     """A dense layer: `x @ kernel + bias`.
 
     Half-precision operands go into the product as they are. It accumulates in float32, and is
-    rounded once, after the bias.
+    rounded once, after the bias. On a GPU it is rounded before the bias too, as in Flax.
 
     Args:
         x: An array of shape [..., in].
-        kernel: [in, out]. PyTorch stores the transpose.
+        kernel: [in, out].
         bias: [out].
         precision: As in `jax.lax.dot_general`.
         out_sharding: As in `jax.lax.dot_general`.
+        transposed: Whether `kernel` is [out, in] instead, as PyTorch stores it. That saves a copy.
 
     >>> print(linear(jnp.ones(3), jnp.ones((3, 2)), jnp.array([0.0, 1.0])))
     [3. 4.]
     """
-    x, kernel = jnp.asarray(x), jnp.asarray(kernel)
+    x, kernel = jnp.asarray(x), flipped(jnp.asarray(kernel), transposed)
     dtype = jnp.result_type(x, kernel, *([] if bias is None else [bias]))
-    y = _matrix_product(x, kernel)(x, kernel, precision, out_sharding)
+    y = matrix_product(x, kernel)(x, kernel, precision, out_sharding)
     if bias is not None:
         y = dtypes.cast(y, dtypes.compute_dtype(dtype))
         y = y + along(bias, y, [y.ndim - 1])
     return dtypes.cast(y, dtype)
 
 
+def flipped(kernel: Array, transposed: bool | None) -> Array:
+    return kernel.T if transposed else kernel
+
+
 @linear.def_shape
 def _linear_shape(
-    x: Spec, kernel: Spec, bias: Spec | None, *, precision: Any, out_sharding: Any
+    x: Spec,
+    kernel: Spec,
+    bias: Spec | None,
+    *,
+    precision: Any,
+    out_sharding: Any,
+    transposed: bool = False,
 ) -> Spec:
     biases = checks.present(bias=bias)
     checks.numeric(x=x, kernel=kernel, **biases)
     checks.min_rank(1, "[..., in]", x=x)
-    checks.rank(2, "[in, out]", kernel=kernel)
-    features, outputs = x.shape[-1], kernel.shape[1]
-    checks.shape(
-        (features, outputs), f"must be [in, out], and x has {features} features", kernel=kernel
-    )
+    checks.flag(transposed=transposed)
+    order = "[out, in]" if transposed else "[in, out]"
+    checks.rank(2, order, kernel=kernel)
+    features, outputs = x.shape[-1], kernel.shape[0 if transposed else 1]
+    shape = (outputs, features) if transposed else (features, outputs)
+    checks.shape(shape, f"must be {order}, and x has {features} features", kernel=kernel)
     checks.shape((outputs,), f"kernel has {outputs} outputs", **biases)
     check_precision(precision)
-    check_out_sharding(out_sharding, x.shape[:-1] + kernel.shape[1:])
+    check_out_sharding(out_sharding, (*x.shape[:-1], outputs))
     return Spec((*x.shape[:-1], outputs), dtypes.promoted_dtype(x, kernel, *biases.values()))
 
 
 @linear.def_fold
-def _linear_fold(mapped: Names, *_: Any, precision: Any, out_sharding: Any) -> Fold:
+def _linear_fold(mapped: Names, *_: Any, out_sharding: Any, **__: Any) -> Fold:
     return {} if mapped == {"x"} and out_sharding is None else None
 
 
@@ -139,10 +155,16 @@ def _linear_backward(
     needs: Names,
     precision: Any,
     out_sharding: Any,
+    transposed: bool = False,
 ) -> Gradients:
-    grad_x, grad_kernel = _matrix_product(x, kernel).gradients(grad, x, kernel, precision)
+    kernel = flipped(kernel, transposed)
+    grad_x, grad_kernel = matrix_product(x, kernel).gradients(grad, x, kernel, precision)
     rows = tuple(range(x.ndim - 1))
-    return {"x": grad_x, "kernel": grad_kernel, "bias": dtypes.widened(grad).sum(rows)}
+    return {
+        "x": grad_x,
+        "kernel": flipped(grad_kernel, transposed),
+        "bias": dtypes.widened(grad).sum(rows),
+    }
 
 
 @costs(0, 0)
@@ -171,7 +193,7 @@ def matmul(
     [21 43]
     """
     a, b, dtype = _promoted(a, b, preferred_element_type)
-    return dtypes.cast(_matrix_product(a, b)(a, b, precision, out_sharding), dtype)
+    return dtypes.cast(matrix_product(a, b)(a, b, precision, out_sharding), dtype)
 
 
 @matmul.def_shape
@@ -191,7 +213,7 @@ def _matmul_fold(mapped: Names, a: Spec, b: Spec, *, out_sharding: Any, **_: Any
 
 @matmul.def_backward
 def _matmul_backward(grad: Array, a: Array, b: Array, *, precision: Any, **_: Any) -> Gradients:
-    grad_a, grad_b = _matrix_product(a, b).gradients(grad, a, b, precision)
+    grad_a, grad_b = matrix_product(a, b).gradients(grad, a, b, precision)
     return {"a": grad_a, "b": grad_b}
 
 
@@ -226,7 +248,7 @@ def addmm(
     """
     dtype = jnp.result_type(bias, x, y)
     x, y = dtypes.cast(x, dtype), dtypes.cast(y, dtype)
-    total = _times(alpha, _matrix_product(x, y)(x, y, precision, out_sharding))
+    total = _times(alpha, matrix_product(x, y)(x, y, precision, out_sharding))
     if beta != 0:
         total += _times(beta, lax.broadcast_to_rank(dtypes.cast(bias, total.dtype), total.ndim))
     return dtypes.cast(total, dtype)
@@ -272,7 +294,7 @@ def _addmm_backward(
     precision: Any,
     **_: Any,
 ) -> Gradients:
-    grad_x, grad_y = _matrix_product(x, y).gradients(grad, x, y, precision)
+    grad_x, grad_y = matrix_product(x, y).gradients(grad, x, y, precision)
     grad_bias = summed_to(grad, bias)
     return {
         "bias": _times(beta, grad_bias) if beta != 0 else jnp.zeros_like(grad_bias),

@@ -1,5 +1,6 @@
 """Kernels for layer_norm and rms_norm."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,23 +8,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jprim import shapes
 from jprim.core import checks
+from jprim.core.call import Hook
 from jprim.core.checks import Axes, Spec
-from jprim.kernels.cpu import batches, library, limits
+from jprim.kernels.cpu import batches, library, limits, rows
+from jprim.kernels.cpu.rows import Rows
+from jprim.lowering.target import Target
 from jprim.ops._common import Gradients, Names
 from jprim.ops.normalization import layer_norm, rms_norm, shrink_for
 
 
-def _fits(x: Spec, *_: Any, axis: Axes, **__: Any) -> str | None:
-    return limits.last_axes(x, axis) or limits.floats(x=x)
+def _wins(kernel: str) -> Hook:
+    def wins(x: Spec, *_: Any, axis: Axes, target: Target, **__: Any) -> str | None:
+        return rows.win(kernel, x, axis, target)
+
+    return wins
 
 
-_layer_norm_wins = limits.large_enough("layer_norm")
-_rms_norm_wins = limits.large_enough("rms_norm")
+_layer_norm_wins = _wins("layer_norm")
+_rms_norm_wins = _wins("rms_norm")
 
 
-@layer_norm.def_kernel(fits=_fits, wins=_layer_norm_wins, batch=batches.rows)
+@layer_norm.def_kernel(fits=rows.fit, wins=_layer_norm_wins, batch=batches.rows)
 def _layer_norm(
     x: Array,
     scale: Array | None,
@@ -38,7 +44,7 @@ def _layer_norm(
 
 
 @layer_norm.grad.def_kernel(
-    fits=limits.of_forward(_fits), wins=limits.of_forward(_layer_norm_wins), batch=batches.rows
+    fits=limits.of_forward(rows.fit), wins=limits.of_forward(_layer_norm_wins), batch=batches.rows
 )
 def _layer_norm_grad(
     grad: Any,
@@ -55,13 +61,13 @@ def _layer_norm_grad(
     return _gradients("layer_norm_grad", grads, x, scale, axis, epsilon)
 
 
-@rms_norm.def_kernel(fits=_fits, wins=_rms_norm_wins, batch=batches.rows)
+@rms_norm.def_kernel(fits=rows.fit, wins=_rms_norm_wins, batch=batches.rows)
 def _rms_norm(x: Array, scale: Array | None, *, axis: Axes, epsilon: float) -> Array:
     return _normalize("rms_norm", x, scale, None, axis, epsilon, shrink_for(np.float32, epsilon))[0]
 
 
 @rms_norm.grad.def_kernel(
-    fits=limits.of_forward(_fits), wins=limits.of_forward(_rms_norm_wins), batch=batches.rows
+    fits=limits.of_forward(rows.fit), wins=limits.of_forward(_rms_norm_wins), batch=batches.rows
 )
 def _rms_norm_grad(
     grad: Array, x: Array, scale: Array | None, *, needs: Names, axis: Axes, epsilon: float
@@ -81,17 +87,17 @@ def _normalize(
     shrink: float = 1,
 ) -> tuple[Array, ...]:
     """y, the mean and the variance."""
-    first_axis = x.ndim - len(checks.axes(x, axis))
-    rows = x.reshape(shapes.flatten_2d(x.shape, first_axis))
-    statistic = Spec(x.shape[:first_axis], np.float32)
+    layout = Rows.of(x, axis)
+    statistic = Spec((*layout.before, *layout.after), np.float32)
     return library.call(
         name,
         (x, statistic, statistic),
-        rows,
-        parameter(scale, rows.shape[1], default=1),
-        parameter(bias, rows.shape[1], default=0),
+        x.reshape(math.prod((*layout.before, *layout.after)), layout.length),
+        parameter(scale, layout.length, default=1),
+        parameter(bias, layout.length, default=0),
         epsilon=np.float32(epsilon),
         shrink=np.float32(shrink),
+        inner=layout.inner,
     )
 
 
@@ -106,18 +112,18 @@ def _gradients(
 ) -> Gradients:
     """`grads` has the gradient of y, and may go on with those of the mean and the variance."""
     grad, *grad_stats = grads
-    first_axis = x.ndim - len(checks.axes(x, axis))
-    rows = x.reshape(shapes.flatten_2d(x.shape, first_axis))
-    row = Spec(x.shape[first_axis:], np.float32)
+    layout = Rows.of(x, axis)
+    row = Spec([x.shape[a] for a in checks.axes(x, axis)], np.float32)
     results = library.call(
         name,
         (x, row, row),
         grad,
         *(grad_stats or [jnp.zeros(0, np.float32)] * 2),
-        rows,
-        parameter(scale, rows.shape[1], default=1),
+        x.reshape(math.prod((*layout.before, *layout.after)), layout.length),
+        parameter(scale, layout.length, default=1),
         epsilon=np.float32(epsilon),
         shrink=np.float32(shrink),
+        inner=layout.inner,
     )
     return dict(zip(("x", "scale", "bias"), results, strict=True))
 

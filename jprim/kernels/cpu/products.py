@@ -47,14 +47,20 @@ def summed_to(terms: Array, operand: Array | Spec) -> Array:
     return terms.reshape(operand.shape)
 
 
-def dense(name: str, x: Array, kernel: Array, bias: Array | None) -> Array:
-    y = _multiply(name, _as_matrix(x), kernel, bias)
-    return y.reshape(*x.shape[:-1], kernel.shape[-1])
+def dense(
+    name: str, x: Array, kernel: Array, bias: Array | None, transposed: bool = False
+) -> Array:
+    y = _multiply(name, _as_matrix(x), kernel, bias, b_transposed=transposed)
+    return y.reshape(*x.shape[:-1], y.shape[-1])
 
 
-def dense_gradients(name: str, grad: Array, x: Array, kernel: Array) -> tuple[Array, Array]:
-    grad_x, grad_kernel = _gradients(name, _as_matrix(grad), _as_matrix(x), kernel)
-    return grad_x.reshape(x.shape), grad_kernel
+def dense_gradients(
+    name: str, grad: Array, x: Array, kernel: Array, transposed: bool = False
+) -> tuple[Array, Array]:
+    grad, rows = _as_matrix(grad), _as_matrix(x)
+    grad_x = _multiply(name, grad, kernel, b_transposed=not transposed)
+    left, right = (grad, rows) if transposed else (rows, grad)
+    return grad_x.reshape(x.shape), _multiply(name, left, right, a_transposed=True)
 
 
 def _as_matrix(x: Array) -> Array:
@@ -115,17 +121,24 @@ def _linear_batch(x: Spec, *_: Any, **__: Any) -> set[str] | None:
     return batches.rows(x, axis=-1)
 
 
-@linear.def_kernel(fits=_linear_fits, wins=_linear_wins, batch=_linear_batch)
-def _linear(x: Array, kernel: Array, bias: Array | None, **_: Any) -> Array:
+@linear.def_kernel(fits=_linear_fits, wins=_linear_wins, batch=_linear_batch, takes="transposed")
+def _linear(
+    x: Array, kernel: Array, bias: Array | None, transposed: bool = False, **_: Any
+) -> Array:
     dtype = jnp.result_type(x, kernel, *([] if bias is None else [bias]))
-    return dtypes.cast(dense("linear", x, kernel, bias), dtype)
+    return dtypes.cast(dense("linear", x, kernel, bias, transposed), dtype)
 
 
 @linear.grad.def_kernel(
-    fits=limits.of_forward(_linear_fits), wins=_linear_grad_wins, batch=_linear_batch
+    fits=limits.of_forward(_linear_fits),
+    wins=_linear_grad_wins,
+    batch=_linear_batch,
+    takes="transposed",
 )
-def _linear_grad(grad: Array, x: Array, kernel: Array, *_: Any, **__: Any) -> Gradients:
-    grad_x, grad_kernel = dense_gradients("linear_grad", grad, x, kernel)
+def _linear_grad(
+    grad: Array, x: Array, kernel: Array, *_: Any, transposed: bool = False, **__: Any
+) -> Gradients:
+    grad_x, grad_kernel = dense_gradients("linear_grad", grad, x, kernel, transposed)
     return {"x": grad_x, "kernel": grad_kernel, "bias": column_sums(grad)}
 
 

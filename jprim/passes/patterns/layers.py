@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from jprim.ops import indexing, linear_algebra
 from jprim.passes.matching.graph import Node
-from jprim.passes.matching.layout import Axis, Layout, merged, require
+from jprim.passes.matching.layout import Axis, Layout, merged, of_source, require
 from jprim.passes.matching.pattern import Hole, either, parameter, replaces
 from jprim.passes.matching.site import Placed, Site
 
@@ -38,15 +38,26 @@ def linear(site: Site) -> tuple[Array, Layout]:
 
     rows = [axis for axis in x.layout if not axis or set(axis) - set(features)]
     rows = [tuple(factor for factor in axis if factor not in features) for axis in rows]
+    # A kernel that is stored as [out, in] is read that way, and not copied.
+    transposed = bool(features and outputs) and _stored(kernel) == (*outputs, *features)
     operands = (
         site.whole("x", [*rows, features]),
-        site.whole("kernel", [features, outputs]),
+        site.whole("kernel", [outputs, features] if transposed else [features, outputs]),
         site.whole("bias", [outputs]),
     )
     precision = precision_of(product, *operands)
     if isinstance(precision, tuple) and product.inputs[0].base is not x.value.base:
         precision = precision[::-1]
-    return linear_algebra.linear(*operands, precision=precision), [*rows, outputs]
+    y = linear_algebra.linear(*operands, precision=precision, transposed=transposed or None)
+    return y, [*rows, outputs]
+
+
+def _stored(operand: Placed) -> Axis:
+    """The factors of an operand before its transposes, which XLA cancels against the op's."""
+    value, layout = operand
+    while value.source and value.kind in ("convert_element_type", "transpose"):
+        value, layout = value.source, of_source(value, layout)
+    return merged(layout)
 
 
 def _ends_with(operand: Placed, factors: Axis) -> bool:

@@ -6,16 +6,23 @@ import jprim
 from tests.kernels.kernel_properties.draws import Property
 
 
-def layer_norm(draw):
+def rows_along_any_axis(draw):
+    """x, whose rows run along axis 1, and their length."""
     rows, n = draw.shape(40, 300)
+    inner = [draw.size(40, 1)] if rows * n and draw.flag() else []
+    return draw.floats(rows // (1 + 7 * len(inner)) + len(inner), n, *inner), n
+
+
+def layer_norm(draw):
+    x, n = rows_along_any_axis(draw)
     # A wide epsilon keeps rows of two close values well conditioned.
-    fn = partial(jprim.layer_norm, epsilon=0.01, return_stats=draw.flag())
-    return fn, draw.floats(rows, n), draw.parameter(n), draw.parameter(n)
+    fn = partial(jprim.layer_norm, axis=1, epsilon=0.01, return_stats=draw.flag())
+    return fn, x, draw.parameter(n), draw.parameter(n)
 
 
 def rms_norm(draw):
-    rows, n = draw.shape(40, 300)
-    return partial(jprim.rms_norm, epsilon=0.01), draw.floats(rows, n), draw.parameter(n)
+    x, n = rows_along_any_axis(draw)
+    return partial(jprim.rms_norm, axis=1, epsilon=0.01), x, draw.parameter(n)
 
 
 def group_norm(channel_axes, draw):

@@ -8,7 +8,8 @@ def rows(op, draw):
     shape = draw.shape(5, 20, 300)
     mask_shape = [draw.choice([size, 1]) for size in shape]
     where = draw.integers(mask_shape, 0, 4, bool) if draw.flag() else None
-    return (lambda x, where: op(x, where=where)), draw.floats(*shape), where
+    axis = draw.randrange(3) if where is None and 0 not in shape else -1
+    return (lambda x, where: op(x, axis, where)), draw.floats(*shape), where
 
 
 PROPERTIES = {

@@ -15,16 +15,20 @@ def vecdot(x1, x2, *, axis=-1):
 CASES = [
     Case(
         jprim.linear,
-        lambda x, kernel, bias=0, *, precision=None: x @ kernel + bias,
+        lambda x, kernel, bias=0, *, precision=None, transposed=False: (
+            x @ (kernel.T if transposed else kernel) + bias
+        ),
         [
             Sample(Floats("b", "m", "n"), Floats("n", "k"), Floats("k")),
             Sample(Floats("n"), Floats("n", "k"), precision="highest"),
+            Sample(Floats("m", "n"), Floats("k", "n"), Floats("k"), transposed=True),
             Sample(Floats(0, 3), Floats(3, 2), Floats(2)),
             Sample(Floats(3, 0), Floats(0, 2), Floats(2)),
         ],
         [
             Rejected(Sample(Floats(2, 3), Floats(4, 3)), ValueError, "x has 3 features"),
             Rejected(Sample(Floats(2, 3), Floats(3)), ValueError, r"kernel has shape \(3,\)"),
+            Rejected(Sample(Floats(2, 3), Floats(3, 4), transposed=True), ValueError, "out, in"),
             Rejected(Sample(Floats(), Floats(1, 3)), ValueError, r"x has shape \(\)"),
             Rejected(
                 Sample(Floats(3), Floats(3, 2), Floats(3)), ValueError, "kernel has 2 outputs"

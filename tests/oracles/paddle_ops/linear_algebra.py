@@ -34,7 +34,11 @@ def cross(a, b, *separate_axes, axis=-1):
 
 
 ORACLES = {
-    "linear": Oracle(lambda x, kernel, bias=None, *, precision=None: F.linear(x, kernel, bias)),
+    "linear": Oracle(
+        lambda x, kernel, bias=None, *, precision=None, transposed=False: F.linear(
+            x, kernel.T if transposed else kernel, bias
+        )
+    ),
     "matmul": Oracle(matmul, product_samples.matmul),
     "addmm": Oracle(addmm, product_samples.addmm),
     "vecdot": Oracle(vecdot, product_samples.along_random_axis("n")),

@@ -24,7 +24,11 @@ def cross(a, b, *separate_axes, axis=-1):
 
 
 ORACLES = {
-    "linear": Oracle(lambda x, kernel, bias=None, *, precision=None: F.linear(x, kernel.T, bias)),
+    "linear": Oracle(
+        lambda x, kernel, bias=None, *, precision=None, transposed=False: F.linear(
+            x, kernel if transposed else kernel.T, bias
+        )
+    ),
     "matmul": Oracle(lambda a, b, *, precision=None: torch.matmul(a, b), product_samples.matmul),
     "addmm": Oracle(addmm, product_samples.addmm),
     "vecdot": Oracle(vecdot, product_samples.along_random_axis("n")),

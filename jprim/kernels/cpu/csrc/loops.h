@@ -29,6 +29,7 @@ struct Full {
   }
   // For an array that has one row, which all rows share.
   JPRIM_INLINE Vec LoadShared(const float* row) const { return Load(row); }
+  JPRIM_INLINE void AddShared(float* row, Vec terms) const { Store(row, Load(row) + terms); }
   template <typename T, typename V>
   JPRIM_INLINE void Store(T* run, V value) const {
     const Packed<T> packed = Narrow<T>(value);
@@ -56,6 +57,7 @@ struct Tail {
     return Widen<T>(LoadLanes(run + offset));
   }
   JPRIM_INLINE Vec LoadShared(const float* row) const { return Load(row); }
+  JPRIM_INLINE void AddShared(float* row, Vec terms) const { Store(row, Load(row) + terms); }
   template <typename T, typename V>
   JPRIM_INLINE void Store(T* run, V value) const {
     StoreLanes(run + offset, Narrow<T>(value));

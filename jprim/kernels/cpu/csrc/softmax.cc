@@ -1,4 +1,5 @@
-// Softmax and log-softmax over the last axis.
+// Softmax and log-softmax over the last axis, or else over the middle one of [outer, n, inner]. The
+// buffers then have the shape [outer * inner, n], which serves only to count, and there is no mask.
 //
 // The mask has x's rank and last axis, and is broadcast along its other axes of size 1. An empty
 // one means that there is none.
@@ -21,7 +22,7 @@ struct RowMask {
   // `value`, or `fill` where masked out.
   template <typename Position>
   JPRIM_INLINE Vec Or(Position at, Vec value, float fill) const {
-    if constexpr (!std::is_same_v<Position, ShortRows::Column>) {
+    if constexpr (std::is_same_v<Position, Full> || std::is_same_v<Position, Tail>) {
       if (keep) return IsNonzero(at.Load(keep)) ? value : Splat(fill);
     }
     return value;
@@ -31,11 +32,15 @@ struct RowMask {
 // Runs `body(row, mask)` on each row of x.
 template <typename Body>
 ffi::Future ForEachMaskedRow(ffi::ThreadPool& pool, const Reals& x, const Predicates& mask,
-                             Body body) {
+                             int64_t inner, Body body) {
   const int64_t rows = OuterSize(x, 1), n = AxisFromEnd(x, 0);
   const size_t rank = x.dimensions().size();
   const bool has_mask = Size(mask) > 0;
   JPRIM_REQUIRE(!has_mask || (mask.dimensions().size() == rank && AxisFromEnd(mask, 0) == n));
+  JPRIM_REQUIRE(AreRows(rows, n, inner) && (inner == 1 || !has_mask));
+  if (inner > 1) {
+    return ForEachStridedRow(pool, rows, n, inner, [=](const auto& row) { body(row, RowMask{}); });
+  }
   struct Axis {
     int64_t size, mask_stride;
   };
@@ -92,12 +97,12 @@ JPRIM_INLINE void SoftmaxOfRows(const Rows& row, RowMask mask, const T* x, T* y)
 }
 
 template <bool kLog>
-ffi::Future Softmax(ffi::ThreadPool pool, Reals x_buffer, Predicates mask_buffer,
+ffi::Future Softmax(ffi::ThreadPool pool, Reals x_buffer, Predicates mask_buffer, int64_t inner,
                     RealsOut y_buffer) {
   JPRIM_REQUIRE(HaveSize(Size(x_buffer), *y_buffer));
   return WithElements(std::tie(x_buffer, y_buffer), [&](auto* x, auto* y) {
-    return ForEachMaskedRow(pool, x_buffer, mask_buffer, [=](const auto& row, RowMask mask) {
-      SoftmaxOfRows<kLog>(row, mask, x + row.first * row.n, y + row.first * row.n);
+    return ForEachMaskedRow(pool, x_buffer, mask_buffer, inner, [=](const auto& row, RowMask mask) {
+      SoftmaxOfRows<kLog>(row, mask, x + row.Start(), y + row.Start());
     });
   });
 }
@@ -120,38 +125,41 @@ JPRIM_INLINE auto Probabilities(const Rows& row, RowMask mask, const T* saved) {
 // `saved` is y in float32. In a half type it is x, because y has been rounded.
 template <bool kLog>
 ffi::Future SoftmaxGrad(ffi::ThreadPool pool, Reals dy_buffer, Reals saved_buffer,
-                        Predicates mask_buffer, RealsOut dx_buffer) {
+                        Predicates mask_buffer, int64_t inner, RealsOut dx_buffer) {
   JPRIM_REQUIRE(HaveSize(Size(saved_buffer), dy_buffer, *dx_buffer));
   const auto buffers = std::tie(dy_buffer, saved_buffer, dx_buffer);
   return WithElements(buffers, [&](auto* dys, auto* saveds, auto* dxs) {
-    return ForEachMaskedRow(pool, saved_buffer, mask_buffer, [=](const auto& row, RowMask mask) {
-      const int64_t n = row.n, offset = row.first * n;
-      const auto *dy = dys + offset, *saved = saveds + offset;
-      auto* dx = dxs + offset;
-      const auto probability = Probabilities<kLog>(row, mask, saved);
-      const auto sums = row.template Sums<3>([=](auto at) JPRIM_BODY {
-        const Vec g = mask.Or(at, at.Load(dy), 0), p = mask.Or(at, probability(at), 0);
-        if (!kLog) return SoftmaxTerms(p, g);
-        return std::array<Vec, 3>{g, p > kConfident ? Vec{} : g, p > kConfident ? Vec{} : p};
-      });
-      const auto total = sums[0], others_total = sums[1], others = sums[2];
-      row.ForEach([=](auto at) JPRIM_BODY {
-        at.Prefetch(dy + n);
-        at.Prefetch(saved + n);
-        const Vec g = at.Load(dy), p = probability(at);
-        const Vec slope = !kLog            ? SoftmaxSlope(p, g, total, others_total, others)
-                          : p > kConfident ? g * others - p * others_total
-                                           : g - p * total;
-        at.Store(dx, mask.Or(at, slope, 0));
-      });
-    });
+    return ForEachMaskedRow(
+        pool, saved_buffer, mask_buffer, inner, [=](const auto& row, RowMask mask) {
+          const int64_t n = row.n, offset = row.Start();
+          const auto *dy = dys + offset, *saved = saveds + offset;
+          auto* dx = dxs + offset;
+          const auto probability = Probabilities<kLog>(row, mask, saved);
+          const auto sums = row.template Sums<3>([=](auto at) JPRIM_BODY {
+            const Vec g = mask.Or(at, at.Load(dy), 0), p = mask.Or(at, probability(at), 0);
+            if (!kLog) return SoftmaxTerms(p, g);
+            return std::array<Vec, 3>{g, p > kConfident ? Vec{} : g, p > kConfident ? Vec{} : p};
+          });
+          const auto total = sums[0], others_total = sums[1], others = sums[2];
+          row.ForEach([=](auto at) JPRIM_BODY {
+            at.Prefetch(dy + n);
+            at.Prefetch(saved + n);
+            const Vec g = at.Load(dy), p = probability(at);
+            const Vec slope = !kLog            ? SoftmaxSlope(p, g, total, others_total, others)
+                              : p > kConfident ? g * others - p * others_total
+                                               : g - p * total;
+            at.Store(dx, mask.Or(at, slope, 0));
+          });
+        });
   });
 }
 
 #define JPRIM_SOFTMAX(name, is_log)                                                            \
-  JPRIM_KERNEL(name, Softmax<is_log>, WithPool().Arg<Reals>().Arg<Predicates>().Ret<Reals>()); \
-  JPRIM_KERNEL(name##_grad, SoftmaxGrad<is_log>,                                               \
-               WithPool().Arg<Reals>().Arg<Reals>().Arg<Predicates>().Ret<Reals>())
+  JPRIM_KERNEL(name, Softmax<is_log>,                                                          \
+               WithPool().Arg<Reals>().Arg<Predicates>().Attr<int64_t>("inner").Ret<Reals>()); \
+  JPRIM_KERNEL(                                                                                \
+      name##_grad, SoftmaxGrad<is_log>,                                                        \
+      WithPool().Arg<Reals>().Arg<Reals>().Arg<Predicates>().Attr<int64_t>("inner").Ret<Reals>())
 
 JPRIM_SOFTMAX(softmax, false);
 JPRIM_SOFTMAX(log_softmax, true);
