@@ -22,6 +22,15 @@ def attention(draw):
         "dropout_key": np.uint32([0, draw.getrandbits(32)]),
         "broadcast_dropout": draw.flag(),
     }
+    added = {
+        "query_seq_lengths": draw.integers(draw.choice([(), batch]), 0, queries + 2),
+        "key_value_seq_lengths": draw.integers(draw.choice([(), batch]), 0, keys + 2),
+        "query_offset": draw.integers(draw.choice([(), batch]), -2, keys),
+        "local_window_size": (draw.size(keys), draw.size(keys)),
+        "logits_soft_cap": draw.choice([0.5, 30.0]),
+        "mask_value": draw.choice([-3.0, float(np.finfo(np.float32).min), -np.inf]),
+    }
+    options |= {name: option for name, option in added.items() if draw.random() < 0.4}
     return (
         partial(jprim.dot_product_attention, **options),
         draw.floats(batch, queries, heads, dim),

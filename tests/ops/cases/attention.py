@@ -6,6 +6,35 @@ from tests.ops.cases.dropout import bernoulli
 from tests.ops.cases.records import Bools, Case, Floats, Ints, Key, Rejected, Sample
 
 
+def per_example(count):
+    return np.asarray(count)[..., None, None, None]
+
+
+def allowed_keys(
+    shape,
+    mask=None,
+    is_causal=False,
+    query_seq_lengths=None,
+    key_value_seq_lengths=None,
+    local_window_size=None,
+    query_offset=0,
+):
+    """Whether each query may attend to each key, in the shape of the logits."""
+    rows, keys = np.arange(shape[-2])[:, None], np.arange(shape[-1])
+    ahead = keys - (rows + per_example(query_offset))
+    allowed = np.ones(shape, bool) & (True if mask is None else mask)
+    if is_causal:
+        allowed = allowed & (ahead <= 0)
+    if local_window_size is not None:
+        left, right = np.broadcast_to(local_window_size, 2)
+        allowed = allowed & (-left <= ahead) & (ahead <= right)
+    if query_seq_lengths is not None:
+        allowed = allowed & (rows < per_example(query_seq_lengths))
+    if key_value_seq_lengths is not None:
+        allowed = allowed & (keys < per_example(key_value_seq_lengths))
+    return allowed.reshape(shape)
+
+
 def attention(
     query,
     key,
@@ -14,26 +43,33 @@ def attention(
     mask=None,
     *,
     scale=None,
-    is_causal=False,
     dropout_rate=0.0,
     dropout_key=None,
     broadcast_dropout=False,
+    logits_soft_cap=None,
+    mask_value=None,
+    **masking,
 ):
     key, value = (np.repeat(x, query.shape[-2] // x.shape[-2], -2) for x in (key, value))
     logits = np.einsum("...qhd,...khd->...hqk", query, key)
     shape = logits.shape
     logits = logits * (max(query.shape[-1], 1) ** -0.5 if scale is None else scale)
+    if logits_soft_cap is not None:
+        logits = logits_soft_cap * np.tanh(logits / logits_soft_cap)
     logits = logits + (0 if bias is None else bias)
-    allowed = np.ones(shape, bool) & (True if mask is None else mask)
-    allowed = np.tril(allowed) if is_causal else allowed
-    logits = np.where(allowed.any(-1, keepdims=True), np.where(allowed, logits, -np.inf), 0)
+    allowed = allowed_keys(shape, mask, **masking)
+    if mask_value is None:
+        mask_value = np.where(allowed.any(-1, keepdims=True), -np.inf, 0)
+    logits = np.where(allowed, logits, mask_value)
     weights = np.exp(logits - logits.max(-1, keepdims=True, initial=-np.inf)).reshape(shape)
     weights /= weights.sum(-1, keepdims=True)
     if dropout_rate:
         drawn = shape[-2:] if broadcast_dropout else shape
         keep = bernoulli(tuple(dropout_key), 1 - dropout_rate, drawn, jax.config.jax_enable_x64)
         weights = np.where(keep, weights / (1 - dropout_rate), 0)
-    return np.einsum("...hqk,...khd->...qhd", weights, value)
+    if (lengths := masking.get("query_seq_lengths")) is not None:
+        weights = np.where(np.arange(shape[-2])[:, None] < per_example(lengths), weights, 0)
+    return np.einsum("...hqk,...khd->...qhd", weights.reshape(shape), value)
 
 
 def rope(x, positions, *, base=10000.0, interleaved=False):
@@ -81,6 +117,22 @@ CASES = [
                 is_causal=True,
             ),
             Sample(*heads(2, 1, "k", 1, 2), mask=Bools("k", 1)),
+            Sample(
+                Floats("b", "m", 2, 2),
+                Floats("b", "n", 1, 2),
+                Floats("b", "n", 1, 2),
+                query_seq_lengths=Ints("b", below=5),
+                key_value_seq_lengths=Ints("b", below=7),
+                query_offset=Ints("b", below=3),
+                local_window_size=(1, 2),
+            ),
+            Sample(
+                *heads("m", 2, 2),
+                Floats("m", 1),
+                is_causal=True,
+                logits_soft_cap=1.5,
+                mask_value=-2.0,
+            ),
             Sample(Floats(2, 1, 2), Floats(0, 1, 2), Floats(0, 1, 2), is_causal=True).no_kernel(),
             Sample(Floats(2, 1, 0), Floats(3, 1, 0), Floats(3, 1, 2)).no_kernel(),
         ],
@@ -97,6 +149,19 @@ CASES = [
             Rejected(Sample(QUERY, KEY, KEY, is_causal=1), ValueError, "is_causal is 1"),
             Rejected(Sample(QUERY, KEY, KEY, dropout_rate=1.5), ValueError, "dropout_rate is 1.5"),
             Rejected(Sample(QUERY, KEY, KEY, dropout_rate=0.1), ValueError, "dropout_key is None"),
+            *(
+                Rejected(Sample(QUERY, KEY, KEY, **{name: bad}), error, f"{name} {message}")
+                for name, bad, error, message in [
+                    ("query_seq_lengths", Floats(2), TypeError, "has dtype float32"),
+                    ("key_value_seq_lengths", Ints(3, below=5), ValueError, "has shape"),
+                    ("query_offset", Ints(2, 1, below=5), ValueError, "has shape"),
+                    ("local_window_size", -1, ValueError, "is -1"),
+                    ("local_window_size", (1, 2, 3), ValueError, "is"),
+                    ("logits_soft_cap", 0, ValueError, "is 0"),
+                    ("mask_value", np.nan, ValueError, "is nan"),
+                    ("mask_value", np.inf, ValueError, "is inf"),
+                ]
+            ),
         ],
         inner_roundings=2,
         kernel=True,

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jprim
 from jprim import dot_product_attention as attention
+from jprim.ops.attention import attention_op
 from tests import harness
 from tests.harness import as_float64, assert_close
 from tests.ops.cases import attention as reference
@@ -18,6 +19,14 @@ from tests.ops.hard_inputs.test_linear_algebra import gradients, half_types, pro
 
 KEY = np.array([1, 2], np.uint32)
 IS_REAL = np.array([True, True, True, False])
+LOWEST = float(np.finfo(np.float32).min)
+
+
+@pytest.fixture(params=["native", "decomposition"])
+def each_implementation(request):
+    """With "native", a kernel that cannot run is an error."""
+    with jprim.implementation(request.param):
+        yield
 
 
 def operands(dtype=np.float32, heads=4, key_heads=2):
@@ -39,11 +48,81 @@ def test_attention_is_that_of_jax_nn():
     assert_close(ours, theirs)
 
 
+@pytest.mark.parametrize("window", [1, (2, 0)])
+def test_lengths_and_windows_are_those_of_jax_nn(window, each_implementation):
+    options = {
+        "query_seq_lengths": np.int32([4, 2]),
+        "key_value_seq_lengths": np.int32([1, 3]),
+        "local_window_size": window,
+    }
+    ours, theirs = (
+        with_gradients(functools.partial(fn, **options), *operands())
+        for fn in (attention, jax.nn.dot_product_attention)
+    )
+    assert_close(ours, theirs)
+
+
+def test_decoding_at_a_traced_offset_is_causal_attention(each_implementation):
+    query, key, value = operands()
+
+    def decode(position):
+        one = jax.lax.dynamic_slice_in_dim(query, position, 1, 1)
+        cache = (jnp.where(np.arange(4)[:, None, None] > position, np.nan, x) for x in (key, value))
+        return attention(one, *cache, is_causal=True, query_offset=position)[:, 0]
+
+    wanted = reference.attention(*as_float64([query, key, value]), is_causal=True)
+    assert_close(jax.lax.map(decode, np.arange(4)).swapaxes(0, 1), wanted)
+
+
+def textbook(query, key, value, bias, mask, mask_value, logits_dtype=np.float32):
+    logits = jnp.einsum("bqhd,bkhd->bhqk", query, key) / 8**0.5 + bias
+    rounded = jax.lax.reduce_precision(
+        logits, jnp.finfo(logits_dtype).nexp, jnp.finfo(logits_dtype).nmant
+    )
+    logits = logits + jax.lax.stop_gradient(rounded - logits)
+    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(jnp.where(mask, logits, mask_value)), value)
+
+
+@pytest.mark.parametrize("mask_value", [0.5, LOWEST, -np.inf])
+def test_mask_value_is_the_fill_of_a_where(mask_value, each_implementation):
+    """The first query's only key has sunk as low as the lowest fill, and the last has no key."""
+    arrays = *operands(heads=2), np.float32([LOWEST, 0, 1, 2])
+    mask = np.tri(4, dtype=bool) & IS_REAL[:, None]
+    ours = functools.partial(attention, mask=mask, mask_value=mask_value)
+    theirs = functools.partial(textbook, mask=mask, mask_value=mask_value)
+    assert_close(ours(*arrays), theirs(*arrays))
+    if mask_value == -np.inf:
+        # The last query's NaN reaches no gradient, since every key is masked from it.
+        theirs = lambda query, *rest: textbook(query[:, :3], *rest, mask[:3], mask_value)
+        ours = lambda *arrays, fn=ours: fn(*arrays)[:, :3]
+    assert_close(gradients(ours, *arrays), gradients(theirs, *arrays))
+
+
+@pytest.mark.parametrize(
+    "dtype, bias",
+    [("float16", np.float32([-1e4, -1e4, -1e4 + 8, 0])), ("bfloat16", None)],
+    ids=["float16", "bfloat16"],
+)
+def test_logits_may_be_rounded_after_the_bias(dtype, bias, each_implementation):
+    def ours(*arrays):
+        options = {"is_causal": True, "broadcast_dropout": False, "precision": None}
+        return attention_op(*arrays, bias, *[None] * 4, **options, logits_dtype=dtype)
+
+    masking = {"bias": 0 if bias is None else bias, "mask": np.tri(4, dtype=bool)}
+    theirs = functools.partial(textbook, **masking, mask_value=-np.inf, logits_dtype=dtype)
+    assert_close(*(with_gradients(fn, *operands(heads=2)) for fn in (ours, theirs)))
+
+
 @pytest.mark.parametrize("implementation", ["native", "decomposition"])
 @pytest.mark.parametrize(
     "masking",
-    [{"mask": IS_REAL}, {"bias": np.where(IS_REAL, 0, -np.inf)}],
-    ids=["mask", "bias"],
+    [
+        {"mask": IS_REAL},
+        {"bias": np.where(IS_REAL, 0, -np.inf)},
+        {"key_value_seq_lengths": 3, "logits_soft_cap": 2.0, "mask_value": LOWEST},
+        {"mask": np.array([True, False, True, False]), "logits_soft_cap": 2.0},
+    ],
+    ids=["mask", "bias", "lengths", "capped"],
 )
 def test_padding_may_hold_anything(masking, implementation):
     query, key, value = operands()
@@ -56,15 +135,50 @@ def test_padding_may_hold_anything(masking, implementation):
             assert_close(evaluate(query, key, value), clean)
 
 
-@pytest.mark.parametrize("position", [1, 2], ids=["key", "value"])
-def test_nan_reaches_only_the_queries_that_attend_to_it(position):
-    arrays = operands()
-    arrays[position][0, 2, 1] = np.nan
-    wanted = np.zeros(arrays[0].shape, bool)
+def test_a_nan_key_reaches_only_the_queries_that_attend_to_it(each_implementation):
+    query, key, value = operands()
+    key[0, 2, 1] = np.nan
+    wanted = np.zeros(query.shape, bool)
     wanted[0, 2:, 2:] = True
-    y, (grad_query, _, _) = with_gradients(functools.partial(attention, is_causal=True), *arrays)
+    y, grads = with_gradients(functools.partial(attention, is_causal=True), query, key, value)
     np.testing.assert_array_equal(np.isnan(y), wanted)
-    np.testing.assert_array_equal(np.isnan(grad_query), wanted)
+    np.testing.assert_array_equal(np.isnan(grads[0]), wanted)
+
+
+def test_an_infinite_value_stays_infinite(each_implementation):
+    value = np.float32([[np.inf, 1], [2, 3]])[:, None]
+    y = attention(np.zeros_like(value), np.zeros_like(value), value, is_causal=True)
+    np.testing.assert_array_equal(y[:, 0], [[np.inf, 1], [np.inf, 2]])
+
+
+MASKINGS = {
+    "causal": {"is_causal": True},
+    "offset": {"is_causal": True, "query_offset": np.array([1, -1])},
+    "window": {"local_window_size": (1, 0)},
+    "key lengths": {"key_value_seq_lengths": np.array([2, 3])},
+    "query lengths": {"query_seq_lengths": np.array([1, 3])},
+    "mask": {"mask": np.random.default_rng(2).random((2, 1, 4, 4)) < 0.6},
+    "mask per head": {"mask": np.random.default_rng(3).random((4, 1, 4)) < 0.6},
+    "mask_value": {"is_causal": True, "mask_value": -1.0},
+}
+
+
+@pytest.mark.parametrize("masking", MASKINGS.values(), ids=MASKINGS)
+def test_a_bad_value_reaches_one_feature_of_its_queries(masking, each_implementation):
+    query, key, value = operands()
+    flaws = np.zeros_like(value)
+    flaws[0, 2, 1, :3] = np.inf, -np.inf, np.nan
+    flaws[0, 1, 1, 0], flaws[1, 1, 0, 5], flaws[1, 3, 1, 7] = -np.inf, np.inf, np.nan
+    value[flaws != 0] = 0
+    allowed = reference.allowed_keys(
+        (2, 4, 4, 4), **{name: x for name, x in masking.items() if name != "mask_value"}
+    )
+    per_head = np.repeat(flaws, 2, -2).swapaxes(1, 2)[:, :, None]
+    with np.errstate(invalid="ignore"):
+        seen = np.where(allowed[..., None], per_head, 0).sum(-2).swapaxes(1, 2)
+    y, grads = with_gradients(functools.partial(attention, **masking), query, key, value + flaws)
+    assert_close(y, reference.attention(*as_float64([query, key, value]), **masking) + seen)
+    np.testing.assert_array_equal(np.isfinite(grads[0]).all(-1), np.isfinite(seen).all(-1))
 
 
 @pytest.mark.parametrize(

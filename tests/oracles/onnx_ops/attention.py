@@ -23,6 +23,7 @@ def attention(
     *,
     scale=None,
     is_causal=0,
+    softcap=0,
     q_num_heads=None,
     kv_num_heads=None,
     left_window_size=-1,
@@ -31,7 +32,7 @@ def attention(
     query = split_heads(q, q_num_heads)
     key, value = split_heads(k, kv_num_heads), split_heads(v, kv_num_heads)
     # How many keys come before the first query.
-    offset, cache, masks, bias = 0, [], [], None
+    offset, cache, mask, bias = None, [], None, None
     if past_key is not None:
         offset = past_key.shape[2]
         key = np.concatenate([past_key.swapaxes(1, 2), key], 1)
@@ -39,30 +40,29 @@ def attention(
         cache = [key.swapaxes(1, 2), value.swapaxes(1, 2)]
     queries, keys = query.shape[1], key.shape[1]
     if key_counts is not None:
-        masks.append(np.arange(keys) < key_counts[:, None, None, None])
-        offset = key_counts[:, None, None, None] - queries
-
-    ahead = np.arange(keys) - (np.arange(queries)[:, None] + offset)
-    if is_causal and np.any(offset):
-        masks.append(ahead <= 0)
-    if left_window_size >= 0:
-        masks.append(-ahead <= left_window_size)
-    if right_window_size >= 0:
-        masks.append(ahead <= right_window_size)
+        offset = key_counts - queries
     if attn_mask is not None:
-        masks.append(np.arange(keys) < attn_mask.shape[-1])
+        mask = np.arange(keys) < attn_mask.shape[-1]
         padding = [(0, 0)] * (attn_mask.ndim - 1) + [(0, keys - attn_mask.shape[-1])]
         if attn_mask.dtype == bool:
-            masks.append(np.pad(attn_mask, padding))
+            mask = np.pad(attn_mask, padding)
         else:
             bias = np.pad(attn_mask, padding)
 
-    mask = np.all(np.broadcast_arrays(*masks), 0) if masks else None
-    is_causal = bool(is_causal and not np.any(offset))
+    # A side of -1 is unbounded.
+    window = [n if n >= 0 else queries + keys for n in (left_window_size, right_window_size)]
+    options = {
+        "scale": scale,
+        "is_causal": bool(is_causal),
+        "key_value_seq_lengths": key_counts,
+        "local_window_size": window if max(left_window_size, right_window_size) >= 0 else None,
+        "query_offset": offset,
+        "logits_soft_cap": softcap or None,
+    }
     # ONNX's float16 results are off by their whole tolerance, which leaves none for our rounding
     # of the weights. The case record holds that to float64 instead.
     query = query.astype(np.float32) if q.dtype == np.float16 else query
-    y = jprim.dot_product_attention(query, key, value, bias, mask, scale=scale, is_causal=is_causal)
+    y = jprim.dot_product_attention(query, key, value, bias, mask, **options)
     return [join_heads(y.astype(q.dtype), q.ndim), *cache]
 
 
@@ -85,8 +85,6 @@ def rotary_embedding(
 NODES = {"Attention": attention, "RotaryEmbedding": rotary_embedding}
 ZEROS = "zeros for a fully masked query, which in jprim averages the values"
 NOT_OFFERED = {
-    "test_attention_*softcap*": "a soft cap on the logits",
-    "test_attention_local_window_gqa_rank4_mask": "a soft cap on the logits",
     "test_attention_*qk_matmul*": "the logits or the weights as an output",
     "test_attention_*boolmask*_nan_robustness": ZEROS,
     "test_attention_4d_causal_padded_kv_bf16": ZEROS,

@@ -6,9 +6,11 @@ from tests.oracles import product_samples
 from tests.oracles.compare import Inexpressible, Oracle
 
 
-def attention(query, key, value, bias=None, mask=None, *, scale=None, is_causal=False, **dropout):
-    if dropout or paddle.is_tensor(scale) or query.ndim != 4:
+def attention(query, key, value, bias=None, mask=None, *, scale=None, is_causal=False, **others):
+    if "dropout_rate" in others or paddle.is_tensor(scale) or query.ndim != 4:
         raise Inexpressible("Paddle draws its own dropout mask, and takes one batch axis")
+    if others:
+        raise Inexpressible("Paddle takes no lengths, window, offset, soft cap or fill")
     if bias is not None or mask is not None:
         # Paddle takes only one of a bias, a mask and is_causal.
         batch, queries, heads, _ = query.shape

@@ -74,9 +74,9 @@ __attribute__((noinline)) float Block::ToLogits(const Reach& given, float* row,
     if (reach.bias) {
       const Vec bias = at.Load(reach.bias);
       logit = bias == -kInfinity ? bias : logit + bias;
-      if (rounding == kToBFloat16) logit = Widen<BFloat16>(Narrow<BFloat16>(logit));
-      if (rounding == kToFloat16) logit = Widen<Float16>(Narrow<Float16>(logit));
     }
+    if (rounding == kToBFloat16) logit = Widen<BFloat16>(Narrow<BFloat16>(logit));
+    if (rounding == kToFloat16) logit = Widen<Float16>(Narrow<Float16>(logit));
     if (reach.mask) logit = IsNonzero(at.Load(reach.mask)) ? logit : Splat(reach.fill);
     at.Store(row, logit);
     return logit;
