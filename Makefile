@@ -67,8 +67,9 @@ accelerator: export XLA_PYTHON_CLIENT_PREALLOCATE = false
 accelerator: kernels $(VENV)/has-test $(VENV)/has-torch
 	$(BIN)/python -m pip install --quiet "jax[$(BACKEND)]"
 	$(BIN)/python -c 'import jax; assert "$(BACKEND)" == "cpu" or jax.default_backend() != "cpu", "JAX found no $(BACKEND) device"'
-	$(BIN)/python -m pytest --accelerator; tests=$$?; \
-	  $(BIN)/python -m benchmarks $(ARGS) && exit $$tests
+	$(BIN)/python -m pytest --accelerator; status=$$?; \
+	  $(BIN)/python -m benchmarks.accelerator || status=1; \
+	  $(BIN)/python -m benchmarks $(ARGS) && exit $$status
 
 # The build directory is kept, so that only what changed is compiled. A library that is not built
 # again is removed, since it may be out of date. Without a compiler there are no kernels.

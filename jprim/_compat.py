@@ -1,5 +1,6 @@
 """The differences between versions of JAX. No other module knows them."""
 
+import importlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,6 +30,14 @@ WRAPPERS = {
 def uniform_float32_bits() -> int:
     """How many random bits `jax.random.uniform` puts in a float32."""
     return 23 if getattr(jax.config, "jax_legacy_random_uniform", True) else 24
+
+
+def triton_attention() -> Any:
+    """Pallas's module of flash attention for Triton, which JAX 0.12 no longer has."""
+    try:
+        return importlib.import_module("jax.experimental.pallas.ops.gpu.attention")
+    except ModuleNotFoundError as error:
+        raise ImportError(f"JAX {jax.__version__} does not have it") from error
 
 
 def uses_shardy() -> bool:

@@ -11,6 +11,7 @@ from tests import harness
 # The other files test the CPU kernels, or machinery that is the same on every platform.
 FILES = re.compile(
     r"/tests/ops/(hard_inputs/|test_(values|dtypes|transformations|dropout|hard_inputs)\.py)"
+    r"|/tests/kernels/test_flash_attention\.py"
 )
 MESH_SIZE = 4
 

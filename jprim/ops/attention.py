@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jprim.core import checks, dtypes
 from jprim.core.checks import Spec
+from jprim.core.settings import Settings
 from jprim.define import op
 from jprim.ops._attention_call import ADDED, Attention
 from jprim.ops._common import Fold, Gradients, Names, Operand, masked
@@ -46,7 +47,10 @@ def attention_op(
     logits_dtype: Any = None,
 ) -> Array:
     a = Attention(**locals()).promoted()
-    weights = _weights(a, _capped(a, _products(a)))
+    return _output(a, _weights(a, _capped(a, _products(a))))
+
+
+def _output(a: Attention, weights: Array) -> Array:
     return a.without_padding(dtypes.cast(mixed_values(a, weights), a.query.dtype))
 
 
@@ -199,11 +203,19 @@ def _attention_fold(mapped: Names, *args: Any, **kwargs: Any) -> Fold:
 
 
 @attention_op.def_residuals
-def _attention_residuals(*args: Any, **kwargs: Any) -> tuple[Array, Array]:
+def _attention_residuals(*args: Any, **kwargs: Any) -> tuple[Array, ...]:
     """For each head and query, the largest logit and the log of the softmax's total below it."""
     a = Attention(*args, **kwargs).promoted()
     logits = masked_logits(a, _capped(a, _products(a)))
-    return peak_and_log_total(logits, logits.ndim - 1)
+    normalizers = peak_and_log_total(logits, logits.ndim - 1)
+    if saves_output():
+        return *normalizers, _output(a, dropped(a, softmax(logits)))
+    return normalizers
+
+
+def saves_output() -> bool:
+    """Whether the output is a third residual. Only the experimental kernels read it."""
+    return Settings.current().implementation == "experimental"
 
 
 # Autodiff would widen the cotangents of half-precision products, and miss the matrix units. The

@@ -16,7 +16,27 @@ from tests.ops.cases.records import Key
 PLATFORMS = ("cuda", "tpu")
 TYPES = {"float32": "f32", "bfloat16": "bf16"}
 # Kernels and callbacks are custom calls, but for a TPU's callbacks, which send and receive.
-LEAVES_STABLEHLO = re.compile(r"stablehlo\.(custom_call|send|recv|infeed|outfeed)")
+LEAVES_STABLEHLO = re.compile(
+    r"stablehlo\.(?:custom_call @\"?([\w$.]+)|(send|recv|infeed|outfeed))"
+)
+# What the calls of each platform's own kernels start with: Pallas's, and cuDNN's.
+OWN_KERNELS = {
+    "cuda": ("__gpu$xla.gpu.triton", "triton_kernel_call", "mosaic_gpu", "__cudnn$"),
+    "tpu": ("tpu_custom_call",),
+}
+
+
+def calls_out(module):
+    return {target or operation for target, operation in LEAVES_STABLEHLO.findall(module)}
+
+
+def accelerator_kernels(case):
+    return [kernel for kernel in case.op._definition.kernels if kernel.platform != "cpu"]
+
+
+def strictest(case):
+    """The implementation that takes any stray CPU kernel, if it takes no accelerator's."""
+    return "native" if all(k.experimental for k in accelerator_kernels(case)) else "decomposition"
 
 
 def lowered(fn, inputs):
@@ -76,18 +96,28 @@ def narrow(case, sample, dtype):
 @pytest.mark.parametrize("dtype", TYPES)
 @for_each_case()
 def test_lowers_to_plain_stablehlo(case, dtype):
-    # "native" would take any CPU kernel that was not kept from these platforms, and float64 can
-    # stray in only where it is enabled.
-    with jprim.implementation("native"), jax.enable_x64():
+    # float64 can stray in only where it is enabled.
+    with jprim.implementation(strictest(case)), jax.enable_x64():
         modules, exported = lowered(*on_every_sample(case, dtype))
     for module in (*modules, exported):
-        assert not LEAVES_STABLEHLO.search(module)
+        assert not calls_out(module)
         assert product_operand_types(module) <= {TYPES[dtype]}
         assert not float64_shapes(module)
 
 
 @pytest.mark.thorough
-@for_each_case(lambda case: case.kernel)
+@for_each_case(accelerator_kernels)
+def test_an_accelerator_calls_only_its_own_kernels_and_an_export_none(case):
+    with jprim.implementation("experimental"), jax.enable_x64():
+        modules, exported = lowered(*on_every_sample(case, "bfloat16"))
+    assert any(map(calls_out, modules)) and not calls_out(exported)
+    for platform, module in zip(PLATFORMS, modules, strict=True):
+        assert all(call.startswith(OWN_KERNELS[platform]) for call in calls_out(module))
+        assert not float64_shapes(module)
+
+
+@pytest.mark.thorough
+@for_each_case(lambda case: case.kernel and strictest(case) == "native")
 def test_a_cpu_kernel_changes_nothing_on_other_platforms(case):
     """A kernel need not be a custom call, so the whole text is compared."""
     sample = case.samples[0]
@@ -107,7 +137,7 @@ def test_the_checks_see_each_kind_of_fault():
 
     with jax.enable_x64():
         module = jax.jit(faulty).lower(jnp.ones((3, 3), jnp.bfloat16)).as_text()
-    assert LEAVES_STABLEHLO.search(module)
+    assert calls_out(module)
     assert "f32" in product_operand_types(module)
     assert "3x3" in float64_shapes(module)
 

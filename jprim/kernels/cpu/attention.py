@@ -17,7 +17,7 @@ from jprim.lowering.target import Target
 from jprim.ops._attention_call import ADDED, Attention
 from jprim.ops._common import Gradients, Names
 from jprim.ops._heads import finite_or_zero
-from jprim.ops.attention import dot_product_attention, without_shift
+from jprim.ops.attention import dot_product_attention, saves_output, without_shift
 from jprim.ops.dropout import Rate
 
 # The gradient is cut into about this many tasks, where that takes little memory.
@@ -40,7 +40,7 @@ def _wins(query: Spec, *_: Any, target: Target, **__: Any) -> str | None:
     return crossovers.reached(target, "dot_product_attention", queries=query.shape[-3])
 
 
-def _batch(*args: Any, **kwargs: Any) -> set[str] | None:
+def batch_operands(*args: Any, **kwargs: Any) -> set[str] | None:
     a = Attention(*args, **kwargs)
     if a.query.ndim < 4:
         return None
@@ -50,23 +50,23 @@ def _batch(*args: Any, **kwargs: Any) -> set[str] | None:
     return batches.following(a.query, **arrays, **per_logit)
 
 
-_SHARED: dict[str, Any] = {"batch": _batch, "residuals": True, "takes": ADDED}
+_SHARED: dict[str, Any] = {"batch": batch_operands, "residuals": True, "takes": ADDED}
 
 
 @dot_product_attention.def_kernel(fits=_fits, wins=_wins, **_SHARED)
-def _attention(*args: Any, **kwargs: Any) -> tuple[Array, tuple[Array, Array]]:
+def _attention(*args: Any, **kwargs: Any) -> tuple[Array, tuple[Array, ...]]:
     a = Attention(*args, **kwargs)
     shapes = (*a.query.shape[:-1], a.value.shape[-1]), *[a.logits_shape[:-1]] * 2
     mixed, peak, log_total = _call("dot_product_attention", shapes, a)
-    mixed = dtypes.cast(mixed, jnp.result_type(a.query, a.key, a.value))
-    return a.without_padding(mixed), (peak, log_total)
+    y = a.without_padding(dtypes.cast(mixed, jnp.result_type(a.query, a.key, a.value)))
+    return y, (peak, log_total, y) if saves_output() else (peak, log_total)
 
 
 @dot_product_attention.grad.def_kernel(
     fits=limits.of_forward(_fits), wins=limits.of_forward(_wins), **_SHARED
 )
 def _attention_grad(
-    grad: Array, *args: Any, needs: Names, residuals: tuple[Array, Array], **kwargs: Any
+    grad: Array, *args: Any, needs: Names, residuals: tuple[Array, ...], **kwargs: Any
 ) -> Gradients:
     a = Attention(*args, **kwargs)
     # Each part of a key head's queries has sums of its own.
@@ -77,7 +77,7 @@ def _attention_grad(
         a.logits_shape if "bias" in needs else (0,),
     )
     toward_keys, toward_queries, grad_value, grad_logits = _call(
-        "dot_product_attention_grad", shapes, a, wide(a.without_padding(grad)), *residuals
+        "dot_product_attention_grad", shapes, a, wide(a.without_padding(grad)), *residuals[:2]
     )
     factor = a._replace(query=wide(a.query)).factor()
     gradients = {

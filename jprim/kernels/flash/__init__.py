@@ -1,0 +1,1 @@
+"""Attention in linear memory, on the GPU and TPU kernels that JAX maintains."""

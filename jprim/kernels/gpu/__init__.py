@@ -1,0 +1,5 @@
+"""Kernels for GPUs. Only `implementation("experimental")` chooses them."""
+
+from jprim.kernels.gpu import attention
+
+__all__ = ["attention"]

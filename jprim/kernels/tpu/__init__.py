@@ -1,0 +1,5 @@
+"""Kernels for TPUs. Only `implementation("experimental")` chooses them."""
+
+from jprim.kernels.gpu import attention
+
+__all__ = ["attention"]
