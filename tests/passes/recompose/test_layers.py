@@ -2,13 +2,13 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jprim
 from tests.harness import ops_in
 from tests.passes.recompose.layers import LAYERS
 from tests.passes.recompose.programs import (
-    assert_close,
     check,
     evaluated,
     filled,
@@ -57,7 +57,12 @@ def test_a_layer_is_raised_in_bfloat16(name):
     widened = jax.tree.structure(wide_shapes).unflatten(x.astype(like.dtype) for x, like in pairs)
     ours, wanted = evaluated(lambda a, b: (recomposed(*a), with_gradient(wide)(*b)), args, widened)
     assert types_in(ours) == types_in(jax.eval_shape(with_gradient(fn), *args))
-    assert_close(ours, wanted, 2**-4)
+    largest = max(np.abs(x).max() for x in jax.tree.leaves(wanted))
+    for actual, desired in zip(*map(jax.tree.leaves, (ours, wanted)), strict=True):
+        # Each array is held to its own size, unless it is 0 but for rounding, as a key's bias is.
+        size = np.abs(desired).max()
+        tolerance = 2**-4 * (size if size > 1e-5 * largest else largest)
+        np.testing.assert_allclose(np.float64(actual), desired, 0, tolerance)
 
 
 @pytest.mark.parametrize("name", ["linen LayerNorm", "linen BatchNorm", "linen RMSNorm"])

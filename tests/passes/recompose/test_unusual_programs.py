@@ -293,6 +293,13 @@ def test_a_gradient_takes_no_more_memory_than_it_did(name):
     assert max(ours) <= 1.25 * plain + 8e6
 
 
+def test_a_tied_table_is_not_copied_to_be_transposed():
+    head = jprim.recompose(lambda table, ids: jnp.sin(table[ids]) @ table.T)
+    compiled = jax.jit(head).lower(spec(20000, 384), spec(256, dtype=np.int32)).compile()
+    assert "linear" in harness.kernels_in(compiled)
+    assert compiled.memory_analysis().temp_size_in_bytes < 2e6
+
+
 @pytest.mark.parametrize(
     "look_up", [lambda table, ids: table[ids], lambda table, ids: jprim.embedding(ids, table)]
 )
