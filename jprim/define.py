@@ -52,6 +52,8 @@ class _Binder:
             checks.one_of(parameters, **{"a name in static": name})
         for name in added:
             checks.one_of(parameters, **{"a name in added": name})
+            if parameters[name].default is not None:
+                raise ValueError(f"added holds {name!r}, whose default must be None.")
         for parameter in parameters.values():
             if parameter.kind is parameter.VAR_KEYWORD:
                 raise TypeError(f"the body takes **{parameter.name}: give each option a name.")
@@ -221,6 +223,12 @@ class _KernelHost:
         kernel = Kernel(fn, *details)
         if kernel.residuals and self._binder.definition.residuals is None:
             raise ValueError(f"{self.name}: residuals is True: call def_residuals first.")
+        for name in kernel.takes:
+            if name not in self._binder.added:
+                raise ValueError(
+                    f"{self.name}: takes holds {name!r}, but must hold only the op's added "
+                    f"parameters, which are {list(self._binder.added)}."
+                )
         kernels.append(kernel)
         self._binder.forget_traces()
         return fn
@@ -303,6 +311,11 @@ class Op(_KernelHost, Generic[P, R]):
             rule: Has the body's signature, and returns a pytree of arrays, or None. It runs where a
                 gradient wants the values, and what computed the op did not save them.
         """
+        if "residuals" in self._binder.signature.parameters:
+            raise ValueError(
+                f"{self.name}: the body has a parameter named residuals, which is how a gradient's "
+                "kernel is given these values: rename it."
+            )
         self._definition.residuals = rule
         self._binder.forget_traces()
         return rule

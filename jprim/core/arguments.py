@@ -84,6 +84,11 @@ class Arguments:
         operands = zip(self.operand_names, self.tree.children(), strict=True)
         return tuple(name for name, tree in operands for _ in range(tree.num_leaves))
 
+    def is_left_out(self, name: str) -> bool:
+        """Whether this is an added parameter that the call does not give."""
+        is_given = name in self.operand_names or name in self.options
+        return name in self.signature.parameters and not is_given
+
     def with_options(self, changes: Mapping[str, Any]) -> "Arguments":
         options = {**self.options, **changes}
         return Arguments(self.signature, self.operand_names, self.tree, options, self.added)

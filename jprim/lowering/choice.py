@@ -11,7 +11,7 @@ import jax
 from jprim import _compat
 from jprim.core import checks, tracing
 from jprim.core.arguments import Arguments
-from jprim.core.call import Call, Hook, Kernel
+from jprim.core.call import Call, Hook, Kernel, pick
 from jprim.lowering import batch
 from jprim.lowering.target import Placement, target_of
 from jprim.rules import residuals
@@ -140,6 +140,9 @@ def _refusal_when_split(call: Call, kernel: Kernel, placement: Placement) -> str
     flags = batch.carriers(call, kernel.batch)
     if flags is None:
         return f"{_SPLIT}, and the kernel has no batch axis to be split along"
+    is_coupled = isinstance(kernel.batch, batch.Coupled)
+    if call.plain and not is_coupled and not all(pick(flags, call.hidden)):
+        return f"{_SPLIT}, and a residual has no batch axis to be split along"
     if any(aval.size == 0 for aval in call.avals):
         return f"{_SPLIT}, and an array is empty"
     if mesh is None:
@@ -168,6 +171,8 @@ def _run_kernel(call: Call, kernel: Kernel, *leaves: Any) -> list[Any]:
     with call.settings.restored(), checks.naming(call.op.name):
         result, saved = convention.apply(fn, leaves), None
         if kernel.residuals and not is_gradient:
+            if not (isinstance(result, (tuple, list)) and len(result) == 2):
+                raise TypeError("with residuals=True, the kernel must return (result, residuals).")
             result, saved = result
         result = convention.collect(result)
         tracing.check_outputs(result, call.result_in(call.out_avals), "the kernel")
@@ -198,7 +203,7 @@ def _ask(call: Call, predicate: Hook | None, placement: Placement) -> str | None
     example = call.example
     assert example.convention
     if _takes_target(call, predicate):
-        predicate = functools.partial(predicate, target=target_of(placement.platforms[0]))
+        predicate = functools.partial(predicate, target=placement.target)
     with call.settings.restored():
         reason = example.convention.apply(predicate, example.specs)
     if reason is not None and not (isinstance(reason, str) and reason):

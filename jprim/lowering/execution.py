@@ -9,8 +9,8 @@ from typing import Any
 import jax
 from jax.interpreters import mlir
 
-from jprim.core.call import Call
-from jprim.lowering import composite, partition
+from jprim.core.call import Call, Kernel
+from jprim.lowering import composite, naming, partition
 from jprim.lowering.choice import choose, in_lax, kernel_function
 from jprim.lowering.target import Placement
 
@@ -23,10 +23,13 @@ def lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any:
         len(devices),
         _is_export(ctx),
     )
-    fn = _chosen_function(call, placement)
+    kernel, _ = choose(call, placement)
     if placement.export:
         return composite.lower(ctx, call, *operands)
-    return mlir.lower_fun(fn)(_with_devices(ctx, devices), *operands)
+    ctx, fn = _with_devices(ctx, devices), _function(call, kernel, placement)
+    if kernel is None:
+        return mlir.lower_fun(fn)(ctx, *operands)
+    return naming.lower(ctx, call.op.primitive.name, fn, *operands)
 
 
 def run_eagerly(*leaves: Any, call: Call) -> list[Any]:
@@ -35,12 +38,15 @@ def run_eagerly(*leaves: Any, call: Call) -> list[Any]:
     The compiled function does not hold the primitive, so a re-run does not come back here.
     """
     placement = Placement.of_arrays(leaves)
-    return call.memoized(placement, lambda: jax.jit(_chosen_function(call, placement)))(*leaves)
+
+    def compiled() -> Callable[..., list[Any]]:
+        return jax.jit(_function(call, choose(call, placement).kernel, placement))
+
+    return call.memoized(placement, compiled)(*leaves)
 
 
-def _chosen_function(call: Call, placement: Placement) -> Callable[..., list[Any]]:
+def _function(call: Call, kernel: Kernel | None, placement: Placement) -> Callable[..., list[Any]]:
     """A traceable function from the call's flat operands to its flat outputs."""
-    kernel, _ = choose(call, placement)
     if kernel is None:
         return in_lax(call, placement)
     if placement.partitioned:

@@ -3,7 +3,8 @@
 import functools
 import hashlib
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,13 @@ from jprim.core.call import call_of
 from jprim.core.jaxprs import Jaxpr
 
 
-def of(jaxpr: Jaxpr, text: str) -> np.ndarray[Any, Any]:
-    """Eight integers that change with `jaxpr`, with `text`, and with jprim itself."""
+def of(traced: Iterable[Jaxpr], text: str) -> np.ndarray[Any, Any]:
+    """Eight integers that change with the jaxprs, with `text`, and with jprim itself."""
     digest = hashlib.sha256(_own_source() + text.encode())
-    for part in _contents(jaxpr):
-        digest.update(part)
+    # An array among an equation's parameters is known by its text, which must be whole.
+    with np.printoptions(threshold=sys.maxsize, floatmode="unique"):
+        for jaxpr in traced:
+            digest.update(b"".join(_contents(jaxpr)))
     return np.frombuffer(digest.digest(), np.uint32)
 
 

@@ -12,13 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
-from jax.extend.core import jaxpr_as_fun
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jprim.core import dtypes
 from jprim.core.call import Call, Flags, Kernel, pick, spread
 from jprim.core.jaxprs import Aval, Jaxpr
-from jprim.lowering import batch, choice, fingerprint
+from jprim.lowering import batch, choice, fingerprint, naming
 from jprim.lowering.batch import Shard
 from jprim.lowering.target import Placement
 
@@ -88,7 +87,7 @@ def _as_xla_decides(
         with call.settings.restored():
             pairs = zip(leaves, jaxpr.in_avals, strict=True)
             pieces = (_own_piece(x, aval, shard) for x, aval in pairs)
-            return [*jaxpr_as_fun(jaxpr)(*pieces), jnp.bool_(True)]
+            return [*naming.run(call.op.primitive.name, jaxpr, *pieces), jnp.bool_(True)]
 
     def partition(_: Any, operands: Sequence[Any], results: Sequence[Any]) -> tuple[Any, ...]:
         devices = list(results[-1].sharding.devices_indices_map(()))
@@ -128,11 +127,20 @@ def _fingerprint(call: Call, kernel: Kernel, placement: Placement, flags: Flags)
     """
     devices = placement.devices
     most = math.gcd(batch.batch_size(call, flags), devices)
-    cuts = (shards for shards in range(1, most + 1) if most % shards == 0)
-    refusals = [choice.refusal_on_shard(call, kernel, placement, shards) for shards in cuts]
-    positions = tuple(device % most for device in range(devices))
-    shard = Shard(most, (_DEVICES,), positions) if most > 1 else Shard()
-    return fingerprint.of(_traced_on(call, kernel, flags, shard, devices), repr(refusals))
+    cuts = [
+        shards
+        for shards in range(1, most + 1)
+        if most % shards == 0 and not choice.refusal_on_shard(call, kernel, placement, shards)
+    ]
+    jaxprs = [
+        _traced_on(call, kernel, flags, _in_turn(shards, devices), devices) for shards in cuts
+    ]
+    return fingerprint.of(jaxprs, f"{call.settings.implementation} {cuts}")
+
+
+def _in_turn(shards: int, devices: int) -> Shard:
+    positions = tuple(device % shards for device in range(devices))
+    return Shard(shards, (_DEVICES,), positions) if shards > 1 else Shard()
 
 
 def _sharding_rule(ranks: Sequence[int], flags: Flags, operands: int) -> SdyShardingRule:

@@ -32,9 +32,10 @@ def _batched(call: Call, flags: Flags, avals: tuple[Aval, ...]) -> Call:
             return _folded(call, flags, avals) or tracing.trace_mapped(call, flags, avals)
         batched = residuals.saving(_batched(call.plain, flags, avals))
         # A fold rule speaks for the op's result, and its residuals may not follow.
-        if [x.shape[1:] for x in batched.out_avals] == [x.shape for x in call.out_avals]:
+        size = pick(avals, flags)[0].shape[0]
+        if [x.shape for x in batched.out_avals] == [(size, *x.shape) for x in call.out_avals]:
             return batched
-        return residuals.saving(tracing.trace_mapped(call.plain, flags, avals))
+        return residuals.mapped(call, tracing.trace_mapped(call.plain, flags, avals))
 
     return call.memoized(("vmap", flags, avals), make)
 

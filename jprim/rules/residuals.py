@@ -22,6 +22,13 @@ def saving(call: Call) -> Call:
     return call.memoized("saving", lambda: _traced(call))
 
 
+def mapped(example: Call, plain: Call) -> Call:
+    """`plain`, which is a vmap, with the residuals that `example` saves."""
+    assert plain.mapped
+    traced = tracing.trace_mapped(example, plain.mapped.flags, plain.in_avals)
+    return dataclasses.replace(traced, plain=plain, residual_tree=example.residual_tree)
+
+
 def in_lax(call: Call, leaves: Sequence[Any]) -> Any:
     """The residuals of an unmapped call, by their definition."""
     assert call.convention and call.op.residuals
@@ -41,10 +48,7 @@ def _may_be_read(call: Call) -> bool:
 def _traced(call: Call) -> Call:
     if call.mapped:
         example = saving(call.mapped.example)
-        if example.plain is None:
-            return call
-        traced = tracing.trace_mapped(example, call.mapped.flags, call.in_avals)
-        return dataclasses.replace(traced, plain=call, residual_tree=example.residual_tree)
+        return mapped(example, call) if example.plain else call
 
     def both(*leaves: Any) -> tuple[list[Any], Any]:
         return call.expand(*leaves), in_lax(call, leaves)

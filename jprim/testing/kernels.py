@@ -1,14 +1,15 @@
-"""The check of each kernel against the decomposition."""
+"""The check of each kernel and form against the decomposition."""
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 
 from jprim.core.call import Call, Definition, Kernel, call_of
-from jprim.core.jaxprs import Equation
+from jprim.core.jaxprs import Equation, Jaxpr
 from jprim.lowering import choice
 from jprim.lowering.target import Placement
 from jprim.passes import walk
@@ -16,6 +17,32 @@ from jprim.testing.subject import ALONE, Subject, fresh
 from jprim.testing.transformations import stack
 
 Transformation = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+class _Candidate(NamedTuple):
+    """A kernel or a form, of the op or of its gradient."""
+
+    definition: Definition
+    kind: str
+    kernel: Kernel
+
+    def __str__(self) -> str:
+        fn = self.kernel.fn
+        return f"{self.definition.name}'s {self.kind} {getattr(fn, '__name__', fn)}"
+
+    def fits(self, call: Call, placement: Placement) -> bool:
+        if call.op is not self.definition:
+            return False
+        if self.kind == "form" and self.kernel.platform:
+            placement = Placement(choice.PLATFORMS[self.kernel.platform][:1])
+        alone = copy.copy(self.definition)
+        alone.kernels = [self.kernel._replace(wins=None, experimental=False)]
+        settings = dataclasses.replace(call.settings, implementation="auto")
+        trial = dataclasses.replace(call, op=alone, settings=settings, _memo={})
+        return choice.choose(trial, placement).kernel is not None
+
+
+Trial = tuple[_Candidate, ...]
 
 
 def check_kernels(subject: Subject) -> bool:
@@ -29,40 +56,62 @@ def check_forms(subject: Subject) -> bool:
 
 
 def _check(subject: Subject, kind: str) -> bool:
-    ran, faults = _try_kernels(subject, kind, fresh, subject.arrays, "")
+    op = subject.definition
+    forward, backward = _candidates(op), _candidates(op.derived("grad"))
+    alone = [(one,) for one in (*forward, *backward) if one.kind == kind]
+    ran, faults = _try(subject, alone, fresh, subject.arrays, "")
+    if ran and not faults:
+        # Wrong residuals show only where something reads them.
+        pairs = [
+            (saver, reader)
+            for saver, reader in itertools.product(forward, backward)
+            if saver.kind == kind and saver.kernel.residuals and reader.kernel.residuals
+        ]
+        _, faults = _try(subject, pairs, fresh, subject.arrays, "")
     if ran and not faults and "vmap" not in subject.skipped:
         batch = [stack(parts, 0) for parts in zip(subject.arrays, subject.varied(1), strict=True)]
-        _, faults = _try_kernels(subject, kind, jax.vmap, batch, " under vmap")
+        _, faults = _try(subject, alone, jax.vmap, batch, " under vmap")
     if faults:
         raise AssertionError("\n".join(faults))
     return ran
 
 
-def _try_kernels(
-    subject: Subject, kind: str, transformed: Transformation, arrays: Sequence[Any], where: str
-) -> tuple[bool, list[str]]:
-    """Whether any kernel fits, and what is wrong with each that does."""
+def _candidates(definition: Definition) -> list[_Candidate]:
+    kinds = {"kernel": definition.kernels, "form": definition.forms}
+    return [_Candidate(definition, kind, one) for kind, given in kinds.items() for one in given]
 
-    def results(definition: Definition) -> Callable[..., Any]:
+
+def _try(
+    subject: Subject,
+    trials: Sequence[Trial],
+    transformed: Transformation,
+    arrays: Sequence[Any],
+    where: str,
+) -> tuple[bool, list[str]]:
+    """Whether any trial fits, and what is wrong with each that does."""
+
+    def run(trial: Trial) -> Any:
         def evaluate(*a: Any) -> tuple[Any, Any, Any]:
-            alone = subject.lone_gradients(*a) if definition.parent else ()
+            is_gradient = any(one.definition.parent for one in trial)
+            alone = subject.lone_gradients(*a) if is_gradient else ()
             return subject.outputs(*a), subject.gradients(*a), alone
 
-        return transformed(evaluate)
+        program = _with_only(trial, subject.definition, transformed(evaluate), arrays)
+        return program and jax.block_until_ready(jax.jit(program)(*arrays))
 
-    faults, trials = [], []
-    for definition, kernel in _kernels(subject.definition, kind):
-        label = f"{definition.name}'s {kind} {getattr(kernel.fn, '__name__', kernel.fn)}{where}"
+    faults, results = [], []
+    for trial in trials:
+        label = " and ".join(map(str, trial)) + where
         try:
-            if program := _with_kernel(results(definition), arrays, definition, kernel):
-                trials.append((label, jax.block_until_ready(jax.jit(program)(*arrays))))
+            if result := run(trial):
+                results.append((label, result))
         except Exception as error:
             faults.append(f"{label} raises {type(error).__name__}: {error}")
-    if not trials:
+    if not results:
         return bool(faults), faults
 
-    wanted, wanted_gradients, _ = jax.jit(results(subject.definition))(*arrays)
-    for label, (outputs, gradients, alone) in trials:
+    wanted, wanted_gradients, _ = run(())
+    for label, (outputs, gradients, alone) in results:
         context = f"from the decomposition with {label}"
         try:
             subject.compare_outputs(outputs, wanted, context)
@@ -73,35 +122,25 @@ def _try_kernels(
     return True, faults
 
 
-def _kernels(op: Definition, kind: str) -> Iterator[tuple[Definition, Kernel]]:
-    for definition in (op, op.derived("grad")):
-        for kernel in definition.kernels if kind == "kernel" else definition.forms:
-            yield definition, kernel
-
-
-def _with_kernel(
-    fn: Callable[..., Any], arrays: Sequence[Any], definition: Definition, kernel: Kernel
+def _with_only(
+    trial: Trial, op: Definition, fn: Callable[..., Any], arrays: Sequence[Any]
 ) -> Callable[..., Any] | None:
-    """`fn` with this one kernel in it, or None if the kernel does not fit."""
+    """`fn` with these in it, and otherwise the op's body and rule. None if one does not fit."""
     jaxpr, result = jax.make_jaxpr(fn, return_shape=True)(*arrays)
     placement = Placement(Placement.of_arrays(arrays).platforms)
-    if kernel in definition.forms and kernel.platform:
-        placement = Placement(choice.PLATFORMS[kernel.platform][:1])
-    alone = copy.copy(definition)
-    alone.kernels = [kernel._replace(wins=None, experimental=False)]
-
-    def fits(call: Call) -> bool:
-        settings = dataclasses.replace(call.settings, implementation="auto")
-        trial = dataclasses.replace(call, op=alone, settings=settings, _memo={})
-        return choice.choose(trial, placement).kernel is not None
+    if not all(any(one.fits(call, placement) for call in _calls(jaxpr)) for one in trial):
+        return None
 
     def replacement(equation: Equation) -> Callable[..., list[Any]] | None:
         call = call_of(equation)
-        if call and call.op is definition and fits(call):
-            return choice.kernel_function(call, kernel)
-        return None
+        if call is None or op not in (call.op, call.op.parent):
+            return None
+        chosen = next((one for one in trial if one.fits(call, placement)), None)
+        return choice.kernel_function(call, chosen.kernel) if chosen else call.expand
 
-    if not any(map(replacement, walk.equations(jaxpr))):
-        return None
     structure = jax.tree.structure(result)
     return lambda *a: jax.tree.unflatten(structure, walk.rewrite(jaxpr, replacement, *a))
+
+
+def _calls(jaxpr: Jaxpr) -> list[Call]:
+    return list(filter(None, map(call_of, walk.equations(jaxpr))))
