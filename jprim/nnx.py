@@ -1,5 +1,6 @@
 """Flax NNX's layers, computed by jprim."""
 
+import copyreg
 import functools
 import types
 from typing import Any, TypeVar
@@ -50,7 +51,35 @@ def _stand_in_for(layer_type: type, is_pytree: bool) -> type:
         return _STAND_INS[layer_type]
     # In this order the methods of a user's subclass come first, and their `super()` finds ours.
     ours = next(_STAND_INS[base] for base in layer_type.__mro__ if base in _STAND_INS)
-    return types.new_class(layer_type.__name__, (layer_type, ours), {"pytree": is_pytree})
+    options: dict[str, Any] = {"pytree": is_pytree}
+    if issubclass(_MadeOnDemand, type(layer_type)):
+        options["metaclass"] = _MadeOnDemand
+    members = {"_made_from": (layer_type, is_pytree), "__reduce_ex__": _reduce_layer}
+    return types.new_class(
+        layer_type.__name__, (layer_type, ours), options, lambda body: body.update(members)
+    )
+
+
+# Pickle finds a class by its name, and those made above have none of their own. So they, and their
+# instances, are stored as the call that makes them. Stored pickles name `_stand_in_for` and `_blank`.
+
+
+class _MadeOnDemand(type(nnx.Module)):  # type: ignore[misc]
+    """Lets the class itself be pickled, as it is in a GraphDef."""
+
+
+copyreg.pickle(_MadeOnDemand, lambda made: (_stand_in_for, made._made_from))
+
+
+def _reduce_layer(layer: Any, protocol: int) -> Any:
+    make, arguments, *state = super(type(layer), layer).__reduce_ex__(max(protocol, 2))
+    if make.__name__ == "__newobj__" and len(arguments) == 1:
+        return _blank, layer._made_from, *state
+    return make, arguments, *state
+
+
+def _blank(layer_type: type, is_pytree: bool) -> Any:
+    return object.__new__(_stand_in_for(layer_type, is_pytree))
 
 
 def _attention_fn(*args: Any, **kwargs: Any) -> Array:

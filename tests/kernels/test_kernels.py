@@ -76,7 +76,7 @@ IMAGES, ONE, STEPS = zeros(2, 1, 5, 5, 4), np.float32(1), np.int64([1, 1, 0] * 3
 MISMATCHES = {
     "gelu": (X[:5], (X,), {}),
     "add": (X, (X, X[0, :7]), {}),
-    "softmax": (X, (X, np.ones((3, 300), bool)), {}),
+    "softmax": (X, (X, np.ones((3, 300), bool)), {"inner": np.int64(1)}),
     "dropout_grad": (X[0], (X[0], np.ones(5, np.uint8), ONE), {}),
     "matmul": (X, (X, X, zeros(0)), {"a_transposed": False, "b_transposed": False}),
     "conv": (IMAGES, (IMAGES, zeros(1, 3, 3, 5, 4), zeros(0)), {"steps": STEPS}),
@@ -122,10 +122,21 @@ def test_ops_work_without_the_libraries(tmp_path, damaged, reason):
 import sys
 # An editable install would redirect the import to the checkout.
 sys.meta_path = [f for f in sys.meta_path if "ScikitBuild" not in type(f).__name__]
-import jprim, numpy
+import warnings, jax, jprim, numpy
+warnings.filterwarnings("always", "jprim")
 x = numpy.ones((64, 256), "float32")
+with jprim.implementation("decomposition"):
+    jprim.softmax(x)
+jax.jit(jprim.softmax).trace(x).lower(lowering_platforms=("tpu",))
+jax.export.export(jax.jit(jprim.softmax))(x)
+jprim.sqrt(x)
+print("A kernel is considered.", file=sys.stderr)
+jprim.gelu(x)
 print(jprim.load_kernels(), jprim.softmax(x).sum(), jprim.explain(jprim.softmax, x).rows[0].reason)
 """
     result = harness.python(script, cwd=tmp_path)
     assert result.stdout.startswith("None 64.0 ") and reason in result.stdout
-    assert result.stderr.count("jprim: the CPU kernels failed to load") == damaged
+    before, after = result.stderr.split("A kernel is considered.")
+    assert "jprim:" not in before
+    (warning,) = (line for line in after.splitlines() if "jprim: the CPU kernels" in line)
+    assert reason in warning and "make kernels" in warning

@@ -13,8 +13,10 @@ import jax
 
 from jprim.core import checks
 
-# From the widest down. The last that is installed runs on any processor of its architecture.
+# From the widest down. The narrowest that is installed is asked which of them can run.
 _INSTRUCTION_SETS = ("avx512", "avx2", "neon", "baseline")
+
+_FIX = "install jprim again with a C++ compiler present, or run `make kernels` in a checkout"
 
 _lock = threading.Lock()
 
@@ -44,9 +46,21 @@ def load_kernels() -> str | None:
 
 
 def unavailable() -> str | None:
-    """Why no kernel can run, if that is so."""
+    """Why no kernel can run, if that is so. Every kernel asks this before it is chosen."""
     with _lock:
-        return _load().failure
+        failure = _load().failure
+        if failure:
+            _warn_once(failure)
+        return failure
+
+
+@functools.cache
+def _warn_once(failure: str) -> None:
+    warnings.warn(
+        f"jprim: {failure}. Until then ops run in plain `lax`, which is slower. "
+        "JPRIM_IMPLEMENTATION=decomposition asks for that, and turns this warning off.",
+        stacklevel=1,
+    )
 
 
 def runnable() -> dict[str, Path]:
@@ -80,21 +94,15 @@ def _load() -> _State:
     try:
         libraries = runnable()
         if not libraries:
-            return _State(failure=_NOT_BUILT)
+            return _State(failure=f"the CPU kernels are not built: {_FIX}")
         name = os.environ.get("JPRIM_CPU_ISA") or next(iter(libraries))
         checks.one_of(libraries, JPRIM_CPU_ISA=name)
         _register(ctypes.CDLL(str(libraries[name])))
     except (OSError, RuntimeError) as error:
-        failure = f"the CPU kernels failed to load ({error})"
-        warnings.warn(f"jprim: {failure}. Ops run as their decompositions.", stacklevel=1)
+        failure = f"the CPU kernels failed to load ({error}): {_FIX}"
+        _warn_once(failure)
         return _State(failure=failure)
     return _State(instruction_set=name)
-
-
-_NOT_BUILT = (
-    "the CPU kernels are not built: install jprim with a C++ compiler present, "
-    "and with `pip install -e .` to run it from a checkout"
-)
 
 
 def _register(library: ctypes.CDLL) -> None:
