@@ -2,8 +2,8 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
-from jprim.kernels.cpu import library
 from tests.kernels.kernel_properties import runner
 
 DRAWS = range(12, 17)
@@ -17,7 +17,9 @@ def main(folder):
     ]
     environment = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
     _, decomposed = runner.results("decomposition", DRAWS)
-    for isa in library.runnable():
+    built = [path.stem.removeprefix("libjprim_") for path in Path(folder).glob("libjprim_*.so")]
+    assert built
+    for isa in built:
         loaded, native = runner.results("native", DRAWS, folder, JPRIM_CPU_ISA=isa, **environment)
         assert loaded == isa
         for name in runner.PROPERTIES:
