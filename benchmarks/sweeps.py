@@ -142,13 +142,24 @@ def _dropout_grad(elements: int) -> Case:
     return Case(lambda pullback, cotangent: pullback(cotangent), [pullback, x])
 
 
+def _gelu(elements: int) -> Case:
+    return _with_gradient(Case(jprim.gelu, _floats(_rows(elements))))
+
+
 def _embedding(count: int, features: int) -> Case:
     # The gradient's kernel runs only where there are as many ids as rows.
     table = min(count, 256), features
     return _with_gradient(Case(jprim.embedding, [Spec((count,), jnp.int32)], _floats(table)))
 
 
-_LARGE = 2**18
+def _strided(neighbours: int) -> Case:
+    """Softmax stands for all the kernels whose rows need not lie along the last axis."""
+    shape = _LARGE // (64 * neighbours), 64, neighbours
+    return _with_gradient(Case(functools.partial(jprim.softmax, axis=1), _floats(shape)))
+
+
+# A kernel that only saves XLA a pass over memory may not win until its arrays leave the cache.
+_LARGE, _HUGE = 2**18, 2**22
 _ELEMENTS = _doubling(2**4, _LARGE)
 _PER_PIXEL = 3 * 3 * 8 * 8
 
@@ -163,12 +174,12 @@ SWEEPS: dict[str, dict[str, Sweep]] = {
     "cross_entropy": {"elements": Sweep(_ELEMENTS, _cross_entropy)},
     "dot_product_attention": {"queries": Sweep(_doubling(1, 64), _attention)},
     "dropout": {"elements": Sweep(_ELEMENTS, _dropout)},
-    "dropout_grad": {"elements": Sweep(_ELEMENTS, _dropout_grad)},
+    "dropout_grad": {"elements": Sweep(_doubling(2**4, _HUGE), _dropout_grad)},
     "embedding": {
-        "elements": Sweep(_doubling(2**9, _LARGE), lambda elements: _embedding(*_rows(elements))),
-        "features": Sweep(_doubling(1, 64), lambda width: _embedding(_LARGE // width, width)),
+        "elements": Sweep(_doubling(2**9, _HUGE), lambda elements: _embedding(*_rows(elements))),
+        "features": Sweep(_doubling(1, 64), lambda width: _embedding(_HUGE // 4 // width, width)),
     },
-    "gelu": _of_rows(jprim.gelu),
+    "gelu": {"elements": Sweep(_doubling(2**4, _HUGE), _gelu)},
     "group_norm": _of_images(lambda x, *affine: jprim.group_norm(x, 4, *affine), vectors=2),
     "layer_norm": _of_rows(jprim.layer_norm, vectors=2),
     "linear": _of_products(jprim.linear, lambda case: case),
@@ -178,4 +189,5 @@ SWEEPS: dict[str, dict[str, Sweep]] = {
     "rms_norm": _of_rows(jprim.rms_norm, vectors=1),
     "softmax": _of_rows(jprim.softmax),
     "log_softmax": _of_rows(jprim.log_softmax),
+    "strided": {"neighbours": Sweep(_doubling(2, 64), _strided)},
 }

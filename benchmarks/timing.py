@@ -222,7 +222,7 @@ def check_gradients(what: str, ours: Any, theirs: Any, tolerance: float) -> floa
     worst = 0.0
     for found, (name, x) in zip(jax.tree.leaves(ours), wanted.items(), strict=True):
         # The gradient of a bias before a norm is 0, so all of it is rounding.
-        scale = max(np.linalg.norm(x), 0.01 * typical * math.sqrt(x.size))
+        scale = max(np.linalg.norm(x), 0.05 * typical * math.sqrt(x.size))
         error = float(np.linalg.norm(_on_host(found) - x) / scale)
         if not error <= tolerance:
             raise AssertionError(

@@ -5,7 +5,6 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import torch
 
@@ -68,10 +67,8 @@ class JaxStep:
             return {"params": params, "batch_stats": statistics}, loss
 
         self.trains, self.channel_axis = work.labels is not None, channel_axis
-        variables, batch = work.laid_out(channel_axis)
-        # A copy, because the step donates it.
-        self.variables = jax.tree.map(jnp.array, variables)
-        self.batch, self.rate = jax.device_put((batch, np.float32(LEARNING_RATE)))
+        self.variables, self.batch = jax.device_put(work.laid_out(channel_axis))
+        self.rate = jax.device_put(np.float32(LEARNING_RATE))
         step = jax.jit(door(train if self.trains else infer), donate_argnums=0)
         self.compiled = step.lower(self.variables, self.batch, self.rate).compile()
 
@@ -82,7 +79,8 @@ class JaxStep:
 
     def first_results(self) -> tuple[Any, Any]:
         """The result of the timed program, and in training its gradients in PyTorch's layout."""
-        copy = jax.tree.map(jnp.copy, self.variables)
+        # The step donates its variables.
+        copy = jax.tree.map(np.array, self.variables)
         after, result = jax.device_get(self.compiled(copy, self.batch, np.float32(_REVEALING_RATE)))
         if not self.trains:
             return result, None

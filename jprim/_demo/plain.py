@@ -60,7 +60,9 @@ def dot_product_attention(
         logits = jnp.where(
             jnp.tri(logits.shape[-2], logits.shape[-1], dtype=bool), logits, -jnp.inf
         )
-    shares = softmax(logits, where=mask)
+    if mask is not None:
+        logits = jnp.where(mask, logits, jnp.finfo(logits.dtype).min)
+    shares = softmax(logits)
     if dropout_rate:
         assert dropout_key is not None
         shape = shares.shape[-2:] if broadcast_dropout else shares.shape
