@@ -128,7 +128,7 @@ def _is_seen(a: Attention, allowed: Array, flags: Array) -> Array:
         allowed = jnp.broadcast_to(allowed, (*allowed.shape[:-1], keys))
         with jax.named_scope(GUARD_SCOPE):
             if allowed.shape[-3] != 1:
-                everywhere = jnp.broadcast_to(allowed, a.logits_shape).astype(a.value.dtype)
+                everywhere = jnp.broadcast_to(allowed, a.logits_shape).astype(jnp.float32)
                 return sum_over_keys(everywhere, flags.astype(a.value.dtype), a.query, None) > 0
             shared = jnp.broadcast_to(allowed[..., 0, :, :], (*batch, a.queries, keys))
             operands = (x.astype(a.value.dtype) for x in (shared, flags))

@@ -74,7 +74,7 @@ class Library(NamedTuple):
             leaves, tree = jax.tree.flatten(pullback)
             leaves[output_place] = self._swapped(output)
             leaves[log_sum_place] = log_sum / math.log(self.log_base)
-            return list(map(self._swapped, tree.unflatten(leaves)(self._swapped(grad))))
+            return list(map(self._swapped, jax.tree.unflatten(tree, leaves)(self._swapped(grad))))
 
     def _linearized(
         self, operands: Sequence[Array], options: dict[str, Any]

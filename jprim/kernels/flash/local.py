@@ -19,7 +19,7 @@ def on_this_device(fn: Hook) -> Hook:
         arrays = pick(leaves, is_array)
 
         def apply(arrays: list[Any]) -> Any:
-            args, kwargs = tree.unflatten(spread(arrays, is_array, leaves))
+            args, kwargs = jax.tree.unflatten(tree, spread(arrays, is_array, leaves))
             return fn(*args, **kwargs)
 
         meshes = jax.sharding.get_abstract_mesh(), jax.typeof(arrays[0]).sharding.mesh

@@ -48,8 +48,9 @@ class _Prepared(NamedTuple):
         rows = spoiled, reach.real_queries & ~attends, attends & ~spoiled
         return cls(query, key, value, reach, Padding.of(library, a), *rows)
 
-    def finite(self) -> list[Array]:
-        return [self.query, finite_or_zero(self.key), finite_or_zero(self.value)]
+    def finite(self) -> tuple[Array, Array, Array]:
+        """The operands to differentiate. A flawed query is left out whole, since it is not live."""
+        return self.query, finite_or_zero(self.key), finite_or_zero(self.value)
 
     def operands(self, query: Array, key: Array, value: Array, scale: Array) -> list[Array]:
         # The factor is 1 for the usual scale, so that the queries are not rounded again.

@@ -47,5 +47,6 @@ PROPERTIES = {
         ("dot_product_attention", "dot_product_attention_grad"),
         skips_zeros=True,
         rounds_inside=True,
+        regroups=True,
     )
 }

@@ -86,6 +86,7 @@ NODES = {"Attention": attention, "RotaryEmbedding": rotary_embedding}
 ZEROS = "zeros for a fully masked query, which in jprim averages the values"
 NOT_OFFERED = {
     "test_attention_*qk_matmul*": "the logits or the weights as an output",
+    "test_attention_local_window_gqa_rank4_mask": "the logits or the weights as an output",
     "test_attention_*boolmask*_nan_robustness": ZEROS,
     "test_attention_4d_causal_padded_kv_bf16": ZEROS,
     "test_attention_*_structural_empty": ZEROS,
