@@ -274,6 +274,8 @@ def attend(
     require(0 <= dropout_rate < 1 and (mask is None or jnp.ndim(mask) <= query.ndim))
     dtype = jnp.result_type(query, key, value) if dtype is None else dtype
     rate = 0.0 if deterministic else dropout_rate
+    # Flax's own fill, from which a GPU knows that it may store these logits as Flax does.
+    has_bfloat16_logits = jnp.dtype(dtype) == jnp.bfloat16 and not force_fp32_for_softmax
     y = _call(
         attention.dot_product_attention,
         *(x.astype(dtype) for x in (query, key, value)),
@@ -283,5 +285,6 @@ def attend(
         dropout_key=dropout_rng,
         broadcast_dropout=bool(broadcast_dropout and rate),
         precision=precision,
+        mask_value=float(jnp.finfo(dtype).min) if has_bfloat16_logits else None,
     )
     return dtypes.widened(y) if force_fp32_for_softmax else y

@@ -15,11 +15,13 @@ class Target(NamedTuple):
         platform: "cpu", "cuda", "rocm" or "tpu".
         instruction_set: On a CPU, that of jprim's kernels, as `load_kernels` returns it.
         timed_on: The instruction set whose timings decide for this one, if it has none itself.
+        partitioned: Whether XLA may split the program across devices.
     """
 
     platform: str
     instruction_set: str | None = None
     timed_on: str | None = None
+    partitioned: bool = False
 
 
 # A platform's kernels add the function that says more of its hardware than its name.
@@ -54,6 +56,10 @@ class Placement(NamedTuple):
         device = next(iter(devices), None) or _default_device()
         sizes = [jax.sharding.get_abstract_mesh().size, *(s.num_devices for s in shardings)]
         return cls((_lowering_platform(device),)).across(max(sizes))
+
+    @property
+    def target(self) -> Target:
+        return target_of(self.platforms[0])._replace(partitioned=self.partitioned)
 
     def across(self, devices: int) -> Self:
         """This placement, for a program that runs on at least so many devices."""

@@ -31,7 +31,7 @@ class Moments(NamedTuple):
         return self.origin + self.offset
 
     def center(self, x: Array) -> Array:
-        return _distance(x, self.origin) - self.offset
+        return distance(x, self.origin) - self.offset
 
 
 def measure(x: Array, axes: tuple[int, ...]) -> tuple[Array, Moments]:
@@ -41,12 +41,12 @@ def measure(x: Array, axes: tuple[int, ...]) -> tuple[Array, Moments]:
     they are. The first element may be an outlier, so it serves only to find a better origin.
     """
     fixed = lax.stop_gradient(x)
-    first = _first(fixed, axes)
-    origin = first + _distance(fixed, first).mean(axes, keepdims=True)
-    distance = _distance(x, origin)
-    offset = distance.mean(axes, keepdims=True)
-    variance = jnp.mean(distance * distance, axes, keepdims=True) - offset * offset
-    return distance - offset, Moments(origin, offset, variance)
+    first = first_along(fixed, axes)
+    origin = first + distance(fixed, first).mean(axes, keepdims=True)
+    distances = distance(x, origin)
+    offset = distances.mean(axes, keepdims=True)
+    variance = jnp.mean(distances * distances, axes, keepdims=True) - offset * offset
+    return distances - offset, Moments(origin, offset, variance)
 
 
 def pool(local: Moments, axis_name: Hashable) -> Moments:
@@ -75,7 +75,7 @@ def _merged(
     origins = lax.stop_gradient(parts.origin)
     first = largest(origins)
     origin = first + mean(origins - first)
-    offsets = _distance(origins, origin) + parts.offset
+    offsets = distance(origins, origin) + parts.offset
     offset, square = mean(offsets), mean(parts.variance + offsets * offsets)
     return Moments(origin, offset, square - offset * offset)
 
@@ -94,7 +94,7 @@ def affine(
     return x
 
 
-def _first(x: Array, axes: tuple[int, ...]) -> Array:
+def first_along(x: Array, axes: tuple[int, ...]) -> Array:
     """The first element along `axes`, which are kept; 0 if there is none."""
     sharding = explicit_sharding(x)
     # A slice cannot be shorter than the number of its shards.
@@ -109,13 +109,13 @@ def _first(x: Array, axes: tuple[int, ...]) -> Array:
 
 
 @jax.custom_jvp
-def _distance(x: Array, origin: Array) -> Array:
+def distance(x: Array, origin: Array) -> Array:
     # XLA may fuse whatever made x into a plain `x - origin` and skip its rounding, so that equal
     # values come out apart. Taking the two sides of the origin separately forces the rounding.
     return (jnp.maximum(x, origin) - origin) + (jnp.minimum(x, origin) - origin)
 
 
-_distance.defjvps(lambda tangent, *_: tangent, None)
+distance.defjvps(lambda tangent, *_: tangent, None)
 
 
 @jax.custom_jvp

@@ -337,7 +337,7 @@ def _standardized(x: Array, kept_axis: int, batch_dims: int, epsilon: float) -> 
 def _standardized_in_groups(
     x: Array, groups: int, channel: int, batch_dims: int, epsilon: float
 ) -> Array:
-    y = _standardized(_grouped(x, channel, int(groups)), channel, batch_dims, epsilon)
+    y = _standardized(grouped(x, channel, int(groups)), channel, batch_dims, epsilon)
     return lax.reshape(y, x.shape, out_sharding=explicit_sharding(x))
 
 
@@ -356,7 +356,7 @@ def _affine_gradients(
     return {name: gradients[name] for name in needs}
 
 
-def _grouped(x: Array, axis: int, groups: int) -> Array:
+def grouped(x: Array, axis: int, groups: int) -> Array:
     """`x` with `axis` split in two: the groups, and the channels of one group."""
     shape = (*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :])
     if (sharding := explicit_sharding(x)) is None:

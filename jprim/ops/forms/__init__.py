@@ -3,3 +3,25 @@
 An op's body is its definition, and what exports hold. A form keeps the body's promises, and is
 written for what a compiler makes of it. Importing this package registers the forms.
 """
+
+from jprim.ops.forms import (
+    attention,
+    convolution,
+    embedding,
+    loss,
+    normalization,
+    pooling,
+    products,
+    softmax,
+)
+
+__all__ = [
+    "attention",
+    "convolution",
+    "embedding",
+    "loss",
+    "normalization",
+    "pooling",
+    "products",
+    "softmax",
+]
