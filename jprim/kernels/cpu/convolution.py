@@ -99,6 +99,13 @@ def _kernel_order(plan: Plan) -> list[int]:
     return [*taps, inputs, outputs]
 
 
+def _from_taps(kernel: Array, shape: Sequence[int], plan: Plan) -> Array:
+    """A kernel in the op's layout. XLA would copy it twice if it were reshaped first."""
+    if not plan.layout.channels_last:
+        kernel = jnp.moveaxis(kernel, (-1, -2), (0, 1))
+    return kernel.reshape(shape)
+
+
 def _as_images(x: Array, plan: Plan) -> Array:
     sizes = _three([x.shape[axis] for axis in plan.layout.spatial], 1)
     x = jnp.moveaxis(wide(x), plan.layout.channel, -1)
@@ -160,11 +167,9 @@ def _define_kernels(rank: int, is_transposed: bool) -> None:
         conv, grad = _Convolution.of(kernel, plan), _as_images(grad, plan)
         differentiate = conv.transposed_backward if is_transposed else conv.backward
         grad_x, grad_kernel = differentiate(grad, _as_images(x, plan))
-        order = _kernel_order(plan)
-        grad_kernel = grad_kernel.reshape([kernel.shape[axis] for axis in order])
         return {
             "x": _from_images(grad_x, x.shape, plan),
-            "kernel": grad_kernel.transpose(np.argsort(order)),
+            "kernel": _from_taps(grad_kernel, kernel.shape, plan),
             "bias": products.column_sums(grad),
         }
 

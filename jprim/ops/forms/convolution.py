@@ -12,7 +12,7 @@ from jprim.core import checks, dtypes
 from jprim.core.checks import Spec
 from jprim.ops import conv_transpose, convolution
 from jprim.ops._common import Gradients, Names
-from jprim.ops._correlation import Correlation
+from jprim.ops._correlation import Correlation, bias_gradient
 
 
 def _is_half(x: Spec, kernel: Spec, bias: Spec | None, **_: Any) -> str | None:
@@ -40,7 +40,11 @@ def _define_forms(family: Any, rank: int) -> None:
     def gradients_in_half_precision(
         grad: Array, x: Array, kernel: Array, bias: Spec | None, *, needs: Names, **options: Any
     ) -> Gradients:
-        return family.gradients(rounding(x, kernel, options), grad, x, kernel, needs)
+        correlation = rounding(x, kernel, options)
+        # Without a step between them, XLA cancels the rounding of `grad` against its widening for
+        # this sum, and then stores it in both types.
+        bias_grad = -bias_gradient(-grad, correlation.plan.layout)
+        return family.gradients(correlation, grad, x, kernel, needs) | {"bias": bias_grad}
 
 
 for _rank in (1, 2, 3):

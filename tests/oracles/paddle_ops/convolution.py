@@ -4,7 +4,7 @@ import paddle
 import paddle.nn.functional as F
 
 from tests.oracles import windows
-from tests.oracles.compare import Oracle
+from tests.oracles.compare import Inexpressible, Oracle
 
 
 def conv(rank):
@@ -20,6 +20,10 @@ def conv(rank):
 
 def conv_transpose(rank):
     def convolve(x, kernel, bias, strides, padding, extras, gaps, groups):
+        if any(extra >= step for extra, step in zip(extras, strides, strict=True)):
+            raise Inexpressible(
+                "Paddle's output_padding is below the stride, whatever the dilation"
+            )
         return getattr(F, f"conv{rank}d_transpose")(
             x, kernel, bias, strides, padding, extras, groups=groups, dilation=gaps
         )

@@ -201,9 +201,10 @@ JPRIM_KERNEL(conv_kernel_grad, ConvKernelGrad,
              WithPool().Arg<Floats>().Arg<Floats>().Attr<Steps>("steps").Ret<Floats>());
 
 // A transposed convolution is made of the same three.
-const Registration kOtherNames[] = {{"jprim_conv_transpose", conv_input_grad_handler},
-                                    {"jprim_conv_transpose_input_grad", conv_handler},
-                                    {"jprim_conv_transpose_kernel_grad", conv_kernel_grad_handler}};
+const Registration kTransposedNames[] = {
+    {"jprim_conv_transpose", conv_input_grad_handler},
+    {"jprim_conv_transpose_input_grad", conv_handler},
+    {"jprim_conv_transpose_kernel_grad", conv_kernel_grad_handler}};
 
 }  // namespace
 }  // namespace jprim

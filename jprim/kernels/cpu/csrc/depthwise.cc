@@ -155,7 +155,7 @@ class Repeated {
 enum class Side { kNeither, kOwn, kOther };
 
 template <Side kSide, Side kRepeated, typename Position>
-JPRIM_INLINE auto On(Position at, const ConvChannels& channels) {
+JPRIM_INLINE auto OnSide(Position at, const ConvChannels& channels) {
   if constexpr (kSide == kRepeated) {
     return Repeated(at.offset, channels);
   } else {
@@ -167,8 +167,8 @@ template <int kSize, Side kRepeated>
 void ConvolveGroup(PixelGroup group, const ConvChannels& channels, const float* x,
                    const float* kernel, const float* bias, float* y) {
   ForEachVector(0, channels.out, [=](auto at) JPRIM_BODY {
-    const auto own = On<Side::kOwn, kRepeated>(at, channels);
-    const auto other = On<Side::kOther, kRepeated>(at, channels);
+    const auto own = OnSide<Side::kOwn, kRepeated>(at, channels);
+    const auto other = OnSide<Side::kOther, kRepeated>(at, channels);
     Vec sums[kSize];
     for (Vec& sum : sums) sum = bias ? at.Load(bias) : Vec{};
     for (const auto* tap = group.begin; tap != group.end; ++tap) {
@@ -186,8 +186,8 @@ template <int kSize, Side kRepeated>
 void DifferentiateGroup(PixelGroup group, const ConvChannels& channels, const float* dy,
                         const float* x, const float* kernel, float* dx, float* dkernel) {
   ForEachVector(0, channels.out, [=](auto at) JPRIM_BODY {
-    const auto own = On<Side::kOwn, kRepeated>(at, channels);
-    const auto other = On<Side::kOther, kRepeated>(at, channels);
+    const auto own = OnSide<Side::kOwn, kRepeated>(at, channels);
+    const auto other = OnSide<Side::kOther, kRepeated>(at, channels);
     Vec inputs[kSize], sums[kSize] = {};
     for (int p = 0; p < kSize; ++p) inputs[p] = own.Load(x + group.own + p * group.own_step);
     for (const auto* next = group.begin; next != group.end; ++next) {
