@@ -61,7 +61,7 @@ def _stand_in_for(layer_type: type, is_pytree: bool) -> type:
 
 
 # Pickle finds a class by its name, and those made above have none of their own. So they, and their
-# instances, are stored as the call that makes them. Stored pickles name `_stand_in_for` and `_blank`.
+# instances, are stored as the call that makes them: keep the names `_stand_in_for` and `_blank`.
 
 
 class _MadeOnDemand(type(nnx.Module)):  # type: ignore[misc]

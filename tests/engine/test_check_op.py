@@ -164,7 +164,7 @@ def test_a_kernel_that_raises_hides_no_other():
 
 
 def test_a_kernel_that_does_not_fit_is_not_counted_as_checked():
-    assert check_op(jprim.layer_norm, (X,), {"axis": 0}, skip=only("kernel")) == []
+    assert check_op(jprim.add, (np.int32(X), np.int32(GAIN)), skip=only("kernel")) == []
 
 
 @pytest.mark.thorough

@@ -63,18 +63,24 @@ def test_kernels_run_on_each_shard(case, axis_type):
 @for_each_case(has_batch_rule)
 def test_every_sample_is_right_however_it_runs(case):
     """A batch rule must refuse the samples whose first axis is no batch."""
-    for sample in filter(lambda sample: sample.fits_kernel, case.samples[1:]):
-        arrays = sample.arrays(b=12, m=4, n=4)
-        if not any(np.ndim(x) and len(x) % 4 == 0 for x in arrays[:1]):
+    on_kernels = 0
+    for sample in filter(lambda sample: sample.fits_kernel, case.samples):
+        arrays = sample.arrays(b=6, m=4, n=4, h=6)
+        rows = len(arrays[0]) if np.ndim(arrays[0]) else 1
+        devices = next((count for count in (4, 3, 2) if rows % count == 0), None)
+        if devices is None:
             continue
+        mesh = jax.sharding.Mesh(jax.devices()[:devices], ("data",))
         specs = [P("data") if np.shape(x)[:1] == arrays[0].shape[:1] else P() for x in arrays]
         fn = harness.outputs_and_gradients(case, sample, harness.flat(case, sample))
         try:
-            results, *_ = run_sharded(fn, make_mesh(), arrays, specs, "native")
+            results, kernels, _ = run_sharded(fn, mesh, arrays, specs, "native")
         except (ValueError, jax.errors.JaxRuntimeError) as error:
             assert "the kernel cannot run" in str(error)
-        else:
-            assert_close_to_scale(results, on_one_device(fn, *arrays))
+            results, kernels, _ = run_sharded(fn, mesh, arrays, specs)
+        assert_close_to_scale(results, on_one_device(fn, *arrays))
+        on_kernels += harness.has_kernel(kernels, case.op.name)
+    assert on_kernels, "no sample ran a kernel on shards"
 
 
 def block(x, scale):

@@ -55,9 +55,12 @@ class Property(NamedTuple):
         dtypes: The float types that the kernels take.
         tolerance: The error allowed on top of a result's rounding, over its largest element.
         skips_zeros: Whether the kernels pass over padding or masked keys, where the decomposition
-            multiplies by 0. A NaN that it lets in that way may leave their result as it was.
+            multiplies by 0. A NaN that it lets in that way may leave their result as it was,
+            or infinite.
         rounds_inside: Whether the decomposition rounds to a half type on its way, for the matrix
             units. The kernels do not, so it is run in float32.
+        regroups: Whether the two ways multiply out a sum differently, as `a * (x - mean)` and
+            `a * x - a * mean` do. With an infinite input, one may then give NaN for an infinity.
     """
 
     draw: Callable
@@ -66,3 +69,4 @@ class Property(NamedTuple):
     tolerance: float = 2e-5
     skips_zeros: bool = False
     rounds_inside: bool = False
+    regroups: bool = False

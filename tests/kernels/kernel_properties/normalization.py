@@ -49,15 +49,17 @@ def batch_norm(training, draw):
     return fn, x, *running, draw.parameter(channels), draw.parameter(channels)
 
 
+Centered = partial(Property, regroups=True)
+
 PROPERTIES = {
-    "batch_norm": Property(partial(batch_norm, True), ("batch_norm_moments", "batch_norm_grad")),
-    "batch_norm, inference": Property(
+    "batch_norm": Centered(partial(batch_norm, True), ("batch_norm_moments", "batch_norm_grad")),
+    "batch_norm, inference": Centered(
         partial(batch_norm, False), ("batch_norm", "batch_norm_grad")
     ),
-    "layer_norm": Property(layer_norm, ("layer_norm", "layer_norm_grad")),
+    "layer_norm": Centered(layer_norm, ("layer_norm", "layer_norm_grad")),
     "rms_norm": Property(rms_norm, ("rms_norm", "rms_norm_grad")),
-    "group_norm, channels last": Property(
+    "group_norm, channels last": Centered(
         partial(group_norm, [3]), ("group_norm", "group_norm_grad")
     ),
-    "group_norm": Property(partial(group_norm, [1, 1, 2]), ("group_norm", "group_norm_grad")),
+    "group_norm": Centered(partial(group_norm, [1, 1, 2]), ("group_norm", "group_norm_grad")),
 }

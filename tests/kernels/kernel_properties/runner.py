@@ -122,10 +122,12 @@ def assert_agree(name, native, decomposed):
             where = f"{ours.call}, array {position}"
             assert (a.shape, a.dtype) == (d.shape, d.dtype), where
             spacing = float(jnp.finfo(a.dtype).eps)
-            # The form of a sum decides whether its infinities cancel, so they count as NaN.
-            a, d = (np.where(np.isfinite(x), x, np.nan) for x in harness.as_float64([a, d]))
-            if entry.skips_zeros and position >= len(ours.arrays) // 2:
+            a, d = harness.as_float64([a, d])
+            is_spoiled = position >= len(ours.arrays) // 2
+            if is_spoiled and entry.regroups:
+                d = np.where(np.isnan(a) & np.isinf(d) | np.isinf(a) & np.isnan(d), a, d)
+            if is_spoiled and entry.skips_zeros:
                 ordinary = harness.as_float64(ours.arrays[position - len(ours.arrays) // 2])
-                d = np.where(np.isnan(d) & (a == ordinary), a, d)
+                d = np.where(np.isnan(d) & ((a == ordinary) | np.isinf(a)), a, d)
             scale = np.max(np.abs(d), initial=1, where=np.isfinite(d))
             np.testing.assert_allclose(a, d, spacing, entry.tolerance * scale, err_msg=where)

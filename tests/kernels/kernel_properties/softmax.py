@@ -13,6 +13,6 @@ def rows(op, draw):
 
 
 PROPERTIES = {
-    op.name: Property(partial(rows, op), (op.name, op.grad.name))
+    op.name: Property(partial(rows, op), (op.name, op.grad.name), regroups=True)
     for op in (jprim.softmax, jprim.log_softmax)
 }
