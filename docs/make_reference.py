@@ -1,4 +1,4 @@
-"""Prints docs/reference.md from the registry. `make reference` rewrites the page."""
+"""Prints docs/reference.md from the registry. `make format` rewrites the page."""
 
 import inspect
 import itertools
@@ -10,11 +10,12 @@ import jprim
 from jprim import _compat
 from jprim.passes import walk
 from tests.ops import cases
-from tests.ops.cases.records import Case
+from tests.ops.cases.records import Absent, Case, Twin
 
-# Paddle's names, where they are not jprim's.
+# Paddle's names, where they are neither jprim's nor in the op's case record.
 PADDLE_NAMES = {
     "addmm": "addmm, baddbmm",
+    **{f"conv_transpose{rank}d": f"conv{rank}d_transpose" for rank in (1, 2, 3)},
     "dot_product_attention": "scaled_dot_product_attention",
     "hard_sigmoid": "hardsigmoid",
     "hard_swish": "hardswish",
@@ -41,9 +42,10 @@ IN_JAX_NUMPY = {
 INTRODUCTION = """\
 # Op reference
 
-Generated from the registry by `make reference`. `help(jprim.<op>)` describes each argument, and
+Generated from the registry by `make format`. `help(jprim.<op>)` describes each argument, and
 [What every op promises](ops.md) holds for all of them. The primitives are those that an op's test
-samples decompose into on the oldest supported JAX."""
+samples decompose into on the oldest supported JAX. The operands and attributes are those of its
+[exported composite](export.md)."""
 
 
 def signature(case: Case) -> str:
@@ -67,6 +69,21 @@ def kernels(case: Case) -> str:
     return ", ".join(found) or "none"
 
 
+def paddle_name(case: Case) -> str:
+    if isinstance(case.paddle, Twin):
+        return case.paddle.path.rpartition(".")[2]
+    if isinstance(case.paddle, Absent):
+        return f"none ({case.paddle.reason})"
+    return PADDLE_NAMES.get(case.op.name, case.op.name)
+
+
+def composite(case: Case) -> str:
+    binder = case.op._binder
+    options = binder.option_names - {"out_sharding"}
+    attributes = ", ".join(name for name in binder.signature.parameters if name in options)
+    return f"operands {', '.join(binder.operand_names)}; attributes {attributes or 'none'}"
+
+
 def family(case: Case) -> str:
     return case.op.__module__.rpartition(".")[2].replace("_", " ").capitalize()
 
@@ -74,15 +91,22 @@ def family(case: Case) -> str:
 def paragraphs() -> Iterator[str]:
     yield INTRODUCTION
     ordered = sorted(cases.ALL.values(), key=lambda case: (family(case), case.op.name))
-    for heading, members in itertools.groupby(ordered, family):
+    families = {heading: [*members] for heading, members in itertools.groupby(ordered, family)}
+    links = (
+        f"| {heading} | {', '.join(f'[{case.op.name}](#{case.op.name})' for case in members)} |"
+        for heading, members in families.items()
+    )
+    yield "\n".join(["| family | ops |", "| --- | --- |", *links])
+    for heading, members in families.items():
         yield f"## {heading}"
         for case in members:
             yield f"### {case.op.name}\n\n`{signature(case)}`"
             yield inspect.getdoc(case.op).split("\n\n")[0]
             yield (
-                f"- Paddle: {PADDLE_NAMES.get(case.op.name, case.op.name)}\n"
+                f"- Paddle: {paddle_name(case)}\n"
                 f"- Decomposes into: {', '.join(primitives(case)) or 'nothing'}\n"
-                f"- Kernels: {kernels(case)}"
+                f"- Kernels: {kernels(case)}\n"
+                f"- Exported with: {composite(case)}"
             )
     yield "## Left to jax.numpy\n\nThese Paddle ops compute nothing that `jax.numpy` does not."
     rows = (f"| {paddle} | `{ours}` |" for paddle, ours in IN_JAX_NUMPY.items())

@@ -68,7 +68,11 @@ class _MadeOnDemand(type(nnx.Module)):  # type: ignore[misc]
     """Lets the class itself be pickled, as it is in a GraphDef."""
 
 
-copyreg.pickle(_MadeOnDemand, lambda made: (_stand_in_for, made._made_from))
+def _reduce_class(made: Any) -> Any:
+    return _stand_in_for, made._made_from
+
+
+copyreg.pickle(_MadeOnDemand, _reduce_class)
 
 
 def _reduce_layer(layer: Any, protocol: int) -> Any:

@@ -89,7 +89,7 @@ def _stand_in_devices(ctx: mlir.LoweringRuleContext) -> tuple[Any, ...]:
 def _with_devices(
     ctx: mlir.LoweringRuleContext, devices: tuple[Any, ...]
 ) -> mlir.LoweringRuleContext:
-    axes = ctx.module_context.axis_context
+    axes: Any = ctx.module_context.axis_context
     if not devices or axes.device_assignment is not None:
         return ctx
     axes = dataclasses.replace(axes, device_assignment=devices)

@@ -21,7 +21,7 @@ DTYPES = [
 
 
 def test_every_built_in_op_has_a_case():
-    registry = jprim.core.REGISTRY
+    registry = jprim.core.call.REGISTRY
     built_in = {
         name for name in jprim.list_ops() if registry[name].__module__.startswith("jprim.ops")
     }

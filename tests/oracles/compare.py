@@ -1,7 +1,9 @@
 """Holds an op to another library's, in value and gradient, on seeded random sizes and options."""
 
 import dataclasses
+import functools
 import importlib
+import operator
 import pkgutil
 import zlib
 from collections.abc import Callable
@@ -11,7 +13,7 @@ import numpy as np
 
 from tests import harness
 from tests.ops import cases
-from tests.ops.cases.records import MIN_SPATIAL, SIZES, SPATIAL
+from tests.ops.cases.records import MIN_SPATIAL, SIZES, SPATIAL, Twin
 
 # Paddle keeps some options in float32, even for float64 data.
 TOLERANCE = 1e-6
@@ -48,6 +50,25 @@ def gather(package, attribute):
         assert not merged.keys() & entries.keys(), f"{name} repeats a key of {attribute}"
         merged |= entries
     return merged
+
+
+def oracles_of(library, package):
+    """By op: the package's oracles, and the twins in the case records."""
+    twins = {name: getattr(case, library.__name__) for name, case in cases.ALL.items()}
+    return gather(package, "ORACLES") | {
+        name: Oracle(functools.partial(twin.call, operator.attrgetter(twin.path)(library)))
+        for name, twin in twins.items()
+        if isinstance(twin, Twin)
+    }
+
+
+def assert_complete(library, package):
+    field = library.__name__
+    recorded = [name for name, case in cases.ALL.items() if getattr(case, field)]
+    covered = [*gather(package, "ORACLES"), *gather(package, "ABSENT"), *recorded]
+    assert sorted(covered) == sorted(cases.ALL), (
+        f"each op needs one oracle: give its case record {field}=Twin(...) or {field}=Absent(...)"
+    )
 
 
 def check(name, oracle, evaluate):

@@ -4,10 +4,9 @@ import paddle
 import pytest
 
 from tests.frameworks import migration
-from tests.ops import cases
 from tests.oracles import compare, paddle_ops
 
-ORACLES = compare.gather(paddle_ops, "ORACLES")
+ORACLES = compare.oracles_of(paddle, paddle_ops)
 
 
 def evaluate(fn, arrays, positions, case):
@@ -27,7 +26,7 @@ def evaluate(fn, arrays, positions, case):
 
 
 def test_every_op_is_compared_or_absent_from_paddle():
-    assert sorted([*ORACLES, *compare.gather(paddle_ops, "ABSENT")]) == sorted(cases.ALL)
+    compare.assert_complete(paddle, paddle_ops)
 
 
 @pytest.mark.parametrize("name", ORACLES)

@@ -3,10 +3,9 @@
 import pytest
 import torch
 
-from tests.ops import cases
 from tests.oracles import compare, torch_ops
 
-ORACLES = compare.gather(torch_ops, "ORACLES")
+ORACLES = compare.oracles_of(torch, torch_ops)
 
 
 def evaluate(fn, arrays, positions, case):
@@ -26,7 +25,7 @@ def evaluate(fn, arrays, positions, case):
 
 
 def test_every_op_is_compared_or_absent_from_pytorch():
-    assert sorted([*ORACLES, *compare.gather(torch_ops, "ABSENT")]) == sorted(cases.ALL)
+    compare.assert_complete(torch, torch_ops)
 
 
 @pytest.mark.parametrize("name", ORACLES)

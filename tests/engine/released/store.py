@@ -16,6 +16,8 @@ import jax
 import numpy as np
 
 import jprim
+from jprim.lowering.labels import labels
+from tests.ops import cases
 from tests.optional import HAS_NNX, nnx
 
 X = np.linspace(-2, 3, 64, dtype=np.float32).reshape(1, 4, 4, 4) ** 3 % 1.7
@@ -56,6 +58,23 @@ def parameters(fn):
     ]
 
 
+def composite_names(name):
+    """The operands and attributes that an op's composite may have, and one call's results."""
+    case = cases.ALL[name]
+    sample, binder = case.samples[0], case.op._binder
+    call = jax.make_jaxpr(sample.bind(case.op))(*sample.arrays()).eqns[0].params["call"]
+    return {
+        "operands": list(binder.operand_names),
+        "attributes": sorted(binder.option_names - {"out_sharding"}),
+        "results": [label.name for label in labels(call)[len(call.in_avals) :]],
+    }
+
+
+def write_table(path, table):
+    lines = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in table.items())
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
 def row_fields():
     return [field.name for field in dataclasses.fields(jprim.explain(jprim.relu, X).rows[0])]
 
@@ -64,8 +83,8 @@ def main():
     folder = Path(sys.argv[1])
     folder.mkdir()
     signatures = {name: parameters(fn) for name, fn in public_callables().items()}
-    lines = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in signatures.items())
-    (folder / "signatures.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    write_table(folder / "signatures.json", signatures)
+    write_table(folder / "composites.json", {name: composite_names(name) for name in cases.ALL})
     (folder / "row_fields.json").write_text(json.dumps(row_fields()) + "\n")
     # Tracebacks would put the paths of the checkout into the file.
     jax.config.update("jax_traceback_in_locations_limit", 0)

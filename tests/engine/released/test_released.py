@@ -31,6 +31,14 @@ def test_a_signature_only_gains_optional_parameters(folder):
         assert all(default is not None for *_, default in (p for p in new if p not in old)), name
 
 
+def test_a_composite_only_gains_operands_and_attributes(folder):
+    for name, old in json.loads((folder / "composites.json").read_text()).items():
+        new = store.composite_names(name)
+        assert new["operands"][: len(old["operands"])] == old["operands"], name
+        assert set(new["attributes"]) >= set(old["attributes"]), name
+        assert new["results"] == old["results"], name
+
+
 def test_rows_keep_their_fields(folder):
     old = json.loads((folder / "row_fields.json").read_text())
     assert store.row_fields()[: len(old)] == old

@@ -112,6 +112,26 @@ class Rejected:
 
 
 @dataclasses.dataclass
+class Twin:
+    """The op in PyTorch or Paddle.
+
+    Attributes:
+        path: Its name below the library's module, such as "nn.functional.softplus".
+        call: Where the signatures differ: takes that function, and then the op's arguments.
+    """
+
+    path: str
+    call: Callable = lambda fn, /, *args, **kwargs: fn(*args, **kwargs)
+
+
+@dataclasses.dataclass
+class Absent:
+    """Says why PyTorch or Paddle has no such op to compare with."""
+
+    reason: str
+
+
+@dataclasses.dataclass
 class Case:
     """All that the generic tests know about an op.
 
@@ -128,6 +148,8 @@ class Case:
         min_size: The least size that a letter other than "b" may have.
         inner_roundings: How many intermediate values are rounded to a half type, to be the
             operands of a product.
+        torch: What to compare with, unless tests/oracles/torch_ops/ has a longer oracle.
+        paddle: Likewise. The reference gives a twin's name as Paddle's.
     """
 
     op: Callable
@@ -141,6 +163,8 @@ class Case:
     detached: tuple[int, ...] = ()
     min_size: int = 0
     inner_roundings: int = 0
+    torch: Twin | Absent | None = None
+    paddle: Twin | Absent | None = None
 
 
 def at_least_float32(dtype):
