@@ -97,18 +97,18 @@ def _steps(workload: flax_models.Workload) -> dict[str, Step]:
     }
 
 
-def _check(title: str, steps: dict[str, Step]) -> None:
+def _check(title: str, steps: dict[str, Step], tolerance: float) -> None:
     results = {name: step.first_results() for name, step in steps.items()}
     for name, baseline in BASELINES.items():
         (loss, gradient), (wanted_loss, wanted) = results[name], results[baseline]
         timing.check_agreement(f"{title}, {name}", loss, wanted_loss)
-        timing.check_gradients(f"{title}, {name}", gradient, wanted, timing.PAST_RELUS)
+        timing.check_gradients(f"{title}, {name}", gradient, wanted, tolerance)
 
 
 def _rows(models: Sequence[str], rounds: int) -> Iterator[list[str]]:
     for title, workload in map(MODELS.__getitem__, models):
         steps = _steps(workload())
-        _check(title, steps)
+        _check(title, steps, timing.SMOOTH if "transformer" in title else timing.PAST_RELUS)
         timings = timing.measure(steps, rounds, RACING)
         seconds = {name: measured.seconds for name, measured in timings.items()}
         for name, baseline in BASELINES.items():
