@@ -8,8 +8,8 @@ TOOLS := $(CURDIR)/build/tools/bin
 # The instruction sets to build: widest (that this machine runs), all, or one by name.
 ISAS ?= widest
 
-.PHONY: demo test test-thorough test-without-torch oracles lint format reference example bench
-.PHONY: accelerator notebooks kernels
+.PHONY: demo test test-layers test-thorough test-without-torch oracles lint format reference example bench
+.PHONY: h100 h100-thorough h100-table accelerator notebooks kernels
 .PRECIOUS: $(VENV)/has-%
 
 demo: kernels
@@ -23,6 +23,10 @@ test-thorough: ISAS = all
 test-thorough: kernels $(VENV)/has-test $(VENV)/has-torch
 	$(PYTEST) -m thorough
 
+# recompose on ten times as many random layers as the other targets take.
+test-layers: kernels $(VENV)/has-test
+	JPRIM_RANDOM_LAYERS=400 $(PYTEST) tests/passes/recompose/test_never_worse.py
+
 test-without-torch: kernels $(VENV)/has-test
 	$(PYTEST) -m "not torch and not thorough"
 
@@ -33,6 +37,24 @@ oracles: kernels $(VENV)/has-test $(VENV)/has-torch $(VENV)/has-oracles
 	  $(BIN)/python -m pytest --quiet tests/oracles/test_$$library.py || exit 1; \
 	done
 
+# Compiles for an H100, with no device. Only these targets see the CUDA plugin.
+h100 h100-thorough h100-table: export PYTHONPATH = $(CURDIR)/build/h100
+h100 h100-thorough h100-table: export JAX_PLATFORMS = cpu
+h100: build/h100/installed $(VENV)/has-test
+	$(PYTEST) tests/h100 -m "not thorough"
+
+h100-thorough: build/h100/installed $(VENV)/has-test
+	$(PYTEST) tests/h100 -m thorough
+
+h100-table: build/h100/installed $(VENV)/has-test
+	$(BIN)/python -m benchmarks.h100 $(ARGS)
+
+build/h100/installed: pyproject.toml | $(VENV)/installed
+	@echo "Installing the h100 extra into $(@D)"
+	@$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(@D) \
+	  $$($(REQUIREMENTS) project optional-dependencies h100)
+	@touch $@
+
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -40,12 +62,12 @@ lint: $(VENV)/has-lint
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
-format: $(VENV)/has-lint
+format: $(VENV)/has-lint reference
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE)
 
-reference: kernels
+reference: $(VENV)/has-test
 	$(BIN)/python -m docs.make_reference > $(VENV)/reference.md
 	mv $(VENV)/reference.md docs/reference.md
 

@@ -27,7 +27,8 @@ class Plan(NamedTuple):
         traffic: The bytes that they read and write.
         temporaries: The bytes of memory that are neither arguments nor results.
         rounds: Collectives, after XLA has combined those that it can.
-        sent: The bytes of their operands or results, whichever are larger.
+        sent: The bytes that they send: the larger of operands and results, and twice that for an
+            all-reduce, which is a reduce-scatter and an all-gather.
     """
 
     launches: int
@@ -118,7 +119,8 @@ def _launch(module: dict[str, _Computation], computation: _Computation, of: _Ins
         # The result of starting a collective holds its operands too.
         has_operands = of.opcode.endswith("-start") and of.opcode != "all-reduce-start"
         written = of.size - read * has_operands
-        traffic, sent = read + written, max(read, written)
+        passes = 2 if of.opcode.startswith("all-reduce") else 1
+        traffic, sent = read + written, passes * max(read, written)
     elif of.opcode == "fusion":
         traffic = _fusion_traffic(module[of.attribute(r"calls=%([\w.\-]+)")])
     else:

@@ -33,7 +33,8 @@ def by_sums(x: Array, axes: tuple[int, ...]) -> Moments:
 def mean(x: Array, axes: tuple[int, ...]) -> Array:
     """`x.mean(axes)`, in blocks if there are few results: XLA fuses nothing into such a sum."""
     count = math.prod(x.shape[axis] for axis in axes)
-    if not axes or x.size == 0 or x.ndim - 1 in axes or explicit_sharding(x):
+    # XLA cuts a sum over the whole batch into blocks by itself.
+    if not axes or x.size == 0 or {0, x.ndim - 1} & set(axes) or explicit_sharding(x):
         return x.mean(axes)
     wanted, first = min(_BUSY_THREADS * count // x.size, count // _LEAST_BLOCK), axes[0]
     blocks = max((n for n in range(1, wanted + 1) if x.shape[first] % n == 0), default=1)
@@ -67,20 +68,21 @@ def by_merging(x: Array, axes: tuple[int, ...]) -> Moments:
 
 def merged(parts: Moments, axes: tuple[int, ...]) -> Moments:
     """The moments of the equally large parts along `axes`, in one round of collectives."""
-    each = _Part(jnp.ones_like(parts.origin), *parts)
-    nothing = _Part(*[np.zeros((), parts.origin.dtype)] * 4)
+    each = _Part(jnp.ones_like(parts.origin), *parts, jnp.zeros_like(parts.origin))
+    nothing = _Part(*[np.zeros((), parts.origin.dtype)] * len(each))
     whole = lax.reduce(each, nothing, _merge, axes)
     count = math.prod(parts.origin.shape[axis] for axis in axes)
     return Moments(whole.origin, whole.offset, whole.squares / count)
 
 
 class _Part(NamedTuple):
-    """Some values. Their mean is `origin + offset`, and `squares` sums their squared distances."""
+    """Values with the mean `origin + offset`, and squared distances of `squares + rest`."""
 
     size: Any
     origin: Any
     offset: Any
     squares: Any
+    rest: Any
 
 
 def _merge(a: _Part, b: _Part) -> _Part:
@@ -91,11 +93,11 @@ def _merge(a: _Part, b: _Part) -> _Part:
     size = a.size + b.size
     gap = distance(other.origin, base.origin) + (other.offset - base.offset)
     step = gap * (other.size / jnp.maximum(size, 1))
-    squares = a.squares + b.squares + step * gap * base.size
-    return _Part(size, *_nearest(base.origin, base.offset + step), squares)
+    added = other.squares + step * gap * base.size + (a.rest + b.rest)
+    return _Part(size, *_nearest(base.origin, base.offset + step), *_nearest(base.squares, added))
 
 
 def _nearest(origin: Array, offset: Array) -> tuple[Array, Array]:
-    """The same mean, as the nearest float and the rest."""
+    """The same sum, as the nearest float and the rest."""
     nearest = origin + offset
     return nearest, offset - (nearest - origin)

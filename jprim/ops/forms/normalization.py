@@ -31,6 +31,10 @@ def _expanded(moments: Moments, axes: tuple[int, ...]) -> Moments:
     return Moments(*(lax.expand_dims(part, axes) for part in moments))
 
 
+def _is_filled(x_or_grad: Spec, *_: Any, **__: Any) -> str | None:
+    return None if x_or_grad.size else "x is empty"
+
+
 # layer_norm
 
 
@@ -40,7 +44,7 @@ def _row_moments(x: Array, *_: Any, axis: Axes, **__: Any) -> Moments:
     return by_merging(x, axes) if x.ndim - 1 in axes else by_sums(x, axes)
 
 
-@layer_norm.def_form(platform="gpu", residuals=True)
+@layer_norm.def_form(platform="gpu", fits=_is_filled, residuals=True)
 def _layer_norm(
     x: Array,
     scale: Array | None,
@@ -163,10 +167,6 @@ def _group_norm_grad(
         "scale": correlation.sum(groups.batch) * positions,
         "bias": average.sum(groups.batch) * positions,
     }
-
-
-def _is_filled(x_or_grad: Spec, *_: Any, **__: Any) -> str | None:
-    return None if x_or_grad.size else "x is empty"
 
 
 group_norm.def_residuals(_group_moments)

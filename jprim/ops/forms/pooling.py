@@ -47,9 +47,10 @@ def _elements(x: Array, tap: list[tuple[Slide, int]]) -> tuple[Array, Array]:
     for slide, start in tap:
         before, after = _margins(slide, start)
         padding[slide.axis], strides[slide.axis] = (-before, -after, 0), slide.stride
-        places = start + slide.stride * lax.iota(jnp.int32, slide.positions)
-        is_inside = (places >= 0) & (places < slide.size)
-        is_real &= lax.expand_dims(is_inside, other_axes(x, [slide.axis]))
+        if min(before, after) < 0:
+            places = start + slide.stride * lax.iota(jnp.int32, slide.positions)
+            is_inside = (places >= 0) & (places < slide.size)
+            is_real &= lax.expand_dims(is_inside, other_axes(x, [slide.axis]))
     padded = lax.pad(x, np.array(-np.inf, x.dtype), padding)
     return lax.slice(padded, (0,) * x.ndim, padded.shape, strides), is_real
 
@@ -61,8 +62,7 @@ def _maxima_and_winners(slides: Sequence[Slide], x: Array) -> tuple[Array, Array
     for number, (elements, is_real) in reversed(list(enumerate(taps))):
         wins = is_real & ((elements == y) | jnp.isnan(elements))
         winners = jnp.where(wins, np.uint16(number), winners)
-    # Otherwise XLA finds the winners only when the gradient needs them, and keeps x until then.
-    return lax.optimization_barrier((y, winners))
+    return y, winners
 
 
 def _to_winners(slides: Sequence[Slide], grad: Array, winners: Array) -> Array:
