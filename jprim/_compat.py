@@ -40,6 +40,20 @@ def triton_attention() -> Any:
         raise ImportError(f"JAX {jax.__version__} does not have it") from error
 
 
+def mesh_for_shard_map(mesh: jax.sharding.AbstractMesh) -> jax.sharding.AbstractMesh:
+    """`mesh`, with a spare axis if all are manual and JAX refuses that, as 0.12 does.
+
+    JAX 0.10 would take such an axis for one that is still to be partitioned.
+    """
+    try:
+        with jax.sharding.use_abstract_mesh(mesh):
+            jax.eval_shape(jax.shard_map(lambda: (), in_specs=(), out_specs=()))
+    except ValueError:
+        types = *(mesh.axis_types or ()), jax.sharding.AxisType.Auto
+        return jax.sharding.AbstractMesh((*mesh.axis_sizes, 1), (*mesh.axis_names, "spare"), types)
+    return mesh
+
+
 def uses_shardy() -> bool:
     return bool(getattr(jax.config, "jax_use_shardy_partitioner", True))
 

@@ -25,6 +25,7 @@ from tests.harness import as_float64
 from tests.ops.cases import attention as reference
 
 thorough = pytest.mark.thorough
+HIGHEST = (jax.lax.Precision.HIGHEST,) * 2
 LOWEST = float(np.finfo(np.float32).min)
 HAS_TRITON = importlib.util.find_spec("jax.experimental.pallas.ops.gpu.attention") is not None
 BOTH_PASSES = ["dot_product_attention", "dot_product_attention_grad"]
@@ -77,7 +78,7 @@ def run(fn, *arrays):
     return jax.jit(both_passes(fn))(*arrays)
 
 
-def expected(arrays, scale=None, mask_value=None, **masking):
+def expected(arrays, scale=None, mask_value=None, precision=None, **masking):
     """The same in float64, and last the gradient of the scale."""
     query, key, value, grad = as_float64(arrays)
     *batch, keys, key_heads, _ = key.shape
@@ -118,7 +119,7 @@ PADDED = np.stack([np.arange(70) >= 66, np.zeros(70, bool)])[:, None, None]
 LENGTHS = {"query_seq_lengths": np.int32([70, 9]), "key_value_seq_lengths": np.int32([33, 70])}
 CALLS = {
     "causal": ({"queries": 192, "keys": 192}, {"is_causal": True, "mask_value": LOWEST}),
-    "lengths": ({"keys": 130, "value_dim": 24}, LENGTHS | {"scale": 0.4}),
+    "lengths": ({"keys": 130, "value_dim": 24}, LENGTHS | {"scale": 0.4, "precision": HIGHEST}),
     "left padding": ({}, {"mask": PADDED, "is_causal": True, "mask_value": 0.7 * LOWEST}),
     "whole blocks": ({"batch": (), "queries": 128, "keys": 128, "key_heads": 4, "dim": 64}, {}),
     "more queries": ({"batch": (2, 1), "keys": 20, "key_heads": 1}, {"is_causal": True}),
@@ -243,7 +244,9 @@ def jax_nn_layer(x):
 def test_an_unedited_model_gets_the_kernel(library, model):
     x, grad = np.random.default_rng(0).normal(size=(2, 2, 40, 32)).astype(jnp.bfloat16)
     wanted = jax.jit(both_passes(model))(*(a.astype(np.float32) for a in (x, grad)))
-    assert_agree(run(jprim.recompose(model), x, grad), wanted)
+    # `--accelerator` sets "highest", which `jax.nn` would give to only one of its two products.
+    with jax.default_matmul_precision(None):
+        assert_agree(run(jprim.recompose(model), x, grad), wanted)
 
 
 @pytest.mark.parametrize("queries", [4, 16], ids=["decomposition", "CPU kernel"])
@@ -303,6 +306,13 @@ def test_a_step_lowers_for_a_tpu(dtype):
     module = traced.lower(lowering_platforms=("tpu",)).as_text()
     assert "1000x1000" not in module and "1024x1024" not in module
     assert all(f'kernel_name = "splash_mha_{part}' in module for part in ("fwd", "dq", "dkv"))
+
+
+def test_a_shard_map_lowers_for_a_tpu():
+    with jprim.implementation("experimental"), jax.set_mesh(jax.make_mesh((2,), ("data",))):
+        fn = jax.shard_map(functools.partial(attention, is_causal=True), out_specs=P("data"))
+        traced = jax.jit(fn).trace(*jax.device_put(operands("bfloat16")[:3], P("data")))
+        assert "tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()
 
 
 def test_pallas_is_imported_only_when_a_kernel_is_tried():

@@ -7,8 +7,8 @@ there is nothing to partition. Otherwise it would ask for devices, which jprim i
 from typing import Any
 
 import jax
-from jax.sharding import AbstractMesh, AxisType
 
+from jprim import _compat
 from jprim.core.call import Hook, pick, spread
 
 
@@ -27,21 +27,15 @@ def on_this_device(fn: Hook) -> Hook:
         if mesh.size > 1 and not mesh.manual_axes:
             # XLA has already cut the batch, and asks for the program of one shard.
             return apply(arrays)
+        if mesh.empty:
+            mesh = jax.sharding.AbstractMesh((1,), ("device",), (jax.sharding.AxisType.Auto,))
         if mesh.explicit_axes:
             arrays = jax.sharding.reshard(arrays, jax.NamedSharding(mesh, jax.P()))
         mapped = jax.shard_map(apply, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
-        with jax.sharding.use_abstract_mesh(_with_a_free_axis(mesh)):
+        with jax.sharding.use_abstract_mesh(_compat.mesh_for_shard_map(mesh)):
             results = mapped(arrays)
         if mesh.manual_axes:
             return jax.sharding.reshard(results, jax.NamedSharding(mesh, jax.P()))
         return results
 
     return run
-
-
-def _with_a_free_axis(mesh: AbstractMesh) -> AbstractMesh:
-    """A shard_map needs an axis that is not yet manual."""
-    if len(mesh.manual_axes) < len(mesh.axis_names):
-        return mesh
-    types = *(mesh.axis_types or ()), AxisType.Auto
-    return AbstractMesh((*mesh.axis_sizes, 1), (*mesh.axis_names, "jprim_device"), types)

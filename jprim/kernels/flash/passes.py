@@ -131,7 +131,9 @@ def options(a: Attention, padding: Padding) -> dict[str, Any]:
 
 
 def precision_of(a: Attention) -> Any:
-    return a.precision or settings.jax_flag("jax_default_matmul_precision")
+    """The call's precision, with a pair of equal levels as one."""
+    precision = a.precision or settings.jax_flag("jax_default_matmul_precision")
+    return precision[0] if isinstance(precision, tuple) and len(set(precision)) == 1 else precision
 
 
 def _flat(x: Array) -> Array:
