@@ -14,7 +14,8 @@ from jprim.rules.sharding import explicit_sharding
 # The mean of any 1/16 of the values is within 4 standard deviations of the mean of all.
 _SAMPLED_SHARE = 16
 _LEAST_SAMPLE = 32
-_BUSY_THREADS = 2**15
+# Sums that keep eight GPUs busy, and the fewest values that are worth a sum of their own.
+_BUSY_THREADS = 2**18
 _LEAST_BLOCK = 128
 
 
