@@ -62,6 +62,16 @@ def test_a_convolution_and_its_transpose(name):
     harness.assert_close_to_scale(results, jax.tree.map(np.asarray, wanted))
 
 
+def test_kernels_pass_over_padding_that_meets_an_infinity():
+    x, ones = np.float32([[[2], [3]]]), np.ones((3, 1, 1), np.float32)
+    conv = with_gradients(partial(jprim.conv1d, padding=1))
+    with jprim.implementation("native"):
+        y, _ = conv(x, x, ones * np.float32([np.inf, 1, 1])[:, None, None])
+        _, (_, kernel_grad) = conv(np.float32([[[np.inf], [1]]]), x, ones)
+    assert y.ravel().tolist() == [5, np.inf]
+    assert kernel_grad.ravel().tolist() == [2, np.inf, np.inf]
+
+
 def temporaries(fn, *args):
     compiled = jax.jit(fn).lower(*args).compile()
     return compiled.memory_analysis().temp_size_in_bytes, harness.kernels_in(compiled)

@@ -110,8 +110,10 @@ def _kernel_gradient(site: Site, product: Placed) -> tuple[Array, Layout]:
         convolutions.BY_RANK[x.ndim - 2],
         stride=params["rhs_dilation"],
         padding=[
-            _padding(*pair, stride)
-            for pair, stride in zip(params["padding"], params["rhs_dilation"], strict=True)
+            _padding(before, needed, stride)
+            for (before, needed), stride in zip(
+                params["padding"], params["rhs_dilation"], strict=True
+            )
         ],
         dilation=params["window_strides"],
         groups=params["batch_group_count"],

@@ -128,6 +128,6 @@ def assert_agree(name, native, decomposed):
                 d = np.where(np.isnan(a) & np.isinf(d) | np.isinf(a) & np.isnan(d), a, d)
             if is_spoiled and entry.skips_zeros:
                 ordinary = harness.as_float64(ours.arrays[position - len(ours.arrays) // 2])
-                d = np.where(np.isnan(d) & ((a == ordinary) | np.isinf(a)), a, d)
+                d = np.where(np.isnan(d) & ~np.isnan(a), np.where(np.isinf(a), a, ordinary), d)
             scale = np.max(np.abs(d), initial=1, where=np.isfinite(d))
             np.testing.assert_allclose(a, d, spacing, entry.tolerance * scale, err_msg=where)

@@ -44,6 +44,13 @@ Range PieceOf(Range whole, int64_t i, int64_t step) {
   return {whole.begin + piece.begin, piece.size};
 }
 
+// Patches hold the padding as zeros, which would turn an infinity into NaN. Pairs pass over it.
+bool IsFiniteRun(const float* values, int64_t count) {
+  Vec zeros{};
+  ForEachVector(0, count, [&](auto at) JPRIM_BODY { zeros += at.Load(values) * 0.0f; });
+  return Across(zeros, std::plus<>()) == 0;
+}
+
 bool SharesProducts(const ConvChannels& channels, int64_t taps) {
   return channels.group_in < Patches::kFewChannels && taps > 1;
 }
@@ -116,6 +123,21 @@ ffi::Future SpreadPatches(ffi::ThreadPool& pool, Stencil stencil, ConvChannels c
   });
 }
 
+// Sets a block of the kernel's gradient. There is a product for each tap and group.
+void SumPairs(const Stencil& stencil, const ConvChannels& channels, const float* dy, const float* x,
+              Tasks::Task task, float* dkernel) {
+  const auto [product, rows, columns, pixels] = task;
+  const int64_t tap = product / channels.groups, group = product % channels.groups;
+  const int64_t m = channels.group_in, first = group * channels.group_out + columns.begin;
+  const auto block = RowsOf<float>{dkernel, channels.out}.From(tap * m + rows.begin, first);
+  for (int64_t i = 0; i == 0 || i * Tasks::kMaxRows < pixels.size; ++i) {
+    const Pairs pairs(stencil, tap, PieceOf(pixels, i, Tasks::kMaxRows));
+    Multiply({rows.size, columns.size, pairs.count,
+              Factor{{x + group * m + rows.begin, channels.in, pairs.other}, true},
+              Factor{{dy + first, channels.out, pairs.own}}, block, i > 0});
+  }
+}
+
 ffi::Future SumPatches(ffi::ThreadPool& pool, Stencil stencil, ConvChannels channels,
                        const float* dy, const float* x, float* dkernel) {
   const Patches patches(stencil, channels);
@@ -132,6 +154,12 @@ ffi::Future SumPatches(ffi::ThreadPool& pool, Stencil stencil, ConvChannels chan
                   RowsOf<float>{results, channels.out}.From(rows.begin, first), j > 0});
       }
     }
+    for (int64_t row = taps.begin; row < taps.begin + taps.size; ++row) {
+      if (IsFiniteRun(results + row * channels.out + first, columns.size)) continue;
+      const int64_t product = row / channels.group_in * channels.groups + group;
+      SumPairs(stencil, channels, dy, x, {product, {row % channels.group_in, 1}, columns, pixels},
+               results);
+    }
   };
   return Tasks(channels.groups, patches.Length(), channels.group_out, stencil.Pixels())
       .Run(pool, dkernel, sum_over_pixels);
@@ -144,7 +172,9 @@ ffi::Future Conv(ffi::ThreadPool pool, Floats x, Floats kernel, Floats bias, Ste
   const ConvChannels channels(x, kernel);
   JPRIM_REQUIRE(channels.FormGroups() && (Size(bias) == 0 || Size(bias) == channels.out));
   const Stencil stencil(*y, kernel, x, steps, true);
-  const auto convolve = SharesProducts(channels, stencil.Taps()) ? MultiplyPatches : Correlate;
+  const bool by_patches =
+      SharesProducts(channels, stencil.Taps()) && IsFiniteRun(kernel.typed_data(), Size(kernel));
+  const auto convolve = by_patches ? MultiplyPatches : Correlate;
   return convolve(pool, stencil, channels, x.typed_data(), kernel.typed_data(),
                   Size(bias) > 0 ? bias.typed_data() : nullptr, y->typed_data());
 }
@@ -173,22 +203,11 @@ ffi::Future ConvKernelGrad(ffi::ThreadPool pool, Floats dy_buffer, Floats x_buff
   if (SharesProducts(channels, stencil.Taps())) {
     return SumPatches(pool, stencil, channels, dy, x, dkernel->typed_data());
   }
-  const int64_t m = channels.group_in, n = channels.group_out;
-
   const auto sum_over_pixels = [=](Tasks::Task task, float* results) {
-    const auto [product, rows, columns, pixels] = task;
-    const int64_t tap = product / channels.groups, group = product % channels.groups;
-    const int64_t first = group * n + columns.begin;
-    const auto block = RowsOf<float>{results, channels.out}.From(tap * m + rows.begin, first);
-    for (int64_t done = 0; done == 0 || done < pixels.size; done += Tasks::kMaxRows) {
-      const Pairs pairs(stencil, tap,
-                        {pixels.begin + done, std::min(Tasks::kMaxRows, pixels.size - done)});
-      Multiply({rows.size, columns.size, pairs.count,
-                Factor{{x + group * m + rows.begin, channels.in, pairs.other}, true},
-                Factor{{dy + first, channels.out, pairs.own}}, block, done > 0});
-    }
+    SumPairs(stencil, channels, dy, x, task, results);
   };
-  return Tasks(stencil.Taps() * channels.groups, m, n, stencil.Pixels())
+  return Tasks(stencil.Taps() * channels.groups, channels.group_in, channels.group_out,
+               stencil.Pixels())
       .Run(pool, dkernel->typed_data(), sum_over_pixels);
 }
 
