@@ -62,14 +62,15 @@ from jprim.passes.recompose import recompose
 __version__ = "0.1.0"
 
 if typing.TYPE_CHECKING:
+    from jprim import keras as keras
     from jprim import linen as linen
     from jprim import nnx as nnx
     from jprim import testing as testing
 else:
 
     def __getattr__(name):
-        """Loads on first use the modules that most programs do not need. Flax is optional."""
-        if name not in ("linen", "nnx", "testing"):
+        """Loads on first use the modules that most programs do not need, or cannot import."""
+        if name not in ("keras", "linen", "nnx", "testing"):
             raise AttributeError(f"module 'jprim' has no attribute {name!r}")
         return importlib.import_module(f"jprim.{name}")
 

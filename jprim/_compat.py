@@ -79,9 +79,17 @@ def fixed_operands(equation: Any) -> int:
     """How many of an equation's first operands its body gets as they are, on every run."""
     if equation.primitive.name != "scan":
         return len(equation.invars) if equation.primitive.name in WRAPPERS else 0
-    params = equation.params
-    return len(params["ft_in"].unpack()[0]) if "ft_in" in params else params["num_consts"]
+    return scan_counts(equation)[0]
 
 
 def newly_manual_axes(equation: Any) -> set[str]:
     return set(equation.params.get("newly_manual_axes", equation.params.get("manual_axes")))
+
+
+def scan_counts(equation: Any) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many after those are carried."""
+    params = equation.params
+    if "ft_in" not in params:
+        return params["num_consts"], params["num_carry"]
+    constants, carried, _ = params["ft_in"].unpack()
+    return len(constants), len(carried)

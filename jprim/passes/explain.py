@@ -2,97 +2,27 @@
 
 import collections
 import dataclasses
-import html
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Any
 
 import jax
 
 from jprim import _compat
-from jprim.core import jaxprs
+from jprim.core import dtypes, jaxprs
 from jprim.core.call import call_of, pick
-from jprim.core.jaxprs import Equation, Jaxpr
+from jprim.core.jaxprs import Aval, Equation, Jaxpr
 from jprim.lowering.choice import choose
 from jprim.lowering.target import Placement
 from jprim.passes import cost, walk
-
-
-@dataclasses.dataclass(frozen=True)
-class Row:
-    """The uses of one op that have the same operand shapes and run the same way.
-
-    Attributes:
-        op: The bare name, or that of a product in plain JAX: "dot_general", "conv_general_dilated".
-        shapes: The shape of each array that the op takes.
-        count: How often it runs, with the lengths of enclosing scans multiplied in.
-        implementation: "native" or "decomposition".
-        reason: Why it runs that way.
-        flops: An estimate of the arithmetic in all `count` runs.
-        bytes: The size of the operands and outputs of all `count` runs.
-        product_flops: The part of `flops` that is in matrix products and convolutions.
-        within: The op whose decomposition holds this one, if any. That op's row has the cost.
-    """
-
-    op: str
-    shapes: tuple[tuple[int, ...], ...]
-    count: int
-    implementation: Literal["native", "decomposition"]
-    reason: str
-    flops: int
-    bytes: int
-    product_flops: int
-    within: str | None = None
-
-
-_COLUMNS = ("op", "shapes", "count", "flops", "bytes", "implementation", "reason")
-_RIGHT_ALIGNED = ("count", "flops", "bytes")
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Explanation:
-    """What `explain` found. It prints as a table, and shows as HTML in a notebook."""
-
-    rows: list[Row]
-
-    @property
-    def flops(self) -> int:
-        return sum(row.flops for row in self.rows)
-
-    @property
-    def product_flops(self) -> int:
-        return sum(row.product_flops for row in self.rows)
-
-    @property
-    def bytes(self) -> int:
-        return sum(row.bytes for row in self.rows)
-
-    def __repr__(self) -> str:
-        if not self.rows:
-            return "no jprim ops"
-        table = [_COLUMNS, *map(_cells, self.rows)]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        pads = [str.rjust if name in _RIGHT_ALIGNED else str.ljust for name in _COLUMNS]
-        return "\n".join(
-            "  ".join(
-                pad(cell, width) for pad, cell, width in zip(pads, line, widths, strict=True)
-            ).rstrip()
-            for line in table
-        )
-
-    def _repr_html_(self) -> str:
-        def line(tag: str, cells: tuple[str, ...]) -> str:
-            return (
-                "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
-            )
-
-        body = "".join(line("td", _cells(row)) for row in self.rows)
-        return f"<table><thead>{line('th', _COLUMNS)}</thead><tbody>{body}</tbody></table>"
+from jprim.passes.explanation import PLAIN_JAX, Explanation, Row
+from jprim.passes.matching import misses
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """Lists the ops in `fn(*args, **kwargs)`, their cost, and which get a kernel under jit.
 
-    Nothing is run. Arrays among the arguments may be ShapeDtypeStructs.
+    It also lists what a `recompose` inside `fn` nearly raised. Nothing is run.
+    Arrays among the arguments may be ShapeDtypeStructs.
 
     >>> import jprim
     >>> report = explain(jprim.sqrt, jax.numpy.ones((4, 8)))
@@ -101,14 +31,15 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     """
     if not callable(fn):
         raise TypeError(f"explain: fn is {fn!r}, but must be a function.")
-    program = walk.trace(fn, args, kwargs)
+    with misses.collected() as missed:
+        program = walk.trace(fn, args, kwargs)
     placement = Placement.of_arrays([*program.inputs, *_compat.constants(program.jaxpr)])
     placement = placement.across(max(map(_devices_named, walk.equations(program.jaxpr)), default=1))
 
     groups = collections.defaultdict(list)
     for row in _rows(program.jaxpr, placement, count=1):
         groups[row.op, row.shapes, row.implementation, row.reason, row.within].append(row)
-    return Explanation([_total(rows) for rows in groups.values()])
+    return Explanation([_total(rows) for rows in groups.values()], missed)
 
 
 def _rows(
@@ -127,7 +58,7 @@ def _rows(
                 )
         elif equation.primitive.name in cost.PRODUCTS and within is None:
             size = cost.size_in_bytes(v.aval for v in (*equation.invars, *equation.outvars))
-            yield _row(equation, equation.primitive.name, count, size, "it is plain JAX", within)
+            yield _row(equation, equation.primitive.name, count, size, PLAIN_JAX, within)
         inner_placement = placement
         if equation.primitive.name == "shard_map":
             inner_placement = placement._replace(
@@ -155,6 +86,7 @@ def _row(
         bytes=charged * size,
         product_flops=products,
         within=within,
+        dtypes=_float_names([variable.aval for variable in operands]),
     )
 
 
@@ -173,22 +105,8 @@ def _total(rows: list[Row]) -> Row:
         name: sum(getattr(row, name) for row in rows)
         for name in ("count", "flops", "bytes", "product_flops")
     }
-    return dataclasses.replace(rows[0], **sums)
-
-
-def _cells(row: Row) -> tuple[str, ...]:
-    shapes = " ".join("x".join(map(str, shape)) or "()" for shape in row.shapes)
-    amounts = ("", "") if row.within else (_abbreviated(row.flops), _abbreviated(row.bytes))
-    name = f"{row.within} > {row.op}" if row.within else row.op
-    return (name, shapes, str(row.count), *amounts, row.implementation, row.reason)
-
-
-def _abbreviated(amount: Any) -> str:
-    if not jax.export.is_symbolic_dim(amount):
-        for unit, letter in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
-            if amount >= unit:
-                return f"{amount / unit:.1f}{letter}"
-    return str(amount)
+    names = dict.fromkeys(name for row in rows for name in row.dtypes)
+    return dataclasses.replace(rows[0], dtypes=tuple(names), **sums)
 
 
 def _is_partly_automatic(equation: Equation) -> bool:
@@ -196,3 +114,8 @@ def _is_partly_automatic(equation: Equation) -> bool:
     mesh = equation.params["mesh"]
     manual = {*mesh.manual_axes, *_compat.newly_manual_axes(equation)}
     return any(size > 1 for name, size in mesh.shape.items() if name not in manual)
+
+
+def _float_names(avals: list[Aval]) -> tuple[str, ...]:
+    floats = [x for x in avals if dtypes.is_inexact(x.dtype) and not x.weak_type]
+    return tuple(dict.fromkeys(str(x.dtype) for x in floats or avals))

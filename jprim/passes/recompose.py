@@ -3,20 +3,18 @@
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, ParamSpec, TypeVar
 
 import jax
-from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from jprim import _compat
 from jprim.core import checks
-from jprim.core.jaxprs import Equation, Jaxpr
+from jprim.core.jaxprs import Jaxpr
 from jprim.core.settings import Settings
-from jprim.passes import arranging, state, walk
-from jprim.passes.matching import equations
-from jprim.passes.matching.graph import Graph, Node, Value
+from jprim.passes import arranging, evaluation, loops, state, walk
+from jprim.passes.matching import equations, misses
+from jprim.passes.matching.graph import Graph, Node
 from jprim.passes.matching.rewriting import raise_patterns
 from jprim.passes.selection import Ops, Selection
 
@@ -70,62 +68,45 @@ class _Recomposition:
         # A pattern may span several jit calls, but nothing else may be there to compile them.
         is_traced = any(isinstance(x, jax.core.Tracer) for x in inputs)
         graph = Graph(jaxpr, keeps_jits=not is_traced or len(_compat.opened(jaxpr).eqns) == 1)
-        return list(map(walk.as_array, (self._improved(graph) or _as_written(graph))(*inputs)))
+        return list(
+            map(walk.as_array, (self._improved(graph) or evaluation.function_of(graph))(*inputs))
+        )
 
     def _improved(self, graph: Graph) -> Callable[..., list[Any]] | None:
         """Raises and arranges a graph. Returns a function that runs it, unless nothing changes."""
-        is_raised = raise_patterns(graph, self.selection)
+        is_raised = self._raise(graph)
         has_bodies = any(equations.holds_plain_jax(node.equation) for node in graph.nodes)
-        run = functools.partial(_run, graph, self._rebind) if is_raised or has_bodies else None
+        run = evaluation.function_of(graph, self._rebind) if is_raised or has_bodies else None
         for step in (step for step in arranging.PASSES if step.needs in graph.kinds):
             # Tracing makes an equation of each op, for the pass to see.
-            jaxpr = jax.make_jaxpr(run or _as_written(graph))(*(x.aval for x in graph.inputs))
+            jaxpr = jax.make_jaxpr(run or evaluation.function_of(graph))(
+                *(x.aval for x in graph.inputs)
+            )
             graph = Graph(jaxpr, keeps_jits=True)
             step.run(graph)
-            run = _as_written(graph)
+            run = evaluation.function_of(graph)
         return run
+
+    def _raise(self, graph: Graph) -> bool:
+        is_raised = raise_patterns(graph, self.selection)
+        loops.raise_with_backward_passes(graph, self._raise, self._rebind)
+        return is_raised
 
     def _body(self, constants: Sequence[Any], jaxpr: Jaxpr) -> Jaxpr:
         versions, key = self._bodies.setdefault(jaxpr, {}), (Settings.current(), repr(constants))
-        if key not in versions:
+        if key not in versions or misses.current_log.value:
             run = self._improved(Graph(jaxpr, constants))
             versions[key] = run and walk.retraced(jaxpr, run)
         return versions[key] or jaxpr
 
     def _rebind(self, node: Node, operands: Sequence[Any]) -> Sequence[Any]:
         if not equations.holds_plain_jax(node.equation):
-            return _rebind_as_written(node, operands)
+            return evaluation.as_written(node, operands)
         # Differentiation moves the constants of a scan's body out among its operands.
         # A jit is not told them, or it would be compiled anew for each Python number.
         fixed = [] if node.kind == "jit" else node.inputs[: _compat.fixed_operands(node.equation)]
         body = functools.partial(self._body, [value.constant for value in fixed])
         return walk.with_new_bodies(node.equation, operands, body, self.evaluate)
-
-
-def _run(graph: Graph, rebind: Callable[..., Sequence[Any]], *inputs: Any) -> list[Any]:
-    arrays: dict[Value, Any] = dict(zip(graph.inputs, inputs, strict=True))
-    for node in graph.schedule():
-        operands = [arrays.get(value, value.given) for value in node.inputs]
-        with node.equation.ctx.manager, _written_at(*node.callers, node.equation):
-            outputs = node.run(*operands) if node.run else rebind(node, operands)
-        arrays.update(zip(node.outputs, outputs, strict=True))
-    return [arrays.get(value, value.given) for value in graph.outputs]
-
-
-def _as_written(graph: Graph) -> Callable[..., list[Any]]:
-    return functools.partial(_run, graph, _rebind_as_written)
-
-
-def _rebind_as_written(node: Node, operands: Sequence[Any]) -> Sequence[Any]:
-    return walk.rebind(node.equation, operands, node.params)
-
-
-def _written_at(*nested: Equation) -> AbstractContextManager[Any]:
-    """Gives new equations the traceback of the last of some nested ones, and the scopes of all."""
-    scopes = source_info_util.current_name_stack()
-    for equation in nested:
-        scopes += equation.source_info.name_stack
-    return source_info_util.user_context(nested[-1].source_info.traceback, name_stack=scopes)
 
 
 def _taking_constants(jaxpr: Jaxpr) -> Jaxpr:

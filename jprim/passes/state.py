@@ -1,4 +1,4 @@
-"""Running `recompose` on a function, and carrying out its updates to Flax NNX objects."""
+"""Running `recompose` on a function, which may update Flax NNX objects or Keras variables."""
 
 import dataclasses
 import sys
@@ -12,6 +12,8 @@ from jprim.passes import walk
 
 _LOST = "recompose: fn {}, and the change would be lost: {}."
 _CHANGES_ARGUMENTS = _LOST.format("changes its arguments in place", "return the new state instead")
+_KERAS_LOOPS = ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch")
+_KERAS_FIX = "use jprim.keras.convert(model), or recompose model.stateless_call"
 
 
 @dataclasses.dataclass
@@ -42,10 +44,38 @@ def call_with_state(
             raise ValueError(_CHANGES_ARGUMENTS)
         return program.rebuild_result(evaluate(program.jaxpr, *program.inputs))
 
-    # A program that has such objects has imported Flax itself.
+    # A program that has such objects has imported their library itself.
+    guarded: Callable[..., Any] = run
+    if hasattr(sys.modules.get("keras"), "StatelessScope"):
+        _check_is_no_keras_loop(fn)
+        guarded = _guarded_against_keras(run)
     if "flax.nnx" in sys.modules:
-        return _Objects().call(run, fn, args, kwargs)
-    return run(fn, *args, **kwargs)
+        return _Objects().call(guarded, fn, args, kwargs)
+    return guarded(fn, *args, **kwargs)
+
+
+def _guarded_against_keras(run: Callable[..., Any]) -> Callable[..., Any]:
+    """`run`, which raises before a Keras layer can keep a tracer in one of its variables."""
+    keras = sys.modules["keras"]
+    with keras.StatelessScope(initialize_variables=False) as probe:
+        if probe.original_scope is not None:
+            # This is part of a stateless call, whose scope has the variables' values.
+            return run
+
+    def guarded(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with keras.StatelessScope(collect_losses=True) as scope:
+            result = run(fn, *args, **kwargs)
+        if scope.state_mapping:
+            raise ValueError(_LOST.format("updates a Keras variable", _KERAS_FIX))
+        return result
+
+    return guarded
+
+
+def _check_is_no_keras_loop(fn: Callable[..., Any]) -> None:
+    is_method = isinstance(getattr(fn, "__self__", None), sys.modules["keras"].Model)
+    if is_method and fn.__name__ in _KERAS_LOOPS:
+        raise ValueError(f"recompose: {fn.__name__} runs a loop over its data: {_KERAS_FIX}.")
 
 
 class _Objects:

@@ -176,16 +176,30 @@ def test_explain_lists_the_ops_in_a_body():
         ("outer", None, 64),
         ("sqrt", "outer", 0),
     ]
-    assert "outer > sqrt" in str(report)
+    assert "outer > sqrt" in report.table()
 
 
 def test_explain_prints_and_escapes():
     report = jprim.explain(jprim.op(lambda x: x + 1, name="<b>"), LARGE)
-    header, line = (line.split()[:6] for line in str(report).splitlines())
+    header, line = (line.split()[:6] for line in report.table().splitlines())
     assert header == ["op", "shapes", "count", "flops", "bytes", "implementation"]
     assert line == ["<b>", "512x256", "1", "131.1k", "1.0M", "decomposition"]
     assert "&lt;b&gt;" in report._repr_html_() and "<b>" not in report._repr_html_()
     assert str(jprim.explain(jnp.sin, X)) == "no jprim ops"
+
+
+def test_the_summary_of_a_deep_model_fits_a_screen():
+    def deep(x):
+        for width in range(100, 150):
+            x = jprim.relu(jprim.layer_norm(x @ jnp.ones((x.shape[1], width))))
+        return jprim.layer_norm(x.astype(jnp.bfloat16))
+
+    lines = str(jprim.explain(deep, LARGE)).splitlines()
+    assert len(lines) < 12 and max(map(len, lines)) <= 100
+    by_op = {line.split()[0]: line.split()[1:] for line in lines if line}
+    assert by_op["dot_general"][-2:] == ["plain", "JAX"]
+    assert by_op["layer_norm"][:2] + by_op["layer_norm"][-1:] == ["51", "f32,bf16", "native"]
+    assert by_op["total"][0] == "151" and "  relu: it has no cpu kernel" in lines
 
 
 @pytest.mark.parametrize("container", ["remat", "scan", "cond", "custom_vjp", "shard_map"])

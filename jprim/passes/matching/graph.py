@@ -18,7 +18,14 @@ from jprim.passes.matching import equations
 FLOATS = frozenset(map(np.dtype, (jnp.bfloat16, np.float16, np.float32, np.float64)))
 
 _LAYOUTS = frozenset({"broadcast_in_dim", "copy", "reshape", "squeeze", "transpose"})
-_KEEP_A_CONSTANT = _LAYOUTS | {"convert_element_type", "pvary", "reshard", "stop_gradient"}
+_KEEP_A_CONSTANT = _LAYOUTS | {
+    "convert_element_type",
+    "dynamic_slice",
+    "pvary",
+    "reshard",
+    "slice",
+    "stop_gradient",
+}
 _FOLDS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "div": np.divide,
@@ -30,7 +37,14 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "sub": np.subtract,
 }
 # A constant that leaves the other operand as it is, and the places where it does.
-_NEUTRAL = {"and": (True, (0, 1)), "max": (-np.inf, (0, 1)), "sub": (0, (1,))}
+_NEUTRAL = {
+    "add": (0, (0, 1)),
+    "and": (True, (0, 1)),
+    "div": (1, (1,)),
+    "max": (-np.inf, (0, 1)),
+    "mul": (1, (0, 1)),
+    "sub": (0, (1,)),
+}
 
 
 @dataclasses.dataclass(eq=False, slots=True, repr=False)
@@ -268,13 +282,18 @@ def _kind(equation: Equation, inputs: Sequence[Value]) -> str:
         return "reduce_sum"
     if name == "gather" and equations.is_pick(equation):
         return "pick"
-    if name == "div" and inputs[1].constant is not None and inputs[0].base.kind == "reduce_sum":
-        total = inputs[0].base.node
-        assert total
-        count = math.prod(total.inputs[0].shape[axis] for axis in total.params["axes"])
-        if isinstance(count, int) and inputs[1].constant == rounded(count, inputs[1].dtype):
-            return "mean"
-    return name
+    return "mean" if name in ("div", "mul") and _is_mean(name, inputs) else name
+
+
+def _is_mean(name: str, inputs: Sequence[Value]) -> bool:
+    total, number = inputs if name == "div" or inputs[0].constant is None else inputs[::-1]
+    if number.constant is None or total.base.node is None or total.base.kind != "reduce_sum":
+        return False
+    node = total.base.node
+    count = math.prod(node.inputs[0].shape[axis] for axis in node.params["axes"])
+    if not isinstance(count, int) or count == 0:
+        return False
+    return bool(number.constant == rounded(count if name == "div" else 1 / count, number.dtype))
 
 
 def _constant(node: Node, dtype: Any) -> Any:
@@ -307,7 +326,10 @@ def _source(node: Node, output: Value) -> Value | None:
         return inputs[0]
     if kind == "select_n" and isinstance(inputs[0].constant, np.bool_):
         return inputs[1 + int(inputs[0].constant)]
-    if kind in _NEUTRAL and (kind != "and" or output.dtype == np.bool_):
+    if kind == "dot_general" and not node.params["dimension_numbers"][0][0]:
+        # Nothing is summed, so this is a product of elements.
+        kind = "mul" if inputs[0].dtype == inputs[1].dtype == output.dtype else kind
+    if kind in _NEUTRAL and (output.dtype == np.bool_ if kind == "and" else output.dtype in FLOATS):
         neutral, places = _NEUTRAL[kind]
         for place in places:
             if inputs[place].constant == neutral:

@@ -15,7 +15,10 @@ from jprim.passes.matching.graph import Node, Value
 
 
 class Mismatch(Exception):
-    """The equations look like a pattern, but do not compute what its op does."""
+    """The equations look like a pattern, but do not compute what its op does.
+
+    One with a message is near enough to tell the user of.
+    """
 
 
 class Factor:
@@ -35,9 +38,9 @@ Layout: TypeAlias = list[Axis]
 OPAQUE = frozenset({"conv_general_dilated", "gather", "reduce_window_max", "reduce_window_sum"})
 
 
-def require(condition: Any) -> None:
+def require(condition: Any, reason: str = "") -> None:
     if not condition:
-        raise Mismatch
+        raise Mismatch(reason)
 
 
 def new_layout(shape: Sequence[Any]) -> Layout:
@@ -88,6 +91,8 @@ def of_source(view: Value, layout: Layout) -> Layout:
     if kind == "transpose":
         order = view.node.params["permutation"]
         return [layout[order.index(axis)] for axis in range(len(shape))]
+    if kind == "dot_general":
+        return of_inputs(view.node, layout)[0][view.node.inputs.index(view.source)]
     if kind == "broadcast_in_dim":
         layout = [layout[axis] for axis in view.node.params["broadcast_dimensions"]]
     elif kind in ("gather", "reshape", "squeeze"):

@@ -1,7 +1,4 @@
-"""The one matcher. It pairs an example's equations with a program's, and then compares their axes.
-
-Views are skipped on both sides, so neither layout nor float type has to agree.
-"""
+"""The one matcher. Once an example's equations are paired with a program's, it compares axes."""
 
 import collections
 import itertools
@@ -11,24 +8,17 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jprim.core import dtypes
 from jprim.passes.matching import layout as layouts
-from jprim.passes.matching.graph import FLOATS, Node, Value, holds, rounded
+from jprim.passes.matching.graph import FLOATS, Node, Value, holds
 from jprim.passes.matching.layout import Axis, Factor, Layout, Mismatch, merged, require
+from jprim.passes.matching.pairing import Pairing, Path
 from jprim.passes.matching.pattern import CHOICE, Example, Hole
 from jprim.passes.matching.site import Placed, Site
-
-_COMMUTATIVE = frozenset({"add", "and", "dot_general", "max", "mul", "or"})
-# Parameters that the axes account for, or that a replacement passes on.
-_FREE_PARAMS = frozenset(
-    {"axes", "dimension", "dimension_numbers", "new_dtype", "out_sharding", "precision"}
-    | {"preferred_element_type", "shape", "sharding", "weak_type"}
-)
 
 
 def sites(example: Example, result: Value) -> Iterator[Site]:
     """Each way in which `result` is computed as the example's is, the fullest first."""
-    pairing = _Pairing(example)
+    pairing = Pairing(example)
     for _ in pairing.pair(example.result, result):
         try:
             yield _Survey(pairing).site(result)
@@ -36,99 +26,10 @@ def sites(example: Example, result: Value) -> Iterator[Site]:
             continue
 
 
-class _Pairing:
-    """A backtracking search. Each generator yields with its bindings made, and then undoes them."""
-
-    def __init__(self, example: Example) -> None:
-        self.example = example
-        self.choices: dict[Node, Value] = {}
-        # For two paired values, the order of the program's inputs that fits the example's.
-        self.orders: dict[tuple[Value, Value], Sequence[int]] = {}
-        self.uses: dict[Value, list[Value]] = {hole: [] for hole in example.holes}
-
-    def pair(self, wanted: Value, found: Value) -> Iterator[None]:
-        wanted = wanted.base
-        if wanted.constant is not None:
-            if _is_rounding_of(found, wanted):
-                yield
-        elif wanted.node is None:
-            uses = self.uses[wanted]
-            if _fills(self.example.holes[wanted][1], wanted, found, uses):
-                uses.append(found)
-                yield
-                uses.pop()
-        elif wanted.node.kind == CHOICE.name:
-            yield from self._choose(wanted.node, found)
-        elif (wanted, found.base) in self.orders:
-            yield
-        elif _computes_alike(wanted, found.base):
-            yield from self._pair_inputs(wanted, found.base)
-
-    def _choose(self, choice: Node, found: Value) -> Iterator[None]:
-        if choice in self.choices:
-            yield from self.pair(self.choices[choice], found)
-            return
-        for spelling in choice.inputs:
-            self.choices[choice] = spelling
-            yield from self.pair(spelling, found)
-        del self.choices[choice]
-
-    def _pair_inputs(self, wanted: Value, found: Value) -> Iterator[None]:
-        assert wanted.node and found.node
-        # A mean's divisor is known to be the right count.
-        order = range(1 if wanted.kind == "mean" else len(wanted.node.inputs))
-        for places in (order, order[::-1]) if wanted.kind in _COMMUTATIVE else (order,):
-            self.orders[wanted, found] = places
-            yield from self._pair_all(wanted.node.inputs, [found.node.inputs[i] for i in places])
-        del self.orders[wanted, found]
-
-    def _pair_all(self, wanted: Sequence[Value], found: Sequence[Value]) -> Iterator[None]:
-        if not found:
-            yield
-            return
-        for _ in self.pair(wanted[0], found[0]):
-            yield from self._pair_all(wanted[1:], found[1:])
-
-
-def _is_rounding_of(found: Value, exact: Value) -> bool:
-    return found.constant is not None and found.constant == rounded(exact.constant, found.dtype)
-
-
-def _same_kind_of_type(wanted: Any, found: Any) -> bool:
-    if wanted in FLOATS:
-        return found in FLOATS
-    return bool(wanted == found or (dtypes.is_key(wanted) and dtypes.is_key(found)))
-
-
-def _fills(hole: Hole, wanted: Value, found: Value, earlier: Sequence[Value]) -> bool:
-    if not (hole.dtype is int or _same_kind_of_type(wanted.dtype, found.dtype)):
-        return False
-    if found.constant is not None and hole.takes in ("constant", "scalar"):
-        return all(_is_rounding_of(found, x) or _is_rounding_of(x, found) for x in earlier)
-    if hole.takes == "constant" or (found.constant is not None and not found.shape):
-        return False
-    return not earlier or earlier[0].base is found.base
-
-
-def _computes_alike(wanted: Value, found: Value) -> bool:
-    assert wanted.node
-    if found.node is None or found.node.kind != wanted.node.kind or found.constant is not None:
-        return False
-    if len(found.node.inputs) != len(wanted.node.inputs):
-        return False
-    return _same_kind_of_type(wanted.dtype, found.dtype) and (
-        found.kind in (*layouts.OPAQUE, "pick")
-        or all(
-            name in _FREE_PARAMS or found.node.params.get(name) == value
-            for name, value in wanted.node.params.items()
-        )
-    )
-
-
 class _Survey:
     """Checks that paired equations index and round alike, and finds where the operands are."""
 
-    def __init__(self, pairing: _Pairing) -> None:
+    def __init__(self, pairing: Pairing) -> None:
         self.pairing, self.example = pairing, pairing.example
         self.ports: dict[Value, Value] = {}
         self.layouts: dict[Value, Layout] = {}
@@ -143,14 +44,14 @@ class _Survey:
         self.dtype, constants = result.dtype, {}
         for hole, uses in self.pairing.uses.items():
             name, kind = self.example.holes[hole]
-            if uses and kind.takes in ("constant", "scalar") and uses[0].constant is not None:
-                constants[name] = max(uses, key=lambda use: use.dtype.itemsize).constant
+            if numbers := self.pairing.numbers[hole]:
+                constants[name] = min(numbers, key=lambda number: number.slack).value
             elif uses:
                 self.ports[hole] = _port(kind, uses, result.dtype)
 
         layout = layouts.new_layout(result.shape)
         self._visit(self.example.result, result, layout, self.dtype)
-        require(self.passed.isdisjoint(self.ports.values()))
+        require(self.passed and self.passed.isdisjoint(self.ports.values()))
         for factors in map(merged, self.all_layouts):
             require(len(set(factors)) == len(factors))
         operands = {
@@ -169,30 +70,32 @@ class _Survey:
     def _visit(self, wanted: Value, found: Value, layout: Layout, least: Any) -> None:
         """`least` is the narrowest type that `found` may have been rounded to."""
         wanted, names = wanted.base, []
-        while wanted.node and wanted.node.kind == CHOICE.name:
+        while (
+            wanted.node and wanted.kind == CHOICE.name and (wanted, found) not in self.pairing.bags
+        ):
             names.append(wanted.node.params["name"])
             wanted = self.pairing.choices[wanted.node].base
         if wanted.constant is not None or (wanted.node is None and wanted not in self.ports):
             return
 
-        stop = self.ports.get(wanted, found.base)
-        while found is not stop:
-            assert found.source
-            self._pass(found, least)
-            found, layout = found.source, layouts.of_source(found, layout)
-        self.all_layouts.append(layout)
-        for name in filter(None, (*names, wanted.kind)):
-            self.inner[name].append(Placed(found, layout))
+        bag, top = self.pairing.bags.get((wanted, found)), Placed(found, layout)
+        # A bag that is just one of its items may be a hole's view.
+        if bag is None or () not in bag:
+            stop = self.ports.get(wanted, found.base) if bag is None else found.base
+            top = self._behind_views(found, layout, stop, least)
+        found, layout = top
+        for name in filter(None, (*names, None if bag is not None else wanted.kind)):
+            self.inner[name].append(top)
+        if bag is not None:
+            self._visit_bag(bag, (), found, layout, least)
+            return
         if wanted.node is None:
             for old, new in zip(self.layouts.setdefault(wanted, layout), layout, strict=True):
                 layouts.unify(old, new)
             return
 
         assert found.node
-        self._pass(found, least)
-        inputs, marked = layouts.of_inputs(found.node, layout)
-        self.all_layouts += inputs
-        self.input_layouts[found.node] = inputs
+        inputs, marked = self._enter(found, layout, least)
         if marked is not None:
             layouts.unify(self.marks.setdefault(wanted.node, marked), marked)
         if found.dtype not in FLOATS and found.kind != "is_finite":
@@ -202,6 +105,34 @@ class _Survey:
             wanted.node.inputs, self.pairing.orders[wanted, found], strict=False
         ):
             self._visit(value, found.node.inputs[place], inputs[place], least)
+
+    def _visit_bag(
+        self, bag: dict[Path, Value], path: Path, found: Value, layout: Layout, least: Any
+    ) -> None:
+        if path in bag:
+            self._visit(bag[path], found, layout, least)
+        elif found.constant is None:
+            found, layout = self._behind_views(found, layout, found.base, least)
+            assert found.node
+            inputs, _ = self._enter(found, layout, least)
+            for place, value in enumerate(found.node.inputs):
+                self._visit_bag(bag, (*path, place), value, inputs[place], least)
+
+    def _behind_views(self, found: Value, layout: Layout, stop: Value, least: Any) -> Placed:
+        while found is not stop:
+            assert found.source
+            self._pass(found, least)
+            found, layout = found.source, layouts.of_source(found, layout)
+        self.all_layouts.append(layout)
+        return Placed(found, layout)
+
+    def _enter(self, found: Value, layout: Layout, least: Any) -> tuple[list[Layout], Axis | None]:
+        assert found.node
+        self._pass(found, least)
+        inputs, marked = layouts.of_inputs(found.node, layout)
+        self.all_layouts += inputs
+        self.input_layouts[found.node] = inputs
+        return inputs, marked
 
     def _pass(self, value: Value, least: Any) -> None:
         # An op would skip a rounding that shows in the result.

@@ -16,6 +16,8 @@ from jprim.passes.matching.graph import Graph, Value
 CHOICE = Primitive("choice")
 CHOICE.def_abstract_eval(lambda first, *others, name: first)
 
+NEAR_MISS = "near miss: "
+
 # Each axis of an example has a size of its own, so that a size tells which axis is meant.
 _SIZES = (3, 5, 7, 11, 13, 17, 19)
 
@@ -28,6 +30,11 @@ def either(*spellings: Any) -> Array:
 def named(name: str, value: Array) -> Array:
     """Matches `value`, and lets the replacement refer to it."""
     return CHOICE.bind(value, name=name)
+
+
+def near_miss(reason: str, value: Array) -> Array:
+    """Matches a spelling that the op does not compute, so that `explain` can say why."""
+    return named(NEAR_MISS + reason, value)
 
 
 class Hole(NamedTuple):

@@ -16,16 +16,17 @@ from jprim.core import jaxprs, settings
 from jprim.core.call import REGISTRY, call_of
 from jprim.core.jaxprs import Jaxpr
 from jprim.passes import walk
-from jprim.passes.matching import backward, equations, matcher
+from jprim.passes.matching import backward, equations, matcher, misses
 from jprim.passes.matching import graph as graphs
 from jprim.passes.matching.backward import SUM, Backward
 from jprim.passes.matching.graph import FLOATS, Graph, Node, Value, holds
-from jprim.passes.matching.layout import Mismatch
-from jprim.passes.matching.pattern import Pattern
+from jprim.passes.matching.layout import Mismatch, require
+from jprim.passes.matching.pattern import NEAR_MISS, Pattern
 from jprim.passes.matching.site import Site
 from jprim.passes.patterns import PATTERNS
 from jprim.passes.selection import Selection
 
+_USED_ELSEWHERE = "a value inside it is used elsewhere, or by a backward pass that was not found"
 _OWN_FAULT = (
     "jprim: recompose has a fault in its pattern {}. That code runs as it was written, "
     "so results are right. Please report this."
@@ -76,6 +77,7 @@ def raise_patterns(graph: Graph, selection: Selection) -> bool:
                 enqueue(pattern, others)
     if faults:
         warnings.warn(_OWN_FAULT.format(faults[0]), RuntimeWarning, stacklevel=1)
+    plan.report_misses()
     plan.apply()
     for raising in plan.raisings:
         calls = filter(None, map(call_of, walk.equations(raising.replacement)))
@@ -106,20 +108,37 @@ class _Plan:
         # For the sums that lose terms to an op's gradient, the terms that are left.
         self.sums: dict[Value, list[Value]] = {}
         self.finder = backward.Finder(graph)
+        # Each with its op's name and the reason, which is empty if it is not worth telling.
+        self.refused: list[tuple[Pattern, Site, str, str]] = []
+        self.owners: dict[Value, int] = {}
+        self.covered: dict[Pattern, set[Value]] = collections.defaultdict(set)
 
     def add(self, pattern: Pattern, site: Site) -> bool:
         """Raises a site if the op fits, and nothing else needs the values inside it."""
         if not self.claimed.isdisjoint(site.computed):
             return False
-        replacement = _replacement(pattern, site)
-        if replacement is None or not self._is_selected(replacement):
+        try:
+            replacement = _replacement(pattern, site)
+        except Mismatch as mismatch:
+            self.refused.append((pattern, site, pattern.replace.__name__, str(mismatch)))
+            return False
+        if not self._is_selected(replacement):
             return False
         results = [site.result.value, *site.offered]
         found = next(filter(None, map(self._unclaimed, self.finder.candidates(site))), None)
         raising = _Raising(site, replacement, results, found)
-        if not (found or site.result.node.is_live) or _leaves_work_behind(raising):
+        if not (found or site.result.node.is_live):
+            return False
+        reasons = (
+            name.removeprefix(NEAR_MISS) for name in site.inner if name.startswith(NEAR_MISS)
+        )
+        if reason := next(reasons, _USED_ELSEWHERE * _leaves_work_behind(raising)):
+            call = next(filter(None, map(call_of, walk.equations(replacement))))
+            self.refused.append((pattern, site, call.original.op.name, reason))
             return False
 
+        self.covered[pattern].update(site.computed)
+        self.owners.update(dict.fromkeys(site.computed, len(self.raisings)))
         self.raisings.append(raising)
         self.claimed.update(site.computed)
         if found:
@@ -151,6 +170,18 @@ class _Plan:
                 gradients[port] = found.gradients[port]
         return found._replace(gradients=gradients) if gradients else None
 
+    def report_misses(self) -> None:
+        """Reports each place once, unless it was raised after all."""
+        for pattern, site, op, reason in self.refused:
+            owners = {self.owners.get(value) for value in site.computed}
+            # One larger op may have taken it, or the gradient of one.
+            is_raised = len(owners) == 1 and site.result.value in self.claimed
+            if not site.result.node.is_live:
+                continue
+            if reason and not is_raised and self.covered[pattern].isdisjoint(site.computed):
+                self.covered[pattern].update(site.computed)
+                misses.report(op, reason, site.result.node)
+
     def apply(self) -> None:
         for raising in self.raisings:
             site, found = raising.site, raising.backward
@@ -172,12 +203,11 @@ class _Plan:
             graphs.replace(total.node, functools.partial(backward.add, total.node), terms, [total])
 
 
-def _replacement(pattern: Pattern, site: Site) -> Jaxpr | None:
-    """The op in the site's place, traced, or None if it would not give the same types."""
+def _replacement(pattern: Pattern, site: Site) -> Jaxpr:
+    """The op in the site's place, traced. Raises Mismatch unless it gives the same types."""
     equation = site.result.node.equation
     nodes = filter(None, (value.node for value in site.computed))
-    if not all(equations.in_same_context(node.equation, equation) for node in nodes):
-        return None
+    require(all(equations.in_same_context(node.equation, equation) for node in nodes))
 
     def replace(*arrays: Any) -> list[Any]:
         site.arrays = dict(zip(site.ports, arrays, strict=True))
@@ -193,11 +223,13 @@ def _replacement(pattern: Pattern, site: Site) -> Jaxpr | None:
         with equation.ctx.manager, settings.default_semantics():
             jaxpr = jax.make_jaxpr(replace)(*(port.aval for port in site.ports))
     except Exception as error:
-        if isinstance(error, Mismatch) or _is_refusal(error) or _is_typing_error(error):
-            return None
+        if _is_refusal(error):
+            raise Mismatch(str(error).partition(": ")[2].rstrip(".")) from None
+        require(not _is_typing_error(error), "the op cannot take its shardings or symbolic sizes")
         raise
     wanted = [value.aval for value in (site.result.value, *site.offered)]
-    return jaxprs.without_dead_code(jaxpr) if list(jaxpr.out_avals) == wanted else None
+    require(list(jaxpr.out_avals) == wanted, "the op's result has another type or sharding")
+    return jaxprs.without_dead_code(jaxpr)
 
 
 def _can_be_offered(site: Site, value: Value) -> bool:

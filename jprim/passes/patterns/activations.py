@@ -8,23 +8,19 @@ from jax import Array, lax
 
 from jprim.ops import activation
 from jprim.ops import softmax as softmaxes
-from jprim.passes.matching.layout import Layout
-from jprim.passes.matching.pattern import either, parameter, replaces
+from jprim.passes.matching.layout import Layout, require
+from jprim.passes.matching.pattern import CONSTANT, either, parameter, replaces
 from jprim.passes.matching.site import Site
 
 
-def _half_gated(x: Array, gate: Array) -> Array:
-    return either(x * (0.5 * gate), 0.5 * x * gate, 0.5 * (x * gate))
-
-
 def _tanh_gelu(x: Array) -> Array:
-    cube = either(x**3, x * x * x)
-    return _half_gated(x, 1 + lax.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * cube)))
+    root = math.sqrt(2 / math.pi)
+    inner = either(root * (x + 0.044715 * x**3), root * x * (1 + 0.044715 * x**2))
+    return 0.5 * x * (1 + lax.tanh(inner))
 
 
 def _exact_gelu(x: Array) -> Array:
-    scaled = either(x / math.sqrt(2), x * math.sqrt(0.5))
-    return _half_gated(x, either(lax.erfc(-x * math.sqrt(0.5)), 1 + lax.erf(scaled)))
+    return 0.5 * x * either(lax.erfc(-x / math.sqrt(2)), 1 + lax.erf(x / math.sqrt(2)))
 
 
 @replaces(_tanh_gelu, "tanh", x="a")
@@ -37,9 +33,21 @@ def exact_gelu(site: Site) -> tuple[Array, Layout]:
     return activation.gelu(site.array("x", site.layout), approximate=False), site.layout
 
 
-@replaces(lambda x: x * lax.logistic(x), "logistic", x="a")
+def _sigmoid(x: Array) -> Array:
+    return either(lax.logistic(x), 1 / (1 + lax.exp(-x)))
+
+
+@replaces(lambda x: x * _sigmoid(x), "logistic exp", x="a")
 def silu(site: Site) -> tuple[Array, Layout]:
     return activation.silu(site.array("x", site.layout)), site.layout
+
+
+@replaces(lambda x, slope: x * lax.logistic(slope * x), "logistic", x="a", slope=CONSTANT)
+def steeper_silu(site: Site) -> tuple[Array, Layout]:
+    """CLIP's "quick gelu" has a slope of 1.702."""
+    slope = float(site.constants["slope"])
+    require(1 < slope < 4)
+    return activation.silu(slope * site.array("x", site.layout)) / slope, site.layout
 
 
 def _below_peak(x: Array) -> Array:

@@ -16,7 +16,7 @@ from jprim.passes.matching.layout import Axis, Layout, merged, require, size_of
 from jprim.passes.matching.pattern import CONSTANT, either, key, named, parameter, replaces
 from jprim.passes.matching.site import Site
 from jprim.passes.patterns.activations import unmasked_softmax
-from jprim.passes.patterns.dropout import drawn_axes
+from jprim.passes.patterns.dropout import drawn_axes, dropped
 from jprim.passes.patterns.layers import precision_of
 
 # What `jax.nn` asks for with half types, and what the op always does with them.
@@ -36,37 +36,30 @@ def _attention(
     key: Array,
     value: Array,
     bias: Array,
+    second_bias: Array,
+    penalty: Array,
     mask: Array,
     dropout_key: Array,
     **numbers: Array,
 ) -> Array:
-    query = either(query / numbers["query_divisor"], query * numbers["query_factor"], query)
-    logits = lax.dot_general(query, key, (([3], [2]), ([0], [0])))
-    logits = either(logits * numbers["factor"], logits / numbers["divisor"], logits)
-    logits = either(numbers["cap"] * lax.tanh(logits / numbers["cap_divisor"]), logits)
-    logits = either(named("biased", logits + bias), logits)
+    query, key = query * numbers["query_scale"], key * numbers["key_scale"]
+    products = lax.dot_general(query, key, (([3], [2]), ([0], [0]))) * numbers["scale"]
+    logits = either(numbers["cap"] * lax.tanh(products), products)
+    biased = either(logits + bias + second_bias, logits + bias, logits - penalty)
+    logits = either(named("biased", biased), logits)
     causal = jnp.broadcast_to(_causal(query.shape[1], key.shape[1])[:, None], logits.shape)
     # Flax keeps its masks as floats.
     causal = either(causal, causal.astype(float) != 0)
     allowed = either(causal, mask & causal, mask)
-    weights = unmasked_softmax(either(jnp.where(allowed, logits, numbers["fill"]), logits))
+    filled = unmasked_softmax(either(jnp.where(allowed, logits, numbers["fill"]), logits))
+    weights = either(named("where", jax.nn.softmax(logits, where=allowed)), filled)
 
-    keep = numbers["keep"]
-    kept = jax.random.bernoulli(dropout_key, keep, weights.shape)
-    dropped = weights * (kept.astype(float) / keep), jnp.where(kept, weights / keep, 0.0)
-    return lax.dot_general(either(*dropped, weights), value, (([3], [1]), ([0], [0])))
+    kept = jax.random.bernoulli(dropout_key, numbers["keep"], weights.shape)
+    weights = either(dropped(weights, kept, numbers["keep"]), weights)
+    return lax.dot_general(weights, value, (([3], [1]), ([0], [0])))
 
 
-_NUMBERS = (
-    "query_divisor",
-    "query_factor",
-    "divisor",
-    "factor",
-    "cap",
-    "cap_divisor",
-    "fill",
-    "keep",
-)
+_NUMBERS = ("query_scale", "key_scale", "scale", "cap", "fill", "keep")
 
 
 # h stands for the batch and the key's heads, and g for the query heads that share one of those.
@@ -76,12 +69,12 @@ _NUMBERS = (
     query="hqgd",
     key="hkd",
     value="hke",
-    bias=parameter("hqgk"),
+    **dict.fromkeys(("bias", "second_bias", "penalty"), parameter("hqgk")),
     mask=parameter("hqgk", bool),
     dropout_key=key(""),
     **dict.fromkeys(_NUMBERS, CONSTANT),
 )
-def attention(site: Site) -> tuple[Array, Layout]:
+def dot_product_attention(site: Site) -> tuple[Array, Layout]:
     batch, heads, groups, queries, keys = _axes(site)
     depth, features = merged(site.part("query", "d")), merged(site.part("value", "e"))
     query = site.array("query", [*batch, queries, heads + groups, depth])
@@ -89,18 +82,23 @@ def attention(site: Site) -> tuple[Array, Layout]:
     value = site.array("value", [*batch, keys, heads, features])
     logits = [*batch, heads + groups, queries, keys]
     numbers = {name: float(number) for name, number in site.constants.items()}
-    divisor = numbers.get("query_divisor", 1.0) * numbers.get("divisor", 1.0)
-    require(divisor)
+    cap = numbers.get("cap")
+    scale = numbers["query_scale"] * numbers["key_scale"] * numbers["scale"] * (cap or 1)
+    require(math.isfinite(scale) and (cap is None or 0 < cap < math.inf))
     y = attention_op(
         query,
         key,
         value,
         **_masking(site, logits, jnp.result_type(query, key, value)),
-        scale=numbers.get("query_factor", 1.0) * numbers.get("factor", 1.0) / divisor,
+        scale=scale,
         **_dropout(site, logits),
         precision=_precision(site, query, key, value),
-        logits_soft_cap=_soft_cap(numbers),
+        logits_soft_cap=cap,
     )
+    if "where" in site.inner and (mask := site.compact("mask", logits)) is not None:
+        # There a query with every key masked has no weights.
+        require("causal" not in site.inner)
+        y = jnp.where(mask.any(-1, keepdims=True).swapaxes(-2, -3), y, 0)
     return y, [*batch, queries, heads + groups, features]
 
 
@@ -133,14 +131,12 @@ def _in_order(site: Site, axes: Layout) -> Axis:
     return tuple(sorted(merged(axes), key=site.operands["query"].factors.index))
 
 
-def _soft_cap(numbers: dict[str, float]) -> float | None:
-    cap = numbers.get("cap")
-    require(cap is None or 0 < cap == numbers["cap_divisor"] < math.inf)
-    return cap
-
-
 def _masking(site: Site, logits: Layout, dtype: Any) -> dict[str, Any]:
-    bias, fill = site.compact("bias", logits), site.constants.get("fill")
+    bias, second, penalty = (
+        site.compact(name, logits) for name in ("bias", "second_bias", "penalty")
+    )
+    bias = -penalty if penalty is not None else bias if second is None else bias + second
+    fill = site.constants.get("fill")
     if fill is not None:
         require(fill == -np.inf or abs(float(fill)) <= jnp.finfo(dtypes.compute_dtype(dtype)).max)
     elif bias is not None:
@@ -166,7 +162,10 @@ def _dropout(site: Site, logits: Layout) -> dict[str, Any]:
     if "keep" not in site.constants:
         return {"dropout_rate": None, "dropout_key": None, "broadcast_dropout": False}
     keep, drawn = float(site.constants["keep"]), merged(drawn_axes(site))
-    require(0 < keep <= 1 and drawn in (merged(logits), merged(logits[-2:])))
+    require(
+        0 < keep <= 1 and drawn in (merged(logits), merged(logits[-2:])),
+        "dropout shares its mask along other axes",
+    )
     return {
         "dropout_rate": Rate(keep=keep),
         "dropout_key": site.array("dropout_key", []),
@@ -180,5 +179,8 @@ def _precision(site: Site, *operands: Array) -> Any:
     (precision, *others) = {
         None if _ACCUMULATED_IN_FLOAT32.get(p) == dtype else p for p in precisions
     }
-    require(not others and (not isinstance(precision, tuple) or precision[0] == precision[1]))
+    require(
+        not others and (not isinstance(precision, tuple) or precision[0] == precision[1]),
+        "the two products have different precisions",
+    )
     return precision

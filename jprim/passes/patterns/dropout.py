@@ -9,13 +9,17 @@ from jax import Array
 from jprim.core import dtypes
 from jprim.ops.dropout import Rate, dropout_op
 from jprim.passes.matching.layout import Axis, Layout, merged, require
-from jprim.passes.matching.pattern import SCALAR, key, replaces
+from jprim.passes.matching.pattern import SCALAR, either, key, replaces
 from jprim.passes.matching.site import Site
 
 
 def _example(x: Array, keys: Array, keep: Array) -> Array:
     mask = jax.vmap(lambda key: jax.random.bernoulli(key, keep, x.shape[1:]))(keys)
-    return jnp.where(mask, x / keep, 0.0)
+    return dropped(x, mask, keep)
+
+
+def dropped(x: Array, mask: Array, keep: Array) -> Array:
+    return either(jnp.where(mask, x / keep, 0.0), either(jnp.where(mask, x, 0.0), x * mask) / keep)
 
 
 def drawn_axes(site: Site) -> Layout:

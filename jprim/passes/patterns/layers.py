@@ -16,7 +16,10 @@ def precision_of(product: Node, *operands: Array | None) -> Any:
     """The precision with which an op on `operands` multiplies as `product` does."""
     # A product of half types must not become a wide one, which misses the matrix units.
     dtype = jnp.result_type(*(x for x in operands if x is not None))
-    require(dtype.itemsize <= max(value.dtype.itemsize for value in product.inputs))
+    require(
+        dtype.itemsize <= max(value.dtype.itemsize for value in product.inputs),
+        "its result is wider than its operands",
+    )
     return product.params["precision"]
 
 
@@ -67,6 +70,26 @@ def _ends_with(operand: Placed, factors: Axis) -> bool:
 def _effort(operand: Placed) -> tuple[int, bool]:
     node = operand.value.base.node
     return node.depth if node else 0, len(operand.layout) != 2
+
+
+def _batched(a: Array, b: Array) -> Array:
+    return lax.dot_general(a, b, (([2], [1]), ([0], [0])))
+
+
+@replaces(_batched, "dot_general", a="emk", b="ekn")
+def matmul(site: Site) -> tuple[Array, Layout]:
+    """A dense layer for each expert, or for each member of an ensemble."""
+    batch, rows, depth = (site.part("a", letter) for letter in "emk")
+    inner, columns = merged(depth), merged(site.part("b", "n"))
+    # Other products would need copies that XLA's own does without, as attention's two would.
+    wanted = [*batch, merged(rows), inner], [*batch, inner, columns]
+    require(batch and rows and inner and columns and site.operands["b"].value.base.node is None)
+    require([site.operands[name].factors for name in "ab"] == list(map(merged, wanted)))
+    a, b = (site.array(name, layout) for name, layout in zip("ab", wanted, strict=True))
+    product = site.inner["dot_general"][0].node
+    precision = precision_of(product, a, b)
+    require(not isinstance(precision, tuple) or precision[0] == precision[1])
+    return linear_algebra.matmul(a, b, precision=precision), [*batch, merged(rows), columns]
 
 
 def _embedding(table: Array, ids: Array) -> Array:

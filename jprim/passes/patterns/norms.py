@@ -8,25 +8,27 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jprim.core import dtypes
+from jprim.ops import batch_norm as batch_norms
 from jprim.ops import normalization
 from jprim.ops._common import along, other_axes
-from jprim.ops.batch_norm import batch_norm
 from jprim.passes.matching.graph import Value
 from jprim.passes.matching.layout import Axis, Layout, merged, require, size_of
-from jprim.passes.matching.pattern import CONSTANT, either, named, parameter, replaces
+from jprim.passes.matching.pattern import CONSTANT, either, named, near_miss, parameter, replaces
 from jprim.passes.matching.site import Site
 
 
-def _squared(x: Array) -> Array:
-    return either(lax.square(x), x * x, x**2)
+def _normalized(
+    x: Array, mean: Array, variance: Array, scale: Array, bias: Array, epsilon: Array
+) -> Array:
+    factor = _factor(variance, scale, epsilon)
+    y = either((x - mean) * factor, x * factor - mean * factor)
+    return either(y + bias, y)
 
 
-def _scaled(x: Array, variance: Array, scale: Array, epsilon: Array) -> Array:
-    """`x` over the root of `variance`, and then times `scale` if there is one."""
-    root = lax.sqrt(variance + epsilon)
-    factor = either(lax.rsqrt(variance + epsilon), 1 / root)
-    unscaled = either(x * factor, x / root)
-    return either(x * (factor * scale), unscaled * scale, x * scale / root, unscaled)
+def _factor(variance: Array, scale: Array, epsilon: Array) -> Array:
+    outside = near_miss("epsilon is added after the root", lax.sqrt(variance) + epsilon)
+    inverse = either(lax.rsqrt(variance + epsilon), 1 / outside)
+    return either(inverse * scale, inverse)
 
 
 def _mean(x: Array) -> Array:
@@ -35,19 +37,22 @@ def _mean(x: Array) -> Array:
     return either(x.mean((1, 2), keepdims=True), in_two_steps)
 
 
-def _standardization(x: Array, scale: Array, bias: Array, epsilon: Array) -> Array:
+def _standardization(x: Array, scale: Array, bias: Array, epsilon: Array, share: Array) -> Array:
     mean = named("batch mean", _mean(x))
-    variance = either(_mean(_squared(x)) - _squared(mean), _mean(_squared(x - mean)))
+    squares = (x - mean) ** 2
+    unbiased = near_miss(
+        "the variance is not divided by the count", squares.sum((1, 2), keepdims=True) * share
+    )
+    variance = either(_mean(x**2) - mean**2, _mean(squares), unbiased)
     variance = named("batch variance", either(lax.max(0.0, variance), variance))
-    y = _scaled(x - mean, variance, scale, epsilon)
-    return either(y + bias, y)
+    return _normalized(x, mean, variance, scale, bias, epsilon)
 
 
 _AFFINE = {"scale": parameter("krs"), "bias": parameter("krs"), "epsilon": CONSTANT}
 
 
-@replaces(_standardization, "rsqrt sqrt", x="krs", **_AFFINE)
-def standardization(site: Site) -> tuple[Array, Layout]:
+@replaces(_standardization, "pow rsqrt sqrt", x="krs", share=CONSTANT, **_AFFINE)
+def layer_norm(site: Site) -> tuple[Array, Layout]:
     """Layer, batch and group norm differ only in the axes that they keep and that they scale."""
     kept = {factor for factor, letter in site.letters.items() if letter == "k"}
     affine = merged(site.operands[x].factors for x in ("scale", "bias") if x in site.operands)
@@ -62,9 +67,13 @@ def standardization(site: Site) -> tuple[Array, Layout]:
             return _training_batch_norm(site, outer)
         if scaled <= inner and (len(scaled) != 1 or scaled == inner):
             return _layer_norm(site, sorted(inner))
-    (channel, *others) = scaled | (outer & inner)
-    require(not others)
-    return _group_norm(site, channel, sorted(outer - {channel}))
+    # The channels may still be split into their groups.
+    channel, *others = sorted(scaled | (outer & inner))
+    require(others in ([], [channel + 1]))
+    channels = merged(site.layout[channel : channel + 1 + len(others)])
+    layout = [*site.layout[:channel], channels, *site.layout[channel + 1 + len(others) :]]
+    batch = [axis - len(others) * (axis > channel) for axis in sorted(outer - {channel, *others})]
+    return _group_norm(site, layout, channel, batch)
 
 
 def _epsilon(site: Site) -> float:
@@ -89,12 +98,12 @@ def _from_end(x: Array, axes: list[int]) -> int | tuple[int, ...]:
     return counted[0] if len(counted) == 1 else counted
 
 
-def _group_norm(site: Site, channel: int, batch: list[int]) -> tuple[Array, Layout]:
-    channels = site.layout[channel]
+def _group_norm(site: Site, given: Layout, channel: int, batch: list[int]) -> tuple[Array, Layout]:
+    channels = given[channel]
     groups = tuple(factor for factor in channels if site.letters[factor] == "k")
     require(channels[: len(groups)] == groups)
-    order = [*batch, *(axis for axis in range(len(site.layout)) if axis not in batch)]
-    layout = [site.layout[axis] for axis in order]
+    order = [*batch, *(axis for axis in range(len(given)) if axis not in batch)]
+    layout = [given[axis] for axis in order]
     y = normalization.group_norm(
         site.array("x", layout),
         size_of(groups),
@@ -120,7 +129,7 @@ def _training_batch_norm(site: Site, axes: set[int]) -> tuple[Array, Layout]:
     # Without momentum, the new running statistics are the batch's. The program blends them itself.
     zeros = jnp.zeros(size_of(channels), dtypes.compute_dtype(x.dtype))
     options: Any = {"momentum": 0.0, "epsilon": _epsilon(site), "channel_axis": channel}
-    y, *statistics = batch_norm(
+    y, *statistics = batch_norms.batch_norm(
         x, zeros, zeros, *_affine(site, [channels]), training=True, **options
     )
     mean, variance = _as_statistics_of(x, *statistics, channel % x.ndim)
@@ -146,23 +155,16 @@ def _as_statistics_of_jvp(
     return (mean, variance), (tangent.mean(axes), 2 * jnp.mean(centered * tangent, axes))
 
 
-def _inference(
-    x: Array, mean: Array, variance: Array, scale: Array, bias: Array, epsilon: Array
-) -> Array:
-    y = _scaled(x - mean, variance, scale, epsilon)
-    return either(y + bias, y)
-
-
 _PER_CHANNEL = dict.fromkeys(("mean", "variance", "scale", "bias"), parameter("c"))
 
 
-@replaces(_inference, "rsqrt sqrt", x="bc", epsilon=CONSTANT, **_PER_CHANNEL)
-def inference_batch_norm(site: Site) -> tuple[Array, Layout]:
+@replaces(_normalized, "pow rsqrt sqrt", x="bc", epsilon=CONSTANT, **_PER_CHANNEL)
+def batch_norm(site: Site) -> tuple[Array, Layout]:
     x = site.operands["x"].value
     # Otherwise this is what is left of some other norm.
     require(all(_has_state(site.operands[name].value, x) for name in ("mean", "variance")))
     layout, channel, channels = _with_channels(site, set(site.axes("c")))
-    y, _, _ = batch_norm(
+    y, _, _ = batch_norms.batch_norm(
         site.array("x", layout),
         site.whole("mean", [channels]),
         site.whole("variance", [channels]),
@@ -188,10 +190,10 @@ def _has_state(statistic: Value, x: Value) -> bool:
 
 
 def _rms_norm(x: Array, scale: Array, epsilon: Array) -> Array:
-    return _scaled(x, _squared(x).mean(1, keepdims=True), scale, epsilon)
+    return x * _factor((x**2).mean(1, keepdims=True), scale, epsilon)
 
 
-@replaces(_rms_norm, "rsqrt sqrt", x="kr", scale=parameter("r"), epsilon=CONSTANT)
+@replaces(_rms_norm, "pow rsqrt sqrt", x="kr", scale=parameter("r"), epsilon=CONSTANT)
 def rms_norm(site: Site) -> tuple[Array, Layout]:
     axes, x = list(site.axes("r")), site.array("x", site.layout)
     scale = site.array("scale", [site.layout[axis] for axis in axes])

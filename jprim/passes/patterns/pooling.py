@@ -19,7 +19,7 @@ _AVERAGE_POOLS = {1: pooling.avg_pool1d, 2: pooling.avg_pool2d, 3: pooling.avg_p
 def _windows(pooled: Placed) -> dict[int, tuple[Any, ...]]:
     """The size, stride and padding along each axis that is pooled."""
     params = pooled.node.params
-    require({*params["base_dilation"], *params["window_dilation"]} <= {1})
+    require({*params["base_dilation"], *params["window_dilation"]} <= {1}, "the window is dilated")
     slides = zip(
         *(params[x] for x in ("window_dimensions", "window_strides", "padding")), strict=True
     )
@@ -56,7 +56,7 @@ def _averages(x: Array, count: Array) -> Array:
 
 
 @replaces(_averages, "reduce_window_sum", x="a", count=CONSTANT)
-def average_pool(site: Site) -> tuple[Array, Layout]:
+def avg_pool(site: Site) -> tuple[Array, Layout]:
     (sums,) = site.inner["sums"]
     if "count" in site.constants:
         count = site.constants["count"]

@@ -69,3 +69,10 @@ def check(fn, *args, tolerance=2e-5):
 def with_gradient_ops(ops):
     """The ops of a gradient, in alphabetical order."""
     return sorted([*ops, *(f"{op}_grad" for op in ops)])
+
+
+def check_on_either_side(fn, *args, tolerance=2e-5):
+    """Compares values and all gradients, and returns the ops raised around the gradient."""
+    programs = with_gradient(fn), with_gradient(jprim.recompose(fn))
+    assert_same(*evaluated(lambda *xs: [f(*xs) for f in programs[::-1]], *args), tolerance)
+    return check(programs[0], *args, tolerance=tolerance)

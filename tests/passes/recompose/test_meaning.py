@@ -108,7 +108,7 @@ NEAR_MISSES = {
     "cropping convolution": lambda x: convolved(x.reshape(IMAGES.shape), padding=[(-1, 0)] * 2),
     "look-up with another fill": lambda x: jnp.take(x, np.array([1, 9]), 0, fill_value=0),
     "look-up of columns": lambda x: x[:, np.array([1, 2])],
-    "batch of products": lambda x: x.reshape(2, 6, 3) @ x.reshape(2, 3, 6),
+    "batch of transposed products": lambda x: x.reshape(2, 6, 3) @ x.reshape(2, 6, 3).mT,
     "inner product": lambda x: jnp.vdot(x, x),
     "product of integers": lambda x: x.astype(int) @ x.astype(int),
     "product that widens": lambda x: jnp.dot(

@@ -17,19 +17,17 @@ from jprim.passes.matching import backward, matcher
 from jprim.passes.patterns import activations
 from tests import harness
 from tests.harness import ops_in
-from tests.passes.recompose.programs import assert_same, check, evaluated, with_gradient
+from tests.passes.recompose.programs import (
+    assert_same,
+    check,
+    check_on_either_side,
+    with_gradient,
+)
 
 RNG = np.random.default_rng(0)
 X, W = RNG.normal(size=(4, 8)).astype(np.float32), RNG.normal(0, 0.3, (8, 8)).astype(np.float32)
 TIMES = np.float32([0, 0.5, 1])
 either_pass = pytest.mark.parametrize("rewrite", [jprim.recompose, jprim.decompose])
-
-
-def check_on_either_side(fn, *args, tolerance=2e-5):
-    """Compares values and all gradients, and returns the ops raised around the gradient."""
-    programs = with_gradient(fn), with_gradient(jprim.recompose(fn))
-    assert_same(*evaluated(lambda *xs: [f(*xs) for f in programs[::-1]], *args), tolerance)
-    return check(programs[0], *args, tolerance=tolerance)
 
 
 @pytest.mark.thorough

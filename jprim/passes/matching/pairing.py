@@ -1,0 +1,267 @@
+"""Pairing an example's equations with a program's, whatever their axes.
+
+Views are skipped on both sides, so neither layout nor float type has to agree.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from jprim.core import dtypes
+from jprim.passes.matching import layout as layouts
+from jprim.passes.matching.algebra import PRODUCTS, SUMS, Algebra, Number, algebra_of
+from jprim.passes.matching.graph import FLOATS, Node, Value
+from jprim.passes.matching.pattern import CHOICE, SCALAR, Example, Hole
+
+_COMMUTATIVE = frozenset({"and", "dot_general", "max", "or"})
+
+
+# Parameters that the axes account for, or that a replacement passes on.
+_FREE_PARAMS = frozenset(
+    {"axes", "dimension", "dimension_numbers", "new_dtype", "out_sharding", "precision"}
+    | {"preferred_element_type", "shape", "sharding", "weak_type"}
+)
+
+# How many of the program's equations one bag may span.
+_MOST_OPENED = 8
+
+# The way down from the top of a bag: which input to take at each equation.
+Path: TypeAlias = tuple[int, ...]
+
+
+class _Item(NamedTuple):
+    value: Value
+    weight: float
+    path: Path = ()
+
+
+class Pairing:
+    """A backtracking search. Each generator yields with its bindings made, and then undoes them.
+
+    Attributes:
+        choices: The spelling that is taken at each choice.
+        orders: For two paired values, the order of the program's inputs that fits the example's.
+        bags: For two paired sums or products, what each of the program's items is in the example.
+        uses: The program's values that fill each hole.
+        numbers: Likewise, for constants.
+    """
+
+    def __init__(self, example: Example) -> None:
+        self.example = example
+        self.choices: dict[Node, Value] = {}
+        self.orders: dict[tuple[Value, Value], Sequence[int]] = {}
+        self.bags: dict[tuple[Value, Value], dict[Path, Value]] = {}
+        self._signs: dict[tuple[Value, Value], float] = {}
+        self.uses: dict[Value, list[Value]] = {hole: [] for hole in example.holes}
+        self.numbers: dict[Value, list[Number]] = {hole: [] for hole in example.holes}
+
+    def pair(self, wanted: Value, found: Value, sign: float = 1) -> Iterator[None]:
+        """The ways in which `found` is `sign * wanted`."""
+        wanted = wanted.base
+        if sign != 1:
+            # Anything is a product of one factor, which can take the sign.
+            yield from self._pair_bags(PRODUCTS, wanted, found, sign)
+        elif wanted.node and wanted.kind == CHOICE.name:
+            for spelling in self._spellings(wanted.node):
+                yield from self.pair(spelling, found)
+        elif (algebra := algebra_of(wanted)) and wanted.constant is None:
+            yield from self._pair_bags(algebra, wanted, found, sign)
+        elif wanted.constant is not None:
+            if found.constant is not None and Number.of(found.constant).agrees_with(
+                Number.of(wanted.constant)
+            ):
+                yield
+        elif wanted.node is None:
+            yield from self._fill(wanted, found)
+        elif (wanted, found.base) in self.orders:
+            yield
+        elif _computes_alike(wanted, found.base):
+            yield from self._pair_inputs(wanted, found.base)
+
+    def _spellings(self, choice: Node) -> Iterator[Value]:
+        if choice in self.choices:
+            yield self.choices[choice]
+            return
+        for spelling in choice.inputs:
+            self.choices[choice] = spelling
+            yield spelling
+        del self.choices[choice]
+
+    def _hole(self, value: Value) -> Hole | None:
+        return self.example.holes[value][1] if value in self.example.holes else None
+
+    def _fill(self, wanted: Value, found: Value) -> Iterator[None]:
+        hole, uses = self.example.holes[wanted][1], self.uses[wanted]
+        if not (hole.dtype is int or _same_kind_of_type(wanted.dtype, found.dtype)):
+            return
+        if found.constant is not None and hole.takes in ("constant", "scalar"):
+            yield from self._fill_with_number(wanted, Number.of(found.constant))
+        elif hole.takes == "constant" or self.numbers[wanted]:
+            return
+        elif (found.constant is None or found.shape) and (not uses or uses[0].base is found.base):
+            uses.append(found)
+            yield
+            uses.pop()
+
+    def _fill_with_number(self, wanted: Value, number: Number) -> Iterator[None]:
+        numbers = self.numbers[wanted]
+        if not self.uses[wanted] and all(map(number.agrees_with, numbers)):
+            numbers.append(number)
+            yield
+            numbers.pop()
+
+    def _pair_inputs(self, wanted: Value, found: Value) -> Iterator[None]:
+        assert wanted.node and found.node
+        order: Sequence[int] = range(len(wanted.node.inputs))
+        if wanted.kind == "mean":
+            # Its other input is known to be the right count.
+            order = [int(found.node.inputs[0].constant is not None)]
+        for places in (order, order[::-1]) if wanted.kind in _COMMUTATIVE else (order,):
+            self.orders[wanted, found] = places
+            yield from self._pair_all(wanted.node.inputs, [found.node.inputs[i] for i in places])
+        del self.orders[wanted, found]
+
+    def _pair_all(self, wanted: Sequence[Value], found: Sequence[Value]) -> Iterator[None]:
+        if not found:
+            yield
+            return
+        for _ in self.pair(wanted[0], found[0]):
+            yield from self._pair_all(wanted[1:], found[1:])
+
+    def _pair_bags(
+        self, algebra: Algebra, wanted: Value, found: Value, sign: float
+    ) -> Iterator[None]:
+        if (wanted, found) in self.bags:
+            if self._signs[wanted, found] == sign:
+                yield
+            return
+        self._signs[wanted, found] = sign
+        start = algebra.neutral if sign == 1 else Number(-algebra.neutral.value, 0.0)
+        for items, number in self._flattened(algebra, [_Item(wanted, 1)], {}, start):
+            # One hole for a number takes whatever is left over.
+            free = next(
+                (
+                    x
+                    for x in items
+                    if (hole := self._hole(x)) and hole.takes in ("constant", "scalar")
+                ),
+                None,
+            )
+            may_be_traced = free is not None and self._hole(free) == SCALAR
+            for taker in (free, None) if may_be_traced else (free,):
+                self.bags[wanted, found] = paired = {}
+                needed = {x: weight for x, weight in items.items() if x is not taker}
+                bag = _Bag(self, algebra, needed, paired, opens_first=taker is not None)
+                for total in bag.share_out([_Item(found, 1)], algebra.neutral, _MOST_OPENED):
+                    if taker is not None:
+                        yield from self._fill_with_number(
+                            taker, algebra.left_over(total, number, items[taker])
+                        )
+                    elif total.agrees_with(number):
+                        yield
+                del self.bags[wanted, found]
+
+    def _flattened(
+        self, algebra: Algebra, pending: list[_Item], items: dict[Value, float], number: Number
+    ) -> Iterator[tuple[dict[Value, float], Number]]:
+        """The example's bag, once for each way to take the choices in it."""
+        if not pending:
+            yield items, number
+            return
+        (value, weight, _), *rest = pending
+        value = value.base
+        node = value.node
+        if value.constant is not None:
+            yield from self._flattened(
+                algebra, rest, items, algebra.combine(number, Number.of(value.constant), weight)
+            )
+        elif node and node.kind == CHOICE.name and node.params["name"] is None:
+            for spelling in self._spellings(node):
+                yield from self._flattened(algebra, [_Item(spelling, weight), *rest], items, number)
+        elif node and algebra_of(value) is algebra and (opened := algebra.open(node, weight)):
+            parts = [_Item(node.inputs[place], share) for place, share in opened[0]]
+            yield from self._flattened(
+                algebra, [*parts, *rest], items, algebra.combine(number, opened[1], 1)
+            )
+        else:
+            yield from self._flattened(
+                algebra, rest, items | {value: items.get(value, 0) + weight}, number
+            )
+
+
+class _Bag(NamedTuple):
+    """Shares out the program's factors or terms among the example's, which `needed` counts down."""
+
+    pairing: Pairing
+    algebra: Algebra
+    needed: dict[Value, float]
+    paired: dict[Path, Value]
+    # Whether to take in as many numbers as there are.
+    opens_first: bool
+
+    def share_out(self, pending: list[_Item], total: Number, budget: int) -> Iterator[Number]:
+        """Yields the number that the program's bag has, whenever all of its items are paired."""
+        if not pending:
+            if not any(self.needed.values()):
+                yield total
+            return
+        item, *rest = pending
+        if item.value.constant is not None:
+            number = Number.of(item.value.constant)
+            yield from self.share_out(
+                rest, self.algebra.combine(total, number, item.weight), budget
+            )
+            if not item.value.shape:
+                return
+        ways = self._whole, self._opened
+        for way in ways[::-1] if self.opens_first else ways:
+            yield from way(item, rest, total, budget)
+
+    def _whole(
+        self, item: _Item, rest: list[_Item], total: Number, budget: int
+    ) -> Iterator[Number]:
+        for wanted, left in list(self.needed.items()):
+            # A term's sign may lie inside its product.
+            sign = -1 if self.algebra is SUMS and left * item.weight < 0 else 1
+            share = sign * item.weight
+            if not left or not 0 < share / left <= 1 or (share % 1 == 0) != (left % 1 == 0):
+                continue
+            self.needed[wanted], self.paired[item.path] = left - share, wanted
+            for _ in self.pairing.pair(wanted, item.value, sign):
+                yield from self.share_out(rest, total, budget)
+            self.needed[wanted] = left
+            del self.paired[item.path]
+
+    def _opened(
+        self, item: _Item, rest: list[_Item], total: Number, budget: int
+    ) -> Iterator[Number]:
+        value = item.value.base
+        is_open = budget and value.dtype in FLOATS and value.constant is None
+        if is_open and value.node and (opened := self.algebra.open(value.node, item.weight)):
+            parts = [
+                _Item(value.node.inputs[place], share, (*item.path, place))
+                for place, share in opened[0]
+            ]
+            yield from self.share_out(
+                [*parts, *rest], self.algebra.combine(total, opened[1], 1), budget - 1
+            )
+
+
+def _same_kind_of_type(wanted: Any, found: Any) -> bool:
+    if wanted in FLOATS:
+        return found in FLOATS
+    return bool(wanted == found or (dtypes.is_key(wanted) and dtypes.is_key(found)))
+
+
+def _computes_alike(wanted: Value, found: Value) -> bool:
+    assert wanted.node
+    if found.node is None or found.node.kind != wanted.node.kind or found.constant is not None:
+        return False
+    if len(found.node.inputs) != len(wanted.node.inputs):
+        return False
+    return _same_kind_of_type(wanted.dtype, found.dtype) and (
+        found.kind in (*layouts.OPAQUE, "pick")
+        or all(
+            name in _FREE_PARAMS or found.node.params.get(name) == value
+            for name, value in wanted.node.params.items()
+        )
+    )
