@@ -48,7 +48,8 @@ class Attention(NamedTuple):
 
     def promoted(self) -> "Attention":
         dtype = jnp.result_type(self.query, self.key, self.value)
-        return Attention(*(dtypes.cast(x, dtype) for x in self[:3]), *self[3:])
+        query, key, value = (dtypes.cast(x, dtype) for x in self[:3])
+        return self._replace(query=query, key=key, value=value)
 
     def factor(self) -> Array:
         """What the products of queries and keys are scaled by."""

@@ -131,8 +131,8 @@ def _is_seen(a: Attention, allowed: Array, flags: Array) -> Array:
                 everywhere = jnp.broadcast_to(allowed, a.logits_shape).astype(jnp.float32)
                 return sum_over_keys(everywhere, flags.astype(a.value.dtype), a.query, None) > 0
             shared = jnp.broadcast_to(allowed[..., 0, :, :], (*batch, a.queries, keys))
-            operands = (x.astype(a.value.dtype) for x in (shared, flags))
-            seen = contract("...qk,...khd->...qhd", *operands, None) > 0  # type: ignore[call-arg]
+            shared, flags = (x.astype(a.value.dtype) for x in (shared, flags))
+            seen = contract("...qk,...khd->...qhd", shared, flags, None) > 0
     group = group_size(heads, key_heads)
     grouped = jnp.broadcast_to(seen[..., None, :], (*seen.shape[:-1], group, dim))
     return grouped.reshape(*seen.shape[:-2], heads, dim)

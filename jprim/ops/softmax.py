@@ -161,5 +161,5 @@ def _peak(x: Array, axes: tuple[int, ...]) -> Array:
 
 def below(x: Array, peak: Array) -> Array:
     # XLA may fuse whatever made x into the subtraction and skip its rounding. At 1e11 that leaves
-    # x thousands from its own maximum. The minimum forces the rounding.
-    return jnp.minimum(x, jnp.finfo(x.dtype).max) - peak
+    # x thousands above its own maximum. The minimum forces the rounding.
+    return jnp.minimum(x, peak) - peak

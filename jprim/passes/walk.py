@@ -173,7 +173,9 @@ def _traced_again(traced: Any, evaluate: Callable[..., Sequence[Any]]) -> Any:
 
     def fn(*args: Any) -> Any:
         jaxpr, result = jax.make_jaxpr(traced, return_shape=True)(*args)
-        return jax.tree.structure(result).unflatten(evaluate(jaxpr, *jax.tree.leaves(args)))
+        return jax.tree.unflatten(
+            jax.tree.structure(result), evaluate(jaxpr, *jax.tree.leaves(args))
+        )
 
     return jax.jit(fn).trace(*traced.in_avals[0])
 

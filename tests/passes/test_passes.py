@@ -149,7 +149,7 @@ def test_decompose_refuses_to_lose_nnx_state():
 
 def test_explain_says_what_is_compiled():
     def fn(x):
-        return jprim.mean(jprim.softmax(jprim.layer_norm(x), 0))
+        return jprim.mean(jprim.softmax(jprim.layer_norm(x), 0, x > 0))
 
     x = np.ones(LARGE.shape, np.float32)
     rows = jprim.explain(jax.value_and_grad(fn), x).rows

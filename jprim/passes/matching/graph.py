@@ -303,7 +303,7 @@ def _constant(node: Node, dtype: Any) -> Any:
     if node.kind in _KEEP_A_CONSTANT:
         # NumPy and XLA disagree on a float that is out of an integer's range.
         is_truncated = node.inputs[0].dtype in FLOATS and dtype.kind in "iu"
-        return None if is_truncated else rounded(numbers[0], dtype)
+        return None if is_truncated and numbers[0] not in (0, 1) else rounded(numbers[0], dtype)
     if node.kind == "select_n":
         return numbers[1 + int(numbers[0])] if isinstance(numbers[0], np.bool_) else None
     if node.kind in _FOLDS and (node.inputs[0].dtype in FLOATS or node.kind in ("add", "lt")):
@@ -328,7 +328,8 @@ def _source(node: Node, output: Value) -> Value | None:
         return inputs[1 + int(inputs[0].constant)]
     if kind == "dot_general" and not node.params["dimension_numbers"][0][0]:
         # Nothing is summed, so this is a product of elements.
-        kind = "mul" if inputs[0].dtype == inputs[1].dtype == output.dtype else kind
+        is_cast = any(x.constant is None and x.dtype != output.dtype for x in inputs)
+        kind = kind if is_cast else "mul"
     if kind in _NEUTRAL and (output.dtype == np.bool_ if kind == "and" else output.dtype in FLOATS):
         neutral, places = _NEUTRAL[kind]
         for place in places:

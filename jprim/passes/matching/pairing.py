@@ -12,7 +12,7 @@ from jprim.passes.matching.algebra import PRODUCTS, SUMS, Algebra, Number, algeb
 from jprim.passes.matching.graph import FLOATS, Node, Value
 from jprim.passes.matching.pattern import CHOICE, SCALAR, Example, Hole
 
-_COMMUTATIVE = frozenset({"and", "dot_general", "max", "or"})
+_COMMUTATIVE = frozenset({"and", "dot_general", "eq", "max", "or"})
 
 
 # Parameters that the axes account for, or that a replacement passes on.
@@ -148,7 +148,7 @@ class Pairing:
             )
             may_be_traced = free is not None and self._hole(free) == SCALAR
             for taker in (free, None) if may_be_traced else (free,):
-                self.bags[wanted, found] = paired = {}
+                paired = self.bags[wanted, found] = dict[Path, Value]()
                 needed = {x: weight for x, weight in items.items() if x is not taker}
                 bag = _Bag(self, algebra, needed, paired, opens_first=taker is not None)
                 for total in bag.share_out([_Item(found, 1)], algebra.neutral, _MOST_OPENED):

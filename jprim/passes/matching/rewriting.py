@@ -234,7 +234,8 @@ def _replacement(pattern: Pattern, site: Site) -> Jaxpr:
 
 def _can_be_offered(site: Site, value: Value) -> bool:
     """Whether an inner value is wanted outside, and none of the op's operands waits for it."""
-    is_wanted = not set(value.live_users) <= set(site.nodes)
+    views = (view for view in site.computed if view.base is value)
+    is_wanted = not {user for view in views for user in view.live_users} <= set(site.nodes)
     return is_wanted and all(port.base.position < value.position for port in site.ports)
 
 
@@ -246,8 +247,9 @@ def _leaves_work_behind(raising: _Raising) -> bool:
     inside = {*site.computed, *(found.values if found else ())}
     removed = {(total, term) for total, terms in gradients for term in terms}
 
-    pending = [value for value in site.computed if value not in replaced]
-    seen = {*pending, *replaced}
+    # A view of what the op computes costs nothing.
+    pending = [value for value in site.computed if replaced.isdisjoint(value.views())]
+    seen = {*site.computed, *replaced}
     while pending:
         value = pending.pop()
         for user in value.live_users:

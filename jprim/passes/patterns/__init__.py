@@ -29,6 +29,7 @@ PATTERNS = (
     layers.matmul,
     losses.cross_entropy,
     losses.log_likelihood,
+    losses.one_hot_log_likelihood,
     norms.layer_norm,
     norms.batch_norm,
     norms.rms_norm,

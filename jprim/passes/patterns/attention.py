@@ -52,7 +52,9 @@ def _attention(
     causal = either(causal, causal.astype(float) != 0)
     allowed = either(causal, mask & causal, mask)
     filled = unmasked_softmax(either(jnp.where(allowed, logits, numbers["fill"]), logits))
-    weights = either(named("where", jax.nn.softmax(logits, where=allowed)), filled)
+    masked_again = either(jnp.where(allowed, filled, 0.0), filled * allowed)
+    zeroed = either(jax.nn.softmax(logits, where=allowed), masked_again)
+    weights = either(named("where", zeroed), filled)
 
     kept = jax.random.bernoulli(dropout_key, numbers["keep"], weights.shape)
     weights = either(dropped(weights, kept, numbers["keep"]), weights)
@@ -85,6 +87,10 @@ def dot_product_attention(site: Site) -> tuple[Array, Layout]:
     cap = numbers.get("cap")
     scale = numbers["query_scale"] * numbers["key_scale"] * numbers["scale"] * (cap or 1)
     require(math.isfinite(scale) and (cap is None or 0 < cap < math.inf))
+    if "where" in site.inner and "fill" in numbers:
+        # Masking again must change nothing else, so no logit may come near the fill.
+        require(numbers["fill"] <= -1e9 and "biased" not in site.inner, "the mask is applied twice")
+        require(math.isfinite(numbers["fill"]))
     y = attention_op(
         query,
         key,

@@ -38,15 +38,28 @@ def log_likelihood(site: Site) -> tuple[Array, Layout]:
     return jnp.where(is_valid, -losses, jnp.nan), rows
 
 
+def _one_hot_log_likelihood(x: Array, labels: Array) -> Array:
+    return jnp.sum(jax.nn.one_hot(labels, x.shape[1]) * unmasked_log_softmax(x), -1)
+
+
+@replaces(_one_hot_log_likelihood, "iota", x="bc", labels=Hole("b", int, "parameter"))
+def one_hot_log_likelihood(site: Site) -> tuple[Array, Layout]:
+    require(len(merged(site.part("x", "c"))) == 1)
+    losses, is_valid, _, rows = _losses(site)
+    return jnp.where(is_valid, -losses, 0), rows
+
+
 def _losses(site: Site) -> tuple[Array, Array, Array, Layout]:
     """The loss of each row, taken for class 0 where its label is not valid."""
-    params, classes = site.inner["pick"][0].node.params, merged(site.part("x", "c"))
-    fill = params["fill_value"]
-    require(params["mode"] == lax.GatherScatterMode.FILL_OR_DROP and (fill is None or fill != fill))
+    for pick in site.inner.get("pick", ()):
+        mode, fill = pick.node.params["mode"], pick.node.params["fill_value"]
+        require(mode == lax.GatherScatterMode.FILL_OR_DROP and (fill is None or fill != fill))
     # Along another axis the op has no kernel, and the softmax alone is raised.
+    classes = merged(site.part("x", "c"))
     require(site.operands["x"].factors[-len(classes) :] == classes)
     rows = site.part("x", "b")
     logits, labels = site.whole("x", [*rows, classes]), site.array("labels", rows)
+    require(jnp.issubdtype(labels.dtype, jnp.integer))
     # Where the program wraps negative labels, it has done so by now.
     is_valid = (labels >= 0) & (labels <= min(logits.shape[-1] - 1, jnp.iinfo(labels.dtype).max))
     losses = loss.cross_entropy(logits, jnp.where(is_valid, labels, 0), reduction="none")

@@ -108,7 +108,7 @@ NEAR_MISSES = {
     "cropping convolution": lambda x: convolved(x.reshape(IMAGES.shape), padding=[(-1, 0)] * 2),
     "look-up with another fill": lambda x: jnp.take(x, np.array([1, 9]), 0, fill_value=0),
     "look-up of columns": lambda x: x[:, np.array([1, 2])],
-    "batch of transposed products": lambda x: x.reshape(2, 6, 3) @ x.reshape(2, 6, 3).mT,
+    "batch of computed products": lambda x: x.reshape(2, 6, 3) @ jnp.sin(x).reshape(2, 3, 6),
     "inner product": lambda x: jnp.vdot(x, x),
     "product of integers": lambda x: x.astype(int) @ x.astype(int),
     "product that widens": lambda x: jnp.dot(
@@ -125,7 +125,7 @@ def test_a_near_miss_stays_as_it_is(name):
 
 @pytest.mark.parametrize(
     "options",
-    [{"fill": -100.0}, {"axis": 0}, {"precision": "highest"}, {"on_weights": jnp.sqrt}],
+    [{"fill": np.inf}, {"axis": 0}, {"precision": "highest"}, {"on_weights": jnp.sqrt}],
     ids=lambda options: next(iter(options)),
 )
 def test_a_near_miss_of_attention_keeps_only_its_parts(options):

@@ -150,9 +150,12 @@ ATTENTIONS = {
     "two biases": lambda x: attend(x, lambda s: x[0, :5] + s + jnp.where(MASK, 0, -1e9)),
     "a masked softmax": lambda x: jax.nn.softmax(x @ x.T, where=np.tri(5, k=-1, dtype=bool)) @ x,
     "a masked softmax and a bias": lambda x: jax.nn.softmax(x @ x.T + x[0, :5], where=~MASK) @ x,
+    "the mask applied again": lambda x: attend(
+        x, lambda s: jnp.where(~MASK, s, -1e9), lambda w: w * ~MASK
+    ),
     "a soft cap": lambda x: attend(x, lambda s: jnp.tanh(s * (1 / 3)) * 3),
     "a head mask of ones": lambda x: attend(
-        x, on_weights=lambda w: jnp.einsum("qk,q->qk", w, jnp.ones((2, 5))[1])
+        x, on_weights=lambda w: jnp.einsum("qk,q->qk", w, jnp.ones((2, 5)).astype(int)[1])
     ),
     "Haiku's dropout": lambda x: attend(
         x, on_weights=lambda w: jax.random.bernoulli(KEY, 0.8, w.shape) * w / 0.8

@@ -313,6 +313,7 @@ def test_the_gradients_of_one_table_are_merged(look_up):
 
 LOSSES = {
     "optax": optax.softmax_cross_entropy_with_integer_labels,
+    "one-hot": lambda x, labels: optax.softmax_cross_entropy(x, jax.nn.one_hot(labels, 8)),
     "picked": lambda x, labels: -jnp.take_along_axis(jax.nn.log_softmax(x), labels[..., None], -1),
 }
 
