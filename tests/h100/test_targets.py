@@ -17,7 +17,6 @@ LIMITS = {
 MISSES = {
     "GPT, interceptor, bfloat16, training": {"traffic": 1.11},
     "GPT, recompose outside grad, bfloat16, training": {"traffic": 1.06},
-    "GPT, recompose, bfloat16, forward": {"traffic": 1.28},
     "GPT, recompose, bfloat16, training": {"traffic": 1.06},
     "GPT, recompose, float32, training": {"temporaries": 1.06},
     "ResNet, recompose, bfloat16, training": {"temporaries": 1.15},
