@@ -22,8 +22,6 @@ MISSES = {
     "ResNet, recompose, bfloat16, training": {"temporaries": 1.15},
     "ResNet, recompose, data parallel, bfloat16, training": {"extra rounds": 1},
     "U-Net, recompose, bfloat16, training": {"temporaries": 1.15},
-    "attention, causal, op, float32, forward": {"traffic": 1.46},
-    "attention, padded, op, float32, forward": {"traffic": 1.31},
     "embedding, op, bfloat16, training": {"traffic": 1.68, "temporaries": 22.32},
 }
 

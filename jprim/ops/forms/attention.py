@@ -78,9 +78,7 @@ def _scaled_softmax(a: Attention, logits: Array) -> Array:
     weights = dtypes.cast(exps / total * _upscaling(a), a.query.dtype)
     # Without `abs`, XLA would undo a rounding that is widened again, and store float32.
     weights = abs(weights)
-    # These say the same. Each is the test that XLA keeps in the softmax's kernel for that type.
-    is_finite = weights < jnp.inf if dtypes.is_half(weights.dtype) else total > 0
-    return masked(weights, None if allowed is None else allowed | is_finite, 0)
+    return masked(weights, None if allowed is None else allowed | (weights < jnp.inf), 0)
 
 
 def _upscaling(a: Attention) -> Array | float:
