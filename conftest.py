@@ -1,11 +1,13 @@
 """Settings for the tests and the doctests."""
 
 import os
+import re
 
 import hypothesis
 import jax
+import pytest
 
-from tests import optional
+from tests import harness, optional
 
 jax.config.update("jax_num_cpu_devices", 4)
 
@@ -28,3 +30,18 @@ def pytest_configure(config):
         # The tests expect the CPU's kernels and its four devices, in their subprocesses too.
         os.environ["JAX_PLATFORMS"] = "cpu"
         jax.config.update("jax_platforms", "cpu")
+
+
+# These compile thousands of tiny programs, to test rules that come before LLVM.
+OF_STRUCTURE = re.compile(
+    r"tests/(engine/|frameworks/flax_layers/test_layers|passes/test_|kernels/test_sharded"
+    r"|ops/test_(transformations|sharding|random_shapes|export))"
+)
+
+
+@pytest.fixture(autouse=True)
+def compile_quickly_where_that_changes_nothing(request):
+    with harness.jax_flags(
+        jax_disable_most_optimizations=bool(OF_STRUCTURE.match(request.node.nodeid))
+    ):
+        yield
