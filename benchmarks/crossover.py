@@ -6,8 +6,10 @@ The table is that of the loaded instruction set, which JPRIM_CPU_ISA chooses. Us
 import argparse
 import functools
 import math
+import os
 import re
 import sys
+import tomllib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -29,6 +31,10 @@ NOISE = 1.05
 ROUNDS = (2, 7)
 # A program repeats its call until it has read about this many elements, so dispatch hides nothing.
 ELEMENTS, MOST_REPEATS = 2**19, 256
+# When JPRIM_CPU_ISA narrows the kernels, XLA's own loops are narrowed to match.
+XLA_NAMES = {"avx2": "AVX2", "baseline": "SSE4_2"}
+# XLA's matrix library cannot be narrowed, so these then take the entries of a fair race.
+PRODUCTS, FAIR_TABLE = ("linear", "linear_grad", "matmul"), "avx512.toml"
 
 
 def _neighbour(x: Any) -> Any:
@@ -53,9 +59,11 @@ def lowered(sweep: Sweep, amount: int, implementation: Any) -> tuple[Any, Any]:
         size = sum(spec.size for spec in jax.tree.leaves((varying, fixed)))
         repeats = min(max(2, ELEMENTS // size), MOST_REPEATS)
 
+        beside = _neighbour if sweep.has_neighbours else lambda x: x
+
         def program(varying: Any, fixed: Any) -> Any:
             def once(operands: Any) -> Any:
-                return jax.tree.map(_neighbour, fn(*jax.tree.map(_neighbour, operands), *fixed))
+                return jax.tree.map(beside, fn(*jax.tree.map(beside, operands), *fixed))
 
             return jax.lax.map(once, varying)
 
@@ -112,12 +120,14 @@ def _measured(kernels: Sequence[str]) -> Table:
     return table
 
 
-def as_toml(table: Table) -> str:
+def as_toml(table: Table, is_narrowed: bool = False) -> str:
     header = (
         "# The least amounts from which each kernel is no slower than XLA.\n"
         f"# Made by `python -m benchmarks.crossover` with JAX {jax.__version__},\n"
         f"# on {timing.processor()}.\n"
     )
+    if is_narrowed:
+        header += f"# XLA was narrowed to match. The matrix products are those of {FAIR_TABLE}.\n"
     sections = (
         "".join([f"[{kernel}]\n", *(f"{key} = {amount}\n" for key, amount in amounts.items())])
         for kernel, amounts in table.items()
@@ -136,15 +146,20 @@ def main() -> None:
         parser.error(f"--output {args.output} must be in a folder that exists")
 
     timing.choose_allocator()
+    if narrowed := XLA_NAMES.get(os.environ.get("JPRIM_CPU_ISA", "")):
+        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_max_isa={narrowed}"
     jax.config.update("jax_platforms", "cpu")
     timing.keep_compiled_programs()
     if (instruction_set := jprim.load_kernels()) is None:
         sys.exit("the CPU kernels are not built: run `make kernels`")
     print(f"The speed of the {instruction_set} kernels over XLA, at each amount:")
-    table = _measured(kernels)
+    folder = Path(crossovers.__file__).parent
+    fair = tomllib.loads((folder / FAIR_TABLE).read_text("utf-8"))
+    borrowed = {kernel: fair[kernel] for kernel in PRODUCTS if narrowed}
+    table = _measured([kernel for kernel in kernels if kernel not in borrowed]) | borrowed
     if args.kernels is None:
-        path = args.output or Path(crossovers.__file__).with_name(f"{instruction_set}.toml")
-        path.write_text(as_toml(table), "utf-8")
+        path = args.output or folder / f"{instruction_set}.toml"
+        path.write_text(as_toml(table, bool(narrowed)), "utf-8")
         print(f"wrote {path}")
 
 

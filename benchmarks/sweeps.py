@@ -29,6 +29,8 @@ class Sweep(NamedTuple):
     # In rising order.
     ladder: Sequence[int]
     case: Callable[[int], Case]
+    # Whether models put work around the call that XLA could fuse into its decomposition.
+    has_neighbours: bool = True
 
 
 def _floats(*shapes: Sequence[int]) -> list[Spec]:
@@ -142,8 +144,8 @@ def _dropout_grad(elements: int) -> Case:
     return Case(lambda pullback, cotangent: pullback(cotangent), [pullback, x])
 
 
-def _gelu(elements: int) -> Case:
-    return _with_gradient(Case(jprim.gelu, _floats(_rows(elements))))
+def _gelu(elements: int, approximate: bool = True) -> Case:
+    return _with_gradient(Case(lambda x: jprim.gelu(x, approximate), _floats(_rows(elements))))
 
 
 def _embedding(count: int, features: int) -> Case:
@@ -179,7 +181,9 @@ SWEEPS: dict[str, dict[str, Sweep]] = {
         "elements": Sweep(_doubling(2**9, _HUGE), lambda elements: _embedding(*_rows(elements))),
         "features": Sweep(_doubling(1, 64), lambda width: _embedding(_HUGE // 4 // width, width)),
     },
-    "gelu": {"elements": Sweep(_doubling(2**4, _HUGE), _gelu)},
+    # A gelu stands between two matrix products.
+    "gelu": {"elements": Sweep(_ELEMENTS, _gelu, has_neighbours=False)},
+    "gelu_exact": {"elements": Sweep(_ELEMENTS, lambda n: _gelu(n, False), has_neighbours=False)},
     "group_norm": _of_images(lambda x, *affine: jprim.group_norm(x, 4, *affine), vectors=2),
     "layer_norm": _of_rows(jprim.layer_norm, vectors=2),
     "linear": _of_products(jprim.linear, lambda case: case),

@@ -110,12 +110,12 @@ def mixed_values(a: Attention, weights: Array) -> Array:
         return sum_over_keys(weights, value, a.query, a.precision)
     sums = sum_over_keys(weights, finite_or_zero(a.value), a.query, a.precision)
     # A NaN counts as both infinities, whose sum it is.
-    rises, falls = (_is_seen(a, allowed, ~(sign * a.value < jnp.inf)) for sign in (1, -1))
+    rises, falls = (is_seen(a, allowed, ~(sign * a.value < jnp.inf)) for sign in (1, -1))
     zero = jnp.zeros((), sums.dtype)
     return sums + (jnp.where(rises, jnp.inf, zero) - jnp.where(falls, jnp.inf, zero))
 
 
-def _is_seen(a: Attention, allowed: Array, flags: Array) -> Array:
+def is_seen(a: Attention, allowed: Array, flags: Array) -> Array:
     """For each query and feature, whether the query attends to a value that is flagged there."""
     *batch, keys, key_heads, dim = flags.shape
     heads, (begin, end) = a.query.shape[-2], a.bounds()

@@ -66,7 +66,7 @@ def _embedding_fold(
 
 # Only the table's type is read, which holds its sharding.
 @_embedding.def_backward
-def _embedding_backward(
+def embedding_backward(
     grad: Array,
     ids: Array,
     table: Array,

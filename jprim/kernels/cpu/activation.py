@@ -5,7 +5,8 @@ from typing import Any
 from jax import Array
 
 from jprim.core.checks import Spec
-from jprim.kernels.cpu import batches, library, limits
+from jprim.kernels.cpu import batches, crossovers, library, limits
+from jprim.lowering.target import Target
 from jprim.ops._common import Gradients, Names
 from jprim.ops.activation import gelu
 
@@ -14,7 +15,8 @@ def _fits(x: Spec, *_: Any, **__: Any) -> str | None:
     return limits.floats(x=x)
 
 
-_wins = limits.large_enough("gelu")
+def _wins(x: Spec, approximate: bool, *, target: Target, **_: Any) -> str | None:
+    return crossovers.reached(target, "gelu" if approximate else "gelu_exact", elements=x.size)
 
 
 @gelu.def_kernel(fits=_fits, wins=_wins, batch=batches.elementwise)

@@ -16,7 +16,7 @@ from jprim.ops._attention_call import ADDED, Attention
 from jprim.ops._common import Gradients, Names, masked
 from jprim.ops._heads import finite_or_zero, group_size
 from jprim.ops._products import contract, is_algorithm
-from jprim.ops.attention import _is_seen, attention_op, masked_logits, without_shift
+from jprim.ops.attention import attention_op, is_seen, masked_logits, without_shift
 from jprim.ops.dropout import dropout_op
 from jprim.ops.forms.softmax import slopes_of_softmax
 from jprim.ops.softmax import below
@@ -104,7 +104,7 @@ def _mixed_values(a: Attention, weights: Array) -> Array:
     if allowed.shape[-3:-1] == (1, 1):
         return mix(jnp.where(allowed[..., 0, 0, :, None, None], a.value, finite_or_zero(a.value)))
     # A NaN counts as both infinities, whose sum it is.
-    rises, falls = (_is_seen(a, allowed, ~(sign * a.value < jnp.inf)) for sign in (1, -1))
+    rises, falls = (is_seen(a, allowed, ~(sign * a.value < jnp.inf)) for sign in (1, -1))
     y, zero = mix(finite_or_zero(a.value)), jnp.zeros((), weights.dtype)
     return y + (jnp.where(rises, jnp.inf, zero) - jnp.where(falls, jnp.inf, zero))
 

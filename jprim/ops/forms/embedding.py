@@ -13,7 +13,7 @@ from jprim.core import dtypes
 from jprim.core.checks import Spec
 from jprim.lowering.target import Target
 from jprim.ops._common import Gradients, Names, wide_indices
-from jprim.ops.indexing import _embedding_backward, embedding
+from jprim.ops.indexing import embedding, embedding_backward
 from jprim.rules.sharding import explicit_sharding
 
 # Across devices, this many parts of the batch are summed apart, and added as half precision.
@@ -33,7 +33,7 @@ def _table_gradient(
     most_parts: int, grad: Array, ids: Array, table: Array, *, needs: Names, **options: Any
 ) -> Gradients:
     if explicit_sharding(grad) or explicit_sharding(table):
-        return _embedding_backward(grad, ids, table, needs=needs, **options)
+        return embedding_backward(grad, ids, table, needs=needs, **options)
     (rows, features), ids = table.shape, wide_indices(ids)
     counts = (ids >= 0) & (ids < rows)
     if options["padding_idx"] is not None:
