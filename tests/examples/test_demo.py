@@ -15,7 +15,7 @@ def test_the_demo_trains_on_kernels_and_agrees_with_plain_jax(monkeypatch, capsy
     monkeypatch.setattr(sys, "argv", ["jprim", "--steps", "5"])
     race.main()
     output = capsys.readouterr().out
-    assert re.search(r"^layer_norm_grad .* native ", output, re.MULTILINE)
+    assert re.search(r"^layer_norm_grad .* native$", output, re.MULTILINE)
     first, last = (
         tuple(map(float, pair)) for pair in re.findall(r"loss (\S+)  \(plain JAX (\S+)\)", output)
     )

@@ -49,7 +49,7 @@ def test_calls_from_many_threads_give_the_same_bits():
 @pytest.mark.parametrize(
     "fn",
     [
-        jprim.gelu,
+        lambda x: jprim.gelu(x, approximate=False),
         jprim.softmax,
         jprim.log_softmax,
         lambda x: jprim.layer_norm(x, X[0], X[1]),
@@ -65,7 +65,7 @@ def test_auto_runs_kernels_that_need_no_temporary_arrays(fn):
 
 def test_auto_leaves_a_lone_add_to_xla_but_takes_its_gradient():
     both = jax.value_and_grad(lambda bias, x: jnp.sin(jprim.add(x, bias)).sum())
-    assert harness.run(both, X[0], X)[1] == {"add_grad"}
+    assert harness.run(both, X[0], np.tile(X, (3, 1)))[1] == {"add_grad"}
 
 
 def zeros(*shape, dtype=np.float32):

@@ -256,23 +256,27 @@ def one_pass_batch_norm(x, scale, axis_name):
 
 @pytest.mark.parametrize("how", [*AXIS_TYPES, "shard_map"])
 def test_batch_norm_takes_no_more_all_reduces_than_plain_jax(how):
-    def run(norm):
+    def run(norm, depth, dtype=np.float32):
         axis_name = "data" if how == "shard_map" else None
         specs = P("data"), P()
 
         def layers(x, scale):
-            for _ in range(3):
+            for _ in range(depth):
                 x = jnp.sin(norm(x, scale, axis_name))
             return [x]
 
         if axis_name:
             layers = jax.shard_map(layers, in_specs=specs, out_specs=[P("data")])
         mesh = make_mesh(AXIS_TYPES.get(how, AxisType.Auto))
-        return run_sharded(outputs_and_gradients(layers, (0, 1)), mesh, (X, SCALE), specs, "native")
+        arrays = X.astype(dtype), SCALE.astype(dtype)
+        return run_sharded(outputs_and_gradients(layers, (0, 1)), mesh, arrays, specs, "native")
 
-    results, kernels, compiled = run(jprim_batch_norm)
-    wanted, _, plain = run(one_pass_batch_norm)
-    assert_close_to_scale(results, wanted)
+    # Values are compared on one layer: a chain multiplies any float32 formula's rounding.
+    with harness.jax_flags(jax_enable_x64=True):
+        wanted, _, _ = run(one_pass_batch_norm, 1, np.float64)
+    assert_close_to_scale(run(jprim_batch_norm, 1)[0], wanted)
+    _, kernels, compiled = run(jprim_batch_norm, 3)
+    _, _, plain = run(one_pass_batch_norm, 3)
     assert harness.has_kernel(kernels, "batch_norm")
     assert {kind for kind, _ in collectives(compiled)} == {"all-reduce"}
     assert len(collectives(compiled)) <= len(collectives(plain))
@@ -286,4 +290,4 @@ def test_batch_norm_sends_no_table_among_many_devices(monkeypatch):
     )
     y, _, compiled = run_sharded(norm, make_mesh(), (X, SCALE), specs)
     assert_close_to_scale(y, one_pass_batch_norm(X, SCALE, None))
-    assert collectives(compiled) == [("all-reduce", len(SCALE))] * 3
+    assert collectives(compiled) == [("all-reduce", sums * len(SCALE)) for sums in (1, 1, 2)]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -21,7 +22,9 @@ def _fits(logits: Spec, labels: Spec, *, label_smoothing: float, **_: Any) -> st
 
 def _is_label(logits: Array, labels: Array, axis: int) -> Array:
     classes = jnp.arange(logits.shape[axis], dtype=labels.dtype)
-    return labels == lax.expand_dims(classes, other_axes(logits, [axis]))
+    is_label = labels == lax.expand_dims(classes, other_axes(logits, [axis]))
+    sharding = explicit_sharding(logits)
+    return jax.sharding.reshard(is_label, sharding) if sharding else is_label
 
 
 def _at_label(logits: Array, labels: Array, axis: int) -> Array:

@@ -215,7 +215,7 @@ def test_a_wrong_input_gets_flaxs_error(api, use):
 
 @pytest.mark.parametrize("api", APIS)
 def test_native_still_raises_where_a_kernel_does_not_fit(api):
-    use = records.layer_norm(reduction_axes=0, feature_axes=0)
+    use = records.layer_norm(records.IMAGES, reduction_axes=(0, 2), feature_axes=(0, 2))
     _, ours, *variables = records.functions(api, use, use.input())
     with jprim.implementation("native"), pytest.raises(ValueError, match="the kernel cannot run"):
         ours(*variables, use.input())

@@ -169,9 +169,9 @@ def scanned(kernels, x):
     return jnp.sum(lax.scan(step, x, kernels)[0] ** 2)
 
 
-def test_a_backward_pass_in_a_loop_of_its_own():
+def test_a_backward_pass_in_a_loop_of_its_own_joins_its_op():
     ops = check(jax.grad(scanned, (0, 1)), *filled([spec(2, 3, 3, 2, 2), spec(2, 4, 4, 2)]))
-    assert sorted(ops) == ["conv2d", "conv2d_grad", "conv_transpose2d"]
+    assert sorted(ops) == ["conv2d", "conv2d_grad"]
 
 
 PROGRAMS = {

@@ -28,6 +28,7 @@ X, (SCALE, BIAS) = (
     RNG.uniform(0.5, 2, (2, 6)).astype(np.float32),
 )
 KEY, MASK = jax.random.key(0), np.tri(5, dtype=bool)
+LATER = ~MASK
 
 
 class Speller(random.Random):
@@ -151,7 +152,7 @@ ATTENTIONS = {
     "a masked softmax": lambda x: jax.nn.softmax(x @ x.T, where=np.tri(5, k=-1, dtype=bool)) @ x,
     "a masked softmax and a bias": lambda x: jax.nn.softmax(x @ x.T + x[0, :5], where=~MASK) @ x,
     "the mask applied again": lambda x: attend(
-        x, lambda s: jnp.where(~MASK, s, -1e9), lambda w: w * ~MASK
+        x, lambda s: jnp.where(LATER, s, -1e9), lambda w: w * LATER
     ),
     "a soft cap": lambda x: attend(x, lambda s: jnp.tanh(s * (1 / 3)) * 3),
     "a head mask of ones": lambda x: attend(
