@@ -43,7 +43,14 @@ def flax_model(seed=0):
 
 
 def public_callables():
-    modules = [jprim, jprim.kernels, jprim.shapes, jprim.linen, jprim.testing, *([jprim.nnx] if HAS_NNX else [])]
+    modules = [
+        jprim,
+        jprim.kernels,
+        jprim.shapes,
+        jprim.linen,
+        jprim.testing,
+        *([jprim.nnx] if HAS_NNX else []),
+    ]
     found = {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
     methods = (name for name in dir(jprim.Op) if name.startswith("def_"))
     found |= {f"jprim.Op.{name}": getattr(jprim.Op, name) for name in methods}
