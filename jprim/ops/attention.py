@@ -21,6 +21,7 @@ from jprim.ops._heads import finite_or_zero, group_size, pair, sum_over_keys, su
 from jprim.ops._products import check_precision, contract, summed_to
 from jprim.ops.dropout import Rate, dropout_op, rate_of
 from jprim.ops.softmax import peak_and_log_total, softmax
+from jprim.rules.sharding import explicit_sharding
 
 
 @costs(6, 11, times=lambda _, *args, **kwargs: math.prod(Attention(*args, **kwargs).logits_shape))
@@ -131,6 +132,9 @@ def is_seen(a: Attention, allowed: Array, flags: Array) -> Array:
                 everywhere = jnp.broadcast_to(allowed, a.logits_shape).astype(jnp.float32)
                 return sum_over_keys(everywhere, flags.astype(a.value.dtype), a.query, None) > 0
             shared = jnp.broadcast_to(allowed[..., 0, :, :], (*batch, a.queries, keys))
+            if sharding := explicit_sharding(flags):
+                by_example = jax.P(*sharding.spec[: len(batch)])
+                shared = jax.sharding.reshard(shared, sharding.update(spec=by_example))
             shared, flags = (x.astype(a.value.dtype) for x in (shared, flags))
             seen = contract("...qk,...khd->...qhd", shared, flags, None) > 0
     group = group_size(heads, key_heads)
