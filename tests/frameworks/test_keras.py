@@ -69,7 +69,8 @@ def trained(model):
     return [np.float32(losses), model.predict(X, verbose=0), *model.get_weights()]
 
 
-@pytest.mark.parametrize("steps", [1, pytest.param(2, marks=pytest.mark.thorough)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("steps", [1, 2])
 def test_a_converted_model_gives_what_it_did(steps, raised):
     model = build(steps_per_execution=steps)
     assert jprim.keras.convert(model) is model

@@ -28,6 +28,7 @@ def of_floats(fn, arrays, positions):
     return partial
 
 
+@pytest.mark.thorough
 class TestVariants(chex.TestCase):
     @chex.variants(with_jit=True, without_jit=True, with_device=True, without_device=True)
     def test_every_op(self):

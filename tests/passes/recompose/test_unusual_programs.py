@@ -52,6 +52,7 @@ def test_a_constant_result_is_an_array():
     assert isinstance(constant, jax.Array) and constant == 2
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("transform", [lambda f: f, jax.grad])
 def test_no_tracer_leaks(transform):
     def loss(w, x):
