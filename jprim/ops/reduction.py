@@ -201,6 +201,10 @@ def _p_norm_jvp(
     return _p_norm(x, p, axes), jnp.sum(tangent * slopes, axes, keepdims=True)
 
 
+def euclidean_norm(x: Array, axes: tuple[int, ...]) -> Array:
+    return _p_norm(x, 2.0, axes)
+
+
 def _norm_and_slopes(x: Array, p: float, axes: tuple[int, ...]) -> tuple[Array, Array]:
     """The norm with `axes` kept, and its derivative with respect to each element."""
     total = functools.partial(jnp.sum, axis=axes, keepdims=True)

@@ -65,7 +65,7 @@ def softmax(x: ArrayLike, axis: Axes = -1, where: ArrayLike | None = None) -> Ar
     [0.5 0.5 0. ]
     """
     x = masked(floated(x), where, -jnp.inf)
-    return masked(_probabilities(x, checks.axes(x, axis)), where, 0)
+    return masked(probabilities(x, checks.axes(x, axis)), where, 0)
 
 
 @softmax.def_backward(saves=("where", "output"))
@@ -106,14 +106,14 @@ def _log_softmax_backward(
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _probabilities(logits: Array, axes: tuple[int, ...]) -> Array:
+def probabilities(logits: Array, axes: tuple[int, ...]) -> Array:
     exps = jnp.exp(below(logits, _peak(logits, axes)))
     return exps / exps.sum(axes, keepdims=True)
 
 
-@_probabilities.defjvp
+@probabilities.defjvp
 def _probabilities_jvp(axes: tuple[int, ...], primals: Any, tangents: Any) -> tuple[Array, Array]:
-    p = _probabilities(*primals, axes)
+    p = probabilities(*primals, axes)
     return p, p * _from_mean(tangents[0], p, axes)
 
 

@@ -30,6 +30,7 @@ class _Registration(ctypes.Structure):
 class _State(NamedTuple):
     instruction_set: str | None = None
     failure: str | None = None
+    is_damaged: bool = False
 
 
 def load_kernels() -> str | None:
@@ -41,6 +42,15 @@ def load_kernels() -> str | None:
     >>> load_kernels() in ("avx512", "avx2", "neon", "baseline", None)
     True
     """
+    with _lock:
+        state = _load()
+        if state.is_damaged:
+            _warn_once(state.failure)
+        return state.instruction_set
+
+
+def instruction_set() -> str | None:
+    """As `load_kernels`, but silent: a program may be compiled without wanting a kernel."""
     with _lock:
         return _load().instruction_set
 
@@ -100,8 +110,7 @@ def _load() -> _State:
         _register(ctypes.CDLL(str(libraries[name])))
     except (OSError, RuntimeError) as error:
         failure = f"the CPU kernels failed to load ({error}): {_FIX}"
-        _warn_once(failure)
-        return _State(failure=failure)
+        return _State(failure=failure, is_damaged=True)
     return _State(instruction_set=name)
 
 

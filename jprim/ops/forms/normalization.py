@@ -26,6 +26,8 @@ from jprim.ops.forms._one_pass import by_merging, by_sums, mean, merged
 from jprim.ops.normalization import group_norm, grouped, instance_norm, layer_norm
 from jprim.rules.sharding import explicit_sharding
 
+Measure = Callable[[Array, tuple[int, ...]], Moments]
+
 
 def _expanded(moments: Moments, axes: tuple[int, ...]) -> Moments:
     return Moments(*(lax.expand_dims(part, axes) for part in moments))
@@ -38,14 +40,12 @@ def _is_filled(x_or_grad: Spec, *_: Any, **__: Any) -> str | None:
 # layer_norm
 
 
-@layer_norm.def_residuals
-def _row_moments(x: Array, *_: Any, axis: Axes, **__: Any) -> Moments:
-    axes = checks.axes(x, axis)
+def _row_moments(x: Array, axes: tuple[int, ...]) -> Moments:
     return by_merging(x, axes) if x.ndim - 1 in axes else by_sums(x, axes)
 
 
-@layer_norm.def_form(platform="gpu", fits=_is_filled, residuals=True)
-def _layer_norm(
+def layer_norm_by(
+    measure: Measure,
     x: Array,
     scale: Array | None,
     bias: Array | None,
@@ -55,19 +55,25 @@ def _layer_norm(
     return_stats: bool,
 ) -> tuple[Any, Moments]:
     wide, axes = dtypes.widened(x), checks.axes(x, axis)
-    saved = _row_moments(x, axis=axis)
+    saved = measure(x, axes)
     moments = _expanded(saved, axes)
     y = affine(moments.center(wide) * inverse_std(moments.variance, epsilon), scale, bias, axes)
     y = dtypes.cast(y, x.dtype)
     return (y, saved.mean, saved.variance) if return_stats else y, saved
 
 
-def _without_stats(*_: Any, return_stats: bool, **__: Any) -> str | None:
+layer_norm.def_residuals(lambda x, *_, axis, **__: _row_moments(x, checks.axes(x, axis)))
+layer_norm.def_form(
+    functools.partial(layer_norm_by, _row_moments), platform="gpu", fits=_is_filled, residuals=True
+)
+
+
+def without_stats(*_: Any, return_stats: bool, **__: Any) -> str | None:
     return "the statistics have gradients too" if return_stats else None
 
 
-@layer_norm.grad.def_form(platform="gpu", fits=_without_stats, residuals=True)
-def _layer_norm_grad(
+@layer_norm.grad.def_form(platform="gpu", fits=without_stats, residuals=True)
+def layer_norm_grad(
     grad: Array,
     x: Array,
     scale: Array | None,
@@ -112,14 +118,21 @@ class _Groups:
         return jax.tree.map(spread, reduce(split, (axis + 1,)), split, by_channel)
 
 
-def _group_moments(
-    x: Array, num_groups: int | None, *_: Any, channel_axis: int, batch_dims: int, **__: Any
+def group_moments(
+    measure: Measure,
+    x: Array,
+    num_groups: int | None,
+    *_: Any,
+    channel_axis: int,
+    batch_dims: int,
+    **__: Any,
 ) -> Moments:
     groups = _Groups(x, num_groups, channel_axis, batch_dims)
-    return groups.pooled(merged, by_sums(x, groups.spatial))
+    return groups.pooled(merged, measure(x, groups.spatial))
 
 
-def _group_norm(
+def group_norm_by(
+    measure: Measure,
     x: Array,
     num_groups: int | None,
     scale: Array | None,
@@ -130,13 +143,13 @@ def _group_norm(
     batch_dims: int,
 ) -> tuple[Array, Moments]:
     wide, groups = dtypes.widened(x), _Groups(x, num_groups, channel_axis, batch_dims)
-    saved = _group_moments(x, num_groups, channel_axis=channel_axis, batch_dims=batch_dims)
+    saved = group_moments(measure, x, num_groups, channel_axis=channel_axis, batch_dims=batch_dims)
     moments = _expanded(saved, groups.spatial)
     y = moments.center(wide) * inverse_std(moments.variance, epsilon)
     return dtypes.cast(affine(y, scale, bias, (groups.channel,)), x.dtype), saved
 
 
-def _group_norm_grad(
+def group_norm_grad(
     grad: Array,
     x: Array,
     num_groups: int | None,
@@ -169,21 +182,25 @@ def _group_norm_grad(
     }
 
 
-group_norm.def_residuals(_group_moments)
-group_norm.def_form(_group_norm, platform="gpu", fits=_is_filled, residuals=True)
-group_norm.grad.def_form(_group_norm_grad, platform="gpu", fits=_is_filled, residuals=True)
-
-instance_norm.def_residuals(lambda x, *_, **options: _group_moments(x, None, **options))
-
-
-@instance_norm.def_form(platform="gpu", fits=_is_filled, residuals=True)
-def _instance_norm(x: Array, *others: Any, **options: Any) -> tuple[Array, Moments]:
-    return _group_norm(x, None, *others, **options)
+def instance_norm_by(
+    measure: Measure, x: Array, *others: Any, **options: Any
+) -> tuple[Array, Moments]:
+    return group_norm_by(measure, x, None, *others, **options)
 
 
-@instance_norm.grad.def_form(platform="gpu", fits=_is_filled, residuals=True)
 def _instance_norm_grad(grad: Array, x: Array, *others: Any, **options: Any) -> Gradients:
-    return _group_norm_grad(grad, x, None, *others, **options)
+    return group_norm_grad(grad, x, None, *others, **options)
+
+
+group_norm.def_residuals(functools.partial(group_moments, by_sums))
+instance_norm.def_residuals(lambda x, *_, **options: group_moments(by_sums, x, None, **options))
+for _norm, _forward, _backward in (
+    (group_norm, group_norm_by, group_norm_grad),
+    (instance_norm, instance_norm_by, _instance_norm_grad),
+):
+    _on_gpu: dict[str, Any] = {"platform": "gpu", "fits": _is_filled, "residuals": True}
+    _norm.def_form(functools.partial(_forward, by_sums), **_on_gpu)
+    _norm.grad.def_form(_backward, **_on_gpu)
 
 
 # batch_norm, whose backward rule reads the moments already.
@@ -204,8 +221,8 @@ def _by_example(x: Array, axes: tuple[int, ...]) -> Moments:
     return merged(by_sums(x, axes[1:]), (0,))
 
 
-def _batch_norm(
-    measure: Callable[[Array, tuple[int, ...]], Moments],
+def batch_norm_by(
+    measure: Measure,
     x: Array,
     running_mean: Array,
     running_var: Array,
@@ -226,7 +243,7 @@ def _batch_norm(
     return with_statistics(y, running_mean, running_var, moments, momentum)
 
 
-batch_norm.def_form(functools.partial(_batch_norm, by_sums), platform="gpu", fits=_measures)
+batch_norm.def_form(functools.partial(batch_norm_by, by_sums), platform="gpu", fits=_measures)
 batch_norm.def_form(
-    functools.partial(_batch_norm, _by_example), platform="gpu", fits=_measures_across_devices
+    functools.partial(batch_norm_by, _by_example), platform="gpu", fits=_measures_across_devices
 )

@@ -32,7 +32,7 @@ def _table(instruction_set: str) -> dict[str, dict[str, float]]:
 
 @functools.cache
 def _this_processor() -> Target:
-    name = library.load_kernels()
+    name = library.instruction_set()
     return Target("cpu", name, None if (_FOLDER / f"{name}.toml").is_file() else _STAND_IN)
 
 
