@@ -18,7 +18,7 @@ demo: kernels
 test: kernels $(VENV)/has-test $(VENV)/has-torch
 	$(PYTEST) -m "not thorough"
 
-# The rest: every op under the transformations that are slow to compile.
+# The rest: every op in the dtypes and under the transformations that are slow to compile.
 test-thorough: ISAS = all
 test-thorough: kernels $(VENV)/has-test $(VENV)/has-torch
 	$(PYTEST) -m thorough

@@ -125,6 +125,7 @@ def test_a_wrong_gradient_kernel():
     assert "gradient of gain differs from the decomposition with squash_grad's kernel" in found
 
 
+@pytest.mark.thorough
 def test_a_gradient_that_is_wrong_only_when_no_other_is_needed():
     def forgetful(*args, needs, shift):
         return (backward if "x" in needs else wrong_backward)(*args, needs=needs, shift=shift)

@@ -39,6 +39,7 @@ def run_example(monkeypatch, *args):
     simcse.main()
 
 
+@pytest.mark.thorough
 def test_the_loss_falls_and_the_weights_are_saved(monkeypatch, capsys, tmp_path):
     from safetensors.numpy import load_file
 

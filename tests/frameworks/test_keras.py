@@ -102,6 +102,7 @@ def test_a_model_that_has_run_is_converted_and_saves_as_plain_keras(tmp_path, ra
     np.testing.assert_array_equal(loaded.predict(X, verbose=0), wanted)
 
 
+@pytest.mark.thorough
 def test_misuse_names_the_fix_and_leaves_the_model_usable(monkeypatch):
     model = build()
     wanted = jax.jit(model)(X)

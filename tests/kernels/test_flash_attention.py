@@ -124,8 +124,9 @@ CALLS = {
     "whole blocks": ({"batch": (), "queries": 128, "keys": 128, "key_heads": 4, "dim": 64}, {}),
     "more queries": ({"batch": (2, 1), "keys": 20, "key_heads": 1}, {"is_causal": True}),
 }
-QUICK = [("causal", "bfloat16"), ("lengths", "float32")]
+QUICK = [("causal", "bfloat16")]
 SLOW = [
+    ("lengths", "float32"),
     ("left padding", "float16"),
     ("left padding", "bfloat16"),
     ("whole blocks", "bfloat16"),
@@ -210,6 +211,7 @@ def as_cudnn_is_called(query, key, value, *, is_causal, scale):
     return attend(query)
 
 
+@thorough
 @pytest.mark.parametrize("devices", [1, 2])
 @pytest.mark.parametrize("mesh_is", ["absent", "on the arrays", "set", "explicit"])
 def test_a_library_may_have_a_partitioning_rule_of_its_own(devices, mesh_is, only):

@@ -30,11 +30,14 @@ def test_the_kernels_are_built():
 
 @pytest.mark.parametrize("isa", library.runnable())
 def test_instruction_set(isa):
-    output = harness.python(SWEEP, cwd=ROOT, JPRIM_CPU_ISA=isa).stdout
-    assert output.split()[0] == isa
-    if isa == jprim.load_kernels():
-        # XLA sizes its pool from this variable.
-        assert harness.python(SWEEP, cwd=ROOT, JPRIM_CPU_ISA=isa, NPROC="1").stdout == output
+    assert harness.python(SWEEP, cwd=ROOT, JPRIM_CPU_ISA=isa).stdout.split()[0] == isa
+
+
+@pytest.mark.thorough
+def test_one_thread_gives_the_same_bits():
+    # XLA sizes its pool from this variable.
+    alone = harness.python(SWEEP, cwd=ROOT, NPROC="1")
+    assert alone.stdout == harness.python(SWEEP, cwd=ROOT).stdout
 
 
 def test_calls_from_many_threads_give_the_same_bits():

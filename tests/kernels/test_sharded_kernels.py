@@ -254,6 +254,7 @@ def one_pass_batch_norm(x, scale, axis_name):
     return (x - mean[None, None]) * factor[None, None]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("how", [*AXIS_TYPES, "shard_map"])
 def test_batch_norm_takes_no_more_all_reduces_than_plain_jax(how):
     def run(norm, depth, dtype=np.float32):

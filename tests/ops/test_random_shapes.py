@@ -25,9 +25,8 @@ def test_shape_rule(case):
         harness.check_op(case, sample, arrays, "shape")
 
 
-@pytest.mark.parametrize(
-    "number", [0, *(pytest.param(n, marks=pytest.mark.thorough) for n in range(1, 5))]
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize("number", range(5))
 @for_each_case(lambda case: case.kernel)
 def test_kernel_is_the_decomposition(case, number):
     samples = [sample for sample in case.samples[:4] if sample.fits_kernel]

@@ -139,7 +139,9 @@ def test_exports_with_symbolic_sizes(case):
     harness.check_op(case, sample, arrays, "export", symbolic_shapes=shapes)
 
 
-@pytest.mark.parametrize("implementation", ["auto", "decomposition"])
+@pytest.mark.parametrize(
+    "implementation", ["auto", pytest.param("decomposition", marks=pytest.mark.thorough)]
+)
 @for_each_case(lambda case: case.kernel)
 def test_without_jit(case, implementation):
     sample, fn, arrays = first(case)

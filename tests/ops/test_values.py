@@ -12,12 +12,9 @@ from tests import harness
 from tests.harness import assert_close, for_each_case
 from tests.ops import cases
 
-DTYPES = [
-    "float32",
-    "bfloat16",
-    pytest.param("float16", marks=pytest.mark.thorough),
-    pytest.param("float64", marks=pytest.mark.thorough),
-]
+
+def thorough(*dtypes):
+    return [pytest.param(dtype, marks=pytest.mark.thorough) for dtype in dtypes]
 
 
 def test_every_built_in_op_has_a_case():
@@ -66,7 +63,7 @@ def check_samples(case, samples, dtype):
     return kernels
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", ["float32", *thorough("bfloat16", "float16", "float64")])
 @for_each_case()
 def test_decomposition(case, dtype):
     with (
@@ -78,7 +75,7 @@ def test_decomposition(case, dtype):
         assert not check_samples(case, case.samples, jnp.dtype(dtype))
 
 
-@pytest.mark.parametrize("dtype", DTYPES[:-1])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", *thorough("float16")])
 @for_each_case(lambda case: case.kernel)
 def test_kernel(case, dtype):
     with jprim.implementation("native"):

@@ -56,6 +56,7 @@ CONTAINERS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("container", CONTAINERS)
 def test_decompose_reaches_inside(container):
     fn = CONTAINERS[container](model)

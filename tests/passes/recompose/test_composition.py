@@ -113,6 +113,7 @@ def test_a_raised_gradient_can_be_differentiated():
     assert_same(*(evaluated(with_gradient(fn), X) for fn in (jprim.recompose(penalty), penalty)))
 
 
+@pytest.mark.thorough
 def test_a_shared_layer_gets_each_of_its_gradients():
     def unrolled(kernel, x):
         for _ in range(3):

@@ -166,6 +166,7 @@ def test_a_random_program_keeps_its_values_and_gradients(seed):
     assert_same(outside, plain, 1e-4)
 
 
+@pytest.mark.thorough
 def test_random_programs_have_every_kind_of_op_raised():
     ops = {
         op

@@ -258,7 +258,7 @@ def unrolled_look_ups(table, ids):
 
 
 WASTEFUL = {
-    "look-ups": (unrolled_look_ups, spec(50000, 256), spec(32, 64, dtype=np.int32)),
+    "look-ups": (unrolled_look_ups, spec(50000, 256), spec(12, 64, dtype=np.int32)),
     "half look-ups": (
         unrolled_look_ups,
         spec(20000, 256, dtype=jnp.bfloat16),
