@@ -34,6 +34,7 @@ from jprim.ops.elementwise import clip, heaviside, lerp, masked_fill, reciprocal
 from jprim.ops.indexing import embedding, index_sample, index_select, one_hot
 from jprim.ops.layout import flatten, squeeze, stack, unsqueeze, unstack
 from jprim.ops.linear_algebra import addmm, cross, linear, matmul, vecdot
+from jprim.ops.logsumexp import logsumexp
 from jprim.ops.loss import cross_entropy
 from jprim.ops.normalization import group_norm, instance_norm, layer_norm, rms_norm
 from jprim.ops.pointwise_loss import (
@@ -53,6 +54,7 @@ from jprim.ops.pooling import (
     max_pool3d,
 )
 from jprim.ops.reduction import any, equal_all, mean, p_norm, squared_l2_norm
+from jprim.ops.resize import resize
 from jprim.ops.rope import rope
 from jprim.ops.softmax import log_softmax, softmax
 from jprim.passes.decompose import decompose
@@ -126,6 +128,7 @@ __all__ = [
     "load_kernels",
     "log_loss",
     "log_softmax",
+    "logsumexp",
     "masked_fill",
     "matmul",
     "max_pool1d",
@@ -140,6 +143,7 @@ __all__ = [
     "recompose",
     "relu",
     "relu6",
+    "resize",
     "rms_norm",
     "rope",
     "rsqrt",

@@ -308,7 +308,7 @@ def swiglu(x: ArrayLike, y: ArrayLike | None = None) -> Array:
     >>> print(swiglu(jnp.array([0.0, 20.0, 5.0, 2.0])))
     [ 0. 40.]
     """
-    x, y = _swiglu_factors(x, y)
+    x, y = swiglu_factors(x, y)
     return _silu(x) * y
 
 
@@ -335,13 +335,13 @@ def _swiglu_fold(mapped: Names, x: Spec, y: Spec | None) -> Fold:
 
 @swiglu.def_backward
 def _swiglu_backward(grad: Array, x: Array, y: Array | None, *, needs: Names) -> Gradients:
-    gated, linear = _swiglu_factors(x, y)
+    gated, linear = swiglu_factors(x, y)
     # Autodiff would start with grad * y, which can overflow where the slope is tiny.
     dx, dy = grad * _silu_slope(gated) * linear, grad * _silu(gated)
     return {"x": jnp.concatenate([dx, dy], -1)} if y is None else {"x": dx, "y": dy}
 
 
-def _swiglu_factors(x: ArrayLike, y: ArrayLike | None) -> tuple[Array, Array]:
+def swiglu_factors(x: ArrayLike, y: ArrayLike | None) -> tuple[Array, Array]:
     if y is None:
         x, y = jnp.split(x, 2, -1)
     dtype = dtypes.inexact_dtype(jnp.result_type(x, y))

@@ -33,6 +33,8 @@ class Backward(NamedTuple):
     gradients: dict[Value, Gradient]
     # The values on the way from the site and the cotangent to the gradients.
     values: set[Value]
+    # For a port whose gradient the program sums along other axes: the terms of that sum.
+    unsummed: dict[Value, Value]
 
 
 def terms_of(value: Value) -> list[Value]:
@@ -153,7 +155,7 @@ class _Search:
         # The program may compute one value several times.
         self.known: dict[Value, list[Value]] = collections.defaultdict(list)
         for value, original in zip(forward, originals, strict=True):
-            self.known[value].append(original)
+            self.known[value] += _repeats_of(original)
 
         self.linear: list[Node] = []
         self.dependent = {self.cotangent}
@@ -198,7 +200,7 @@ class _Search:
         for node in self.linear:
             self._look_up(node, known)
 
-        gradients = {}
+        gradients, unsummed = {}, {}
         for port, expected in self.gradients.items():
             if expected.kind == SUM:
                 options = self._sums_with(terms_of(expected), known)
@@ -209,7 +211,11 @@ class _Search:
             for gradient in itertools.islice(options, 1):
                 if gradient.value.position > self.site.result.value.position:
                     gradients[port] = gradient
-        return Backward(cotangent, gradients, set().union(*known.values()))
+            while expected.node and (expected.kind == "reduce_sum" or expected.source):
+                expected = expected.source or expected.node.inputs[0]
+            if port not in gradients and expected.kind == "mul" and known[expected]:
+                unsummed[port] = known[expected][0]
+        return Backward(cotangent, gradients, set().union(*known.values()), unsummed)
 
     def _look_up(self, node: Node, known: dict[Value, list[Value]]) -> None:
         if node.kind == SUM:
@@ -240,6 +246,13 @@ class _Search:
                     taken.append(found)
             if len(taken) == len(terms):
                 yield Gradient(total, taken)
+
+
+def _repeats_of(value: Value) -> list[Value]:
+    """`value`, and its equals: vmap broadcasts an unmapped operand anew for each use."""
+    if value.node is None or value.kind != "broadcast_in_dim" or value.source is None:
+        return [value]
+    return [user.outputs[0] for user in value.source.users if _is_twin(user, value.node)] or [value]
 
 
 def _is_twin(a: Node, b: Node) -> bool:

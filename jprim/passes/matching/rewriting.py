@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import heapq
 import itertools
@@ -16,13 +17,13 @@ from jprim.core import jaxprs, settings
 from jprim.core.call import REGISTRY, call_of
 from jprim.core.jaxprs import Jaxpr
 from jprim.passes import walk
-from jprim.passes.matching import backward, equations, matcher, misses
+from jprim.passes.matching import backward, equations, matcher, members, misses
 from jprim.passes.matching import graph as graphs
 from jprim.passes.matching.backward import SUM, Backward
 from jprim.passes.matching.graph import FLOATS, Graph, Node, Value, holds
 from jprim.passes.matching.layout import Mismatch, require
 from jprim.passes.matching.pattern import NEAR_MISS, Pattern
-from jprim.passes.matching.site import Site
+from jprim.passes.matching.site import Placed, Site
 from jprim.passes.patterns import PATTERNS
 from jprim.passes.selection import Selection
 
@@ -35,10 +36,11 @@ _OWN_FAULT = (
 
 class _Raising(NamedTuple):
     site: Site
-    # From the site's ports to `results`: its own result, and then the inner values that it offers.
+    # From `ports` to `results`: the site's own result, and then the inner values that it offers.
     replacement: Jaxpr
+    ports: list[Value]
     results: list[Value]
-    backward: Backward | None
+    backward: Backward | None = None
 
 
 def raise_patterns(graph: Graph, selection: Selection) -> bool:
@@ -118,22 +120,25 @@ class _Plan:
         if not self.claimed.isdisjoint(site.computed):
             return False
         try:
-            replacement = _replacement(pattern, site)
+            raising = _raising(pattern, site, {})
         except Mismatch as mismatch:
             self.refused.append((pattern, site, pattern.replace.__name__, str(mismatch)))
             return False
-        if not self._is_selected(replacement):
+        if not self._is_selected(raising.replacement):
             return False
-        results = [site.result.value, *site.offered]
         found = next(filter(None, map(self._unclaimed, self.finder.candidates(site))), None)
-        raising = _Raising(site, replacement, results, found)
+        raising = raising._replace(backward=found)
         if not (found or site.result.node.is_live):
             return False
+        if found and found.unsummed and _leaves_work_behind(raising):
+            with contextlib.suppress(Mismatch):
+                raising = _for_each_example(pattern, site, found)
+                found = raising.backward
         reasons = (
             name.removeprefix(NEAR_MISS) for name in site.inner if name.startswith(NEAR_MISS)
         )
         if reason := next(reasons, _USED_ELSEWHERE * _leaves_work_behind(raising)):
-            call = next(filter(None, map(call_of, walk.equations(replacement))))
+            call = next(filter(None, map(call_of, walk.equations(raising.replacement))))
             self.refused.append((pattern, site, call.original.op.name, reason))
             return False
 
@@ -187,11 +192,11 @@ class _Plan:
             site, found = raising.site, raising.backward
             fn = jaxpr_as_fun(raising.replacement)
             if found is None:
-                graphs.replace(site.result.node, fn, site.ports, raising.results)
+                graphs.replace(site.result.node, fn, raising.ports, raising.results)
                 continue
-            pullback, varied = Value(None), [site.ports.index(port) for port in found.gradients]
+            pullback, varied = Value(None), [raising.ports.index(port) for port in found.gradients]
             forward = functools.partial(_with_pullback, fn, varied)
-            graphs.replace(site.result.node, forward, site.ports, [*raising.results, pullback])
+            graphs.replace(site.result.node, forward, raising.ports, [*raising.results, pullback])
             outputs = [Value(x.aval) if terms else x for x, terms in found.gradients.values()]
             place = next(iter(found.gradients.values())).value.node
             graphs.replace(place, lambda back, x: back(x), [pullback, found.cotangent], outputs)
@@ -203,33 +208,50 @@ class _Plan:
             graphs.replace(total.node, functools.partial(backward.add, total.node), terms, [total])
 
 
-def _replacement(pattern: Pattern, site: Site) -> Jaxpr:
+def _for_each_example(pattern: Pattern, site: Site, found: Backward) -> _Raising:
+    """The op with a copy of some parameters for each example, as under `vmap(grad(...))`."""
+    copies, gradients = {}, dict(found.gradients)
+    for port, terms in found.unsummed.items():
+        copies[port], total = members.spread(site, port, terms)
+        gradients[copies[port].value] = backward.Gradient(total, [])
+    values = {*found.values, *(total for total, _ in gradients.values())}
+    found = found._replace(gradients=gradients, values=values)
+    return _raising(pattern, site, copies)._replace(backward=found)
+
+
+def _raising(pattern: Pattern, site: Site, stand_ins: dict[Value, Placed]) -> _Raising:
     """The op in the site's place, traced. Raises Mismatch unless it gives the same types."""
     equation = site.result.node.equation
     nodes = filter(None, (value.node for value in site.computed))
     require(all(equations.in_same_context(node.equation, equation) for node in nodes))
+    operands = {name: stand_ins.get(x.value, x) for name, x in site.operands.items()}
+    ports, results = list(dict.fromkeys(x.value for x in operands.values())), [site.result.value]
 
-    def replace(*arrays: Any) -> list[Any]:
-        site.arrays = dict(zip(site.ports, arrays, strict=True))
-        try:
-            result = site.like(site.result, *pattern.replace(site))
-            site.offered = {x: y for x, y in site.offered.items() if _can_be_offered(site, x)}
-            return [result, *site.offered.values()]
-        finally:
-            # The tracers must not outlive their trace.
-            site.arrays, site.offered = {}, dict.fromkeys(site.offered)
+    def replace(*inputs: Any) -> list[Any]:
+        arrays = {name: inputs[ports.index(x.value)] for name, x in operands.items()}
+        # The tracers go into a copy, since they must not outlive their trace.
+        traced = dataclasses.replace(site, operands=operands, arrays=arrays, offers={})
+        result = site.like(site.result, *pattern.replace(traced))
+        offered = {
+            placed.value: site.like(placed, *offer)
+            for name, offer in traced.offers.items()
+            for placed in site.inner[name]
+            if _can_be_offered(site, placed.value)
+        }
+        results.extend(offered)
+        return [result, *offered.values()]
 
     try:
         with equation.ctx.manager, settings.default_semantics():
-            jaxpr = jax.make_jaxpr(replace)(*(port.aval for port in site.ports))
+            jaxpr = jax.make_jaxpr(replace)(*(port.aval for port in ports))
     except Exception as error:
         if _is_refusal(error):
             raise Mismatch(str(error).partition(": ")[2].rstrip(".")) from None
         require(not _is_typing_error(error), "the op cannot take its shardings or symbolic sizes")
         raise
-    wanted = [value.aval for value in (site.result.value, *site.offered)]
+    wanted = [value.aval for value in results]
     require(list(jaxpr.out_avals) == wanted, "the op's result has another type or sharding")
-    return jaxprs.without_dead_code(jaxpr)
+    return _Raising(site, jaxprs.without_dead_code(jaxpr), ports, results)
 
 
 def _can_be_offered(site: Site, value: Value) -> bool:

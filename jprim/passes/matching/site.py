@@ -36,7 +36,7 @@ class Site:
         letters: The example's axis that each factor is part of.
         input_layouts: How each matched equation takes its inputs.
         arrays: The operands' arrays, while the replacement is traced.
-        offered: The inner values that the replacement computes too, with their arrays meanwhile.
+        offers: Meanwhile, the named inner values that the replacement computes too.
     """
 
     result: Placed
@@ -45,8 +45,8 @@ class Site:
     inner: dict[str, list[Placed]]
     letters: dict[Factor, str]
     input_layouts: dict[Node, list[Layout]]
-    arrays: dict[Value, Array] = dataclasses.field(default_factory=dict)
-    offered: dict[Value, Any] = dataclasses.field(default_factory=dict)
+    arrays: dict[str, Array] = dataclasses.field(default_factory=dict)
+    offers: dict[str, tuple[Array, Layout]] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def ports(self) -> list[Value]:
@@ -90,7 +90,7 @@ class Site:
         if name not in self.operands:
             return None
         value, own_layout = self.operands[name]
-        array, dtype = self.arrays[value], self.result.value.dtype
+        array, dtype = self.arrays[name], self.result.value.dtype
         if value.dtype in FLOATS and not holds(value.dtype, dtype):
             array = dtypes.cast(array, dtype if holds(dtype, value.dtype) else "float32")
         return array if layout is None else arranged(array, own_layout, layout)
@@ -112,8 +112,7 @@ class Site:
 
     def offer(self, name: str, array: Array, layout: Layout) -> None:
         """Provides a named inner value, which the rest of the program may then use."""
-        for placed in self.inner[name]:
-            self.offered[placed.value] = self.like(placed, array, layout)
+        self.offers[name] = array, layout
 
     @staticmethod
     def like(placed: Placed, array: Array, layout: Layout) -> Array:

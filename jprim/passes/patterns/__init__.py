@@ -12,18 +12,23 @@ from jprim.passes.patterns import (
     losses,
     norms,
     pooling,
+    resize,
 )
 
 PATTERNS = (
     activations.exact_gelu,
     activations.tanh_gelu,
     activations.silu,
+    activations.swiglu,
     activations.steeper_silu,
     activations.softmax,
     activations.log_softmax,
+    activations.logsumexp,
     attention.dot_product_attention,
     dropout.dropout,
     convolution.convolution,
+    resize.resize_linear,
+    resize.resize_nearest,
     layers.embedding,
     layers.linear,
     layers.matmul,

@@ -1,4 +1,4 @@
-"""Activations, softmax and its logarithm."""
+"""Activations, softmax, its logarithm and logsumexp."""
 
 import math
 from collections.abc import Callable
@@ -7,6 +7,7 @@ import jax
 from jax import Array, lax
 
 from jprim.ops import activation
+from jprim.ops import logsumexp as logsumexps
 from jprim.ops import softmax as softmaxes
 from jprim.passes.matching.layout import Layout, require
 from jprim.passes.matching.pattern import CONSTANT, either, parameter, replaces
@@ -42,6 +43,14 @@ def silu(site: Site) -> tuple[Array, Layout]:
     return activation.silu(site.array("x", site.layout)), site.layout
 
 
+@replaces(lambda x, y: x * _sigmoid(x) * y, "logistic exp", x="a", y=parameter("a"))
+def swiglu(site: Site) -> tuple[Array, Layout]:
+    require(site.operands["y"].value.constant is None)
+    return activation.swiglu(
+        site.array("x", site.layout), site.whole("y", site.layout)
+    ), site.layout
+
+
 @replaces(lambda x, slope: x * lax.logistic(slope * x), "logistic", x="a", slope=CONSTANT)
 def steeper_silu(site: Site) -> tuple[Array, Layout]:
     """CLIP's "quick gelu" has a slope of 1.702."""
@@ -50,14 +59,24 @@ def steeper_silu(site: Site) -> tuple[Array, Layout]:
     return activation.silu(slope * site.array("x", site.layout)) / slope, site.layout
 
 
-def _below_peak(x: Array) -> Array:
+def _peak(x: Array) -> Array:
     # Shifting a row changes nothing, so the gradient is the same with and without the peak's.
     peak = x.max(-1, keepdims=True)
-    return x - either(lax.stop_gradient(peak), peak)
+    return either(lax.stop_gradient(peak), peak)
+
+
+def unmasked_logsumexp(x: Array) -> Array:
+    peak = _peak(x)
+    by_hand = lax.log(lax.exp(x - peak).sum(-1)) + peak.squeeze(-1)
+    return either(jax.nn.logsumexp(x, -1), by_hand)
+
+
+def _logsumexp(x: Array, where: Array) -> Array:
+    return either(unmasked_logsumexp(x), jax.nn.logsumexp(x, -1, where=where))
 
 
 def unmasked_softmax(x: Array) -> Array:
-    exps = lax.exp(_below_peak(x))
+    exps = lax.exp(x - _peak(x))
     return exps / exps.sum(-1, keepdims=True)
 
 
@@ -66,9 +85,9 @@ def _softmax(x: Array, where: Array) -> Array:
 
 
 def unmasked_log_softmax(x: Array) -> Array:
-    shifted = _below_peak(x)
+    shifted = x - _peak(x)
     by_hand = shifted - lax.log(lax.exp(shifted).sum(-1, keepdims=True))
-    return either(by_hand, x - jax.nn.logsumexp(x, -1, keepdims=True))
+    return either(by_hand, x - unmasked_logsumexp(x)[:, None])
 
 
 def _log_softmax(x: Array, where: Array) -> Array:
@@ -88,3 +107,13 @@ def softmax(site: Site) -> tuple[Array, Layout]:
 @replaces(_log_softmax, "log", x="br", where=parameter("br", bool))
 def log_softmax(site: Site) -> tuple[Array, Layout]:
     return _along_rows(softmaxes.log_softmax, site)
+
+
+@replaces(_logsumexp, "log", x="br", where=parameter("br", bool))
+def logsumexp(site: Site) -> tuple[Array, Layout]:
+    layout, summed = site.operands["x"].layout, site.part("x", "r")
+    require(summed and all(axis in layout for axis in summed))
+    axes, where = tuple(map(layout.index, summed)), site.compact("where", layout)
+    y = logsumexps.logsumexp(site.array("x"), axes, where=where)
+    assert isinstance(y, Array)
+    return y, [axis for axis in layout if axis not in summed]

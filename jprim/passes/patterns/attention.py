@@ -1,5 +1,6 @@
 """Dot-product attention, with a bias, masks and dropout."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,7 @@ from jprim.core import dtypes
 from jprim.ops.attention import attention_op
 from jprim.ops.dropout import Rate
 from jprim.passes.matching.layout import Axis, Layout, merged, require, size_of
+from jprim.passes.matching.members import each_member
 from jprim.passes.matching.pattern import CONSTANT, either, key, named, parameter, replaces
 from jprim.passes.matching.site import Site
 from jprim.passes.patterns.activations import unmasked_softmax
@@ -56,7 +58,8 @@ def _attention(
     zeroed = either(jax.nn.softmax(logits, where=allowed), masked_again)
     weights = either(named("where", zeroed), filled)
 
-    kept = jax.random.bernoulli(dropout_key, numbers["keep"], weights.shape)
+    draw = functools.partial(jax.random.bernoulli, p=numbers["keep"], shape=weights.shape[1:])
+    kept = jax.vmap(draw)(dropout_key)
     weights = either(dropped(weights, kept, numbers["keep"]), weights)
     return lax.dot_general(weights, value, (([3], [1]), ([0], [0])))
 
@@ -73,10 +76,13 @@ _NUMBERS = ("query_scale", "key_scale", "scale", "cap", "fill", "keep")
     value="hke",
     **dict.fromkeys(("bias", "second_bias", "penalty"), parameter("hqgk")),
     mask=parameter("hqgk", bool),
-    dropout_key=key(""),
+    dropout_key=key("h"),
     **dict.fromkeys(_NUMBERS, CONSTANT),
 )
 def dot_product_attention(site: Site) -> tuple[Array, Layout]:
+    # Under vmap, each example or each head has a dropout key of its own.
+    for factor in site.operands["dropout_key"].factors if "dropout_key" in site.operands else ():
+        return each_member(site, factor, dot_product_attention.replace)
     batch, heads, groups, queries, keys = _axes(site)
     depth, features = merged(site.part("query", "d")), merged(site.part("value", "e"))
     query = site.array("query", [*batch, queries, heads + groups, depth])

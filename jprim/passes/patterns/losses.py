@@ -8,7 +8,7 @@ from jprim.ops import loss
 from jprim.passes.matching.layout import Layout, merged, require
 from jprim.passes.matching.pattern import Hole, replaces
 from jprim.passes.matching.site import Site
-from jprim.passes.patterns.activations import unmasked_log_softmax
+from jprim.passes.patterns.activations import unmasked_log_softmax, unmasked_logsumexp
 
 
 def _picked(x: Array, labels: Array) -> Array:
@@ -17,7 +17,7 @@ def _picked(x: Array, labels: Array) -> Array:
 
 
 def _cross_entropy(x: Array, labels: Array) -> Array:
-    return jax.nn.logsumexp(x, -1) - _picked(x, labels)
+    return unmasked_logsumexp(x) - _picked(x, labels)
 
 
 def _log_likelihood(x: Array, labels: Array) -> Array:

@@ -12,9 +12,27 @@ from jprim.ops import batch_norm as batch_norms
 from jprim.ops import normalization
 from jprim.ops._common import along, other_axes
 from jprim.passes.matching.graph import Value
-from jprim.passes.matching.layout import Axis, Layout, merged, require, size_of
+from jprim.passes.matching.layout import Axis, Layout, Mismatch, merged, require, size_of
+from jprim.passes.matching.members import Replace, each_member
 from jprim.passes.matching.pattern import CONSTANT, either, named, near_miss, parameter, replaces
 from jprim.passes.matching.site import Site
+
+
+def _in_ensembles_too(replace: Replace) -> Replace:
+    """Also takes parameters that differ along the first axis, as those of an ensemble do."""
+
+    @functools.wraps(replace)
+    def alone_or_mapped(site: Site) -> tuple[Array, Layout]:
+        try:
+            return replace(site)
+        except Mismatch:
+            varied = set(merged(x.factors for name, x in site.operands.items() if name != "x"))
+            require(0 < len(varied) < len(site.result.factors))
+            first = site.result.factors[0]
+            require(first in varied and site.letters[first] in "kc")
+            return each_member(site, first, replace)
+
+    return alone_or_mapped
 
 
 def _normalized(
@@ -52,6 +70,7 @@ _AFFINE = {"scale": parameter("krs"), "bias": parameter("krs"), "epsilon": CONST
 
 
 @replaces(_standardization, "pow rsqrt sqrt", x="krs", share=CONSTANT, **_AFFINE)
+@_in_ensembles_too
 def layer_norm(site: Site) -> tuple[Array, Layout]:
     """Layer, batch and group norm differ only in the axes that they keep and that they scale."""
     kept = {factor for factor, letter in site.letters.items() if letter == "k"}
@@ -159,6 +178,7 @@ _PER_CHANNEL = dict.fromkeys(("mean", "variance", "scale", "bias"), parameter("c
 
 
 @replaces(_normalized, "pow rsqrt sqrt", x="bc", epsilon=CONSTANT, **_PER_CHANNEL)
+@_in_ensembles_too
 def batch_norm(site: Site) -> tuple[Array, Layout]:
     x = site.operands["x"].value
     # Otherwise this is what is left of some other norm.
@@ -193,7 +213,8 @@ def _rms_norm(x: Array, scale: Array, epsilon: Array) -> Array:
     return x * _factor((x**2).mean(1, keepdims=True), scale, epsilon)
 
 
-@replaces(_rms_norm, "pow rsqrt sqrt", x="kr", scale=parameter("r"), epsilon=CONSTANT)
+@replaces(_rms_norm, "pow rsqrt sqrt", x="kr", scale=parameter("kr"), epsilon=CONSTANT)
+@_in_ensembles_too
 def rms_norm(site: Site) -> tuple[Array, Layout]:
     axes, x = list(site.axes("r")), site.array("x", site.layout)
     scale = site.array("scale", [site.layout[axis] for axis in axes])

@@ -10,6 +10,11 @@ def gelu(approximate, draw):
     return partial(jprim.gelu, approximate=approximate), draw.floats(*draw.shape(9, 99))
 
 
+def swiglu(draw):
+    shape = draw.shape(9, 99)
+    return jprim.swiglu, draw.floats(*shape), draw.floats(*shape)
+
+
 def add(draw):
     shape = draw.shape(20, 40, 40)
     return (
@@ -27,6 +32,7 @@ def dropout(draw):
 PROPERTIES = {
     "gelu": Property(partial(gelu, True), ("gelu", "gelu_grad")),
     "gelu_exact": Property(partial(gelu, False), ("gelu_exact", "gelu_exact_grad")),
+    "swiglu": Property(swiglu, ("swiglu", "swiglu_grad")),
     "add": Property(add, ("add", "add_grad")),
     "dropout": Property(dropout, ("dropout", "dropout_grad")),
 }

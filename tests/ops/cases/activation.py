@@ -117,6 +117,7 @@ CASES = [
             Rejected(Sample(Floats(2, 3), Floats(3)), ValueError, "does not broadcast"),
             Rejected(Sample(Floats(), 1j), TypeError, "y has dtype complex64"),
         ],
+        kernel=True,
         linear_in=(1,),
     ),
 ]

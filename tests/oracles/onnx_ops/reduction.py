@@ -14,6 +14,7 @@ def reducing(fn):
 NODES = {
     "ReduceMean": reducing(jprim.mean),
     "ReduceL1": reducing(functools.partial(jprim.p_norm, p=1)),
+    "ReduceLogSumExp": reducing(jprim.logsumexp),
     "ReduceL2": reducing(jprim.p_norm),
     "ReduceSumSquare": reducing(jprim.squared_l2_norm),
 }

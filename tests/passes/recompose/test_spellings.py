@@ -185,6 +185,26 @@ def test_other_layers(fn, op):
     assert sorted(check(with_gradient(fn), x, w)) == with_gradient_ops([op])
 
 
+def shifted_logsumexp(x, peak):
+    return jnp.log(jnp.exp(x - peak[:, None]).sum(1)) + peak
+
+
+SUMS_AND_GATES = {
+    "logsumexp": (lambda x: jax.nn.logsumexp(x, 0), ["logsumexp"]),
+    "masked": (lambda x: jax.nn.logsumexp(x[:, :5], 1, keepdims=True, where=MASK), ["logsumexp"]),
+    "by hand": (lambda x: shifted_logsumexp(x, lax.stop_gradient(x.max(1))), ["logsumexp"]),
+    "another shift": (lambda x: shifted_logsumexp(x, x.max(1) / 2), []),
+    "gated": (lambda x: jnp.cos(x) * jax.nn.silu(x), ["swiglu"]),
+    "gated by a row": (lambda x: jax.nn.silu(x) * x[0], ["silu"]),
+}
+
+
+@pytest.mark.parametrize("name", SUMS_AND_GATES)
+def test_logsumexp_and_gated_units(name):
+    fn, ops = SUMS_AND_GATES[name]
+    assert sorted(check_on_either_side(fn, X)) == with_gradient_ops(ops)
+
+
 def test_a_root_of_squares_is_not_opened():
     assert check(lambda x: jnp.sqrt(x * x) * jax.nn.sigmoid(x), X) == []
 

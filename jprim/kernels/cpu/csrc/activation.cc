@@ -58,6 +58,22 @@ struct ExactGelu {
   }
 };
 
+// x * sigmoid(x)
+struct Silu {
+  // Beyond this, the sigmoid is exactly 0 or 1.
+  static constexpr float kLimit = 100;
+
+  static JPRIM_INLINE Vec Value(Vec x) {
+    const Vec decay = ExpOfNegative(-Abs(x));
+    return (x < 0 ? AtLeast(x, Splat(-kLimit)) * decay : x) / (1 + decay);
+  }
+  static JPRIM_INLINE Vec Slope(Vec x) {
+    const Vec decay = ExpOfNegative(-Abs(x)), larger = 1 / (1 + decay), smaller = decay * larger;
+    const Vec within = AtMost(AtLeast(x, Splat(-kLimit)), Splat(kLimit));
+    return (x < 0 ? smaller : larger) + within * smaller * larger;
+  }
+};
+
 // An exponential and a division take about as long as streaming this many elements.
 constexpr int64_t kActivationCost = 2;
 
@@ -85,6 +101,31 @@ ffi::Future ActivateGrad(ffi::ThreadPool pool, Reals dy_buffer, Reals x_buffer,
   });
 }
 
+ffi::Future Swiglu(ffi::ThreadPool pool, Reals x_buffer, Reals y_buffer, RealsOut z_buffer) {
+  JPRIM_REQUIRE(HaveSize(Size(x_buffer), y_buffer, *z_buffer));
+  return WithElements(std::tie(x_buffer, y_buffer, z_buffer), [&](auto* x, auto* y, auto* z) {
+    return ParallelRanges(pool, Size(x_buffer), kActivationCost, [=](int64_t begin, int64_t end) {
+      ForEachVector(begin, end,
+                    [=](auto at) JPRIM_BODY { at.Store(z, Silu::Value(at.Load(x)) * at.Load(y)); });
+    });
+  });
+}
+
+ffi::Future SwigluGrad(ffi::ThreadPool pool, Reals dz_buffer, Reals x_buffer, Reals y_buffer,
+                       RealsOut dx_buffer, RealsOut dy_buffer) {
+  JPRIM_REQUIRE(HaveSize(Size(x_buffer), dz_buffer, y_buffer, *dx_buffer, *dy_buffer));
+  const auto buffers = std::tie(dz_buffer, x_buffer, y_buffer, dx_buffer, dy_buffer);
+  return WithElements(buffers, [&](auto* dz, auto* x, auto* y, auto* dx, auto* dy) {
+    return ParallelRanges(pool, Size(x_buffer), kActivationCost, [=](int64_t begin, int64_t end) {
+      ForEachVector(begin, end, [=](auto at) JPRIM_BODY {
+        const Vec cotangent = at.Load(dz), gated = at.Load(x), linear = at.Load(y);
+        at.Store(dx, cotangent * Silu::Slope(gated) * linear);
+        at.Store(dy, cotangent * Silu::Value(gated));
+      });
+    });
+  });
+}
+
 #define JPRIM_ACTIVATION(name, Activation)                                        \
   JPRIM_KERNEL(name, Activate<Activation>, WithPool().Arg<Reals>().Ret<Reals>()); \
   JPRIM_KERNEL(name##_grad, ActivateGrad<Activation>,                             \
@@ -92,6 +133,9 @@ ffi::Future ActivateGrad(ffi::ThreadPool pool, Reals dy_buffer, Reals x_buffer,
 
 JPRIM_ACTIVATION(gelu, TanhGelu);
 JPRIM_ACTIVATION(gelu_exact, ExactGelu);
+JPRIM_KERNEL(swiglu, Swiglu, WithPool().Arg<Reals>().Arg<Reals>().Ret<Reals>());
+JPRIM_KERNEL(swiglu_grad, SwigluGrad,
+             WithPool().Arg<Reals>().Arg<Reals>().Arg<Reals>().Ret<Reals>().Ret<Reals>());
 
 }  // namespace
 }  // namespace jprim
