@@ -10,6 +10,7 @@ ISAS ?= widest
 
 .PHONY: demo test test-layers test-thorough test-without-torch oracles lint format reference example bench
 .PHONY: h100 h100-thorough h100-table accelerator notebooks kernels
+.PHONY: libraries libraries-table libraries-environment
 .PRECIOUS: $(VENV)/has-%
 
 demo: kernels
@@ -36,6 +37,16 @@ oracles: kernels $(VENV)/has-test $(VENV)/has-torch $(VENV)/has-oracles
 	for library in paddle torch onnx iree; do \
 	  $(BIN)/python -m pytest --quiet tests/oracles/test_$$library.py || exit 1; \
 	done
+
+# Unedited models of Keras, Hugging Face, Haiku and Equinox. BERT and GPT-2 are downloaded.
+libraries: libraries-environment
+	build/libraries/bin/python -m pytest --quiet tests/libraries
+
+libraries-table: libraries-environment
+	build/libraries/bin/python -m benchmarks.libraries $(ARGS)
+
+libraries-environment: kernels
+	$(MAKE) build/libraries/has-libraries VENV=build/libraries
 
 # Compiles for an H100, with no device. Only these targets see the CUDA plugin.
 h100 h100-thorough h100-table: export PYTHONPATH = $(CURDIR)/build/h100

@@ -28,7 +28,7 @@ def _pretrained(kind: Any, repository: str) -> Model:
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     options = {"padding": "max_length", "max_length": 128, "truncation": True}
     inputs = dict(tokenizer(TEXTS, **options, return_tensors="np"))
-    model = kind.from_pretrained(repository, use_safetensors=True)
+    model = kind.from_pretrained(repository)
     return _model(model, model.params, inputs, inputs["input_ids"])
 
 

@@ -16,6 +16,9 @@ from jprim.passes.matching.graph import FLOATS, Node, Value
 # For each input of a node, its place and its weight: a factor's exponent, or a term's sign.
 Weights = Sequence[tuple[int, float]]
 
+# How many of the program's equations one bag may span.
+MOST_OPENED = 8
+
 _EXPONENTS = {
     "mul": (1, 1),
     "div": (1, -1),
@@ -49,6 +52,7 @@ class Number(NamedTuple):
 
 class Products:
     neutral = Number(np.float64(1), 0.0)
+    negative = Number(np.float64(-1), 0.0)
 
     def open(self, node: Node, weight: float) -> tuple[Weights, Number] | None:
         """The factors of a node that is raised to `weight`, and the number that it adds."""
@@ -57,15 +61,13 @@ class Products:
             exponents = (node.params["y"],)
         elif node.kind == "pow" and node.inputs[1].constant is not None:
             exponents = (float(node.inputs[1].constant),)
+        if exponents is None or 0 in exponents:
+            return None
         # The root of a product is not the product of the roots, where factors are negative.
         is_reciprocal = node.kind == "div" and node.inputs[0].constant == 1
-        if (
-            exponents is None
-            or 0 in exponents
-            or (weight % 1 and not (is_reciprocal or exponents == (-1,)))
-        ):
+        if weight % 1 and not (is_reciprocal or exponents == (-1,)):
             return None
-        sign = Number(np.float64(-1 if node.kind == "neg" and weight % 2 else 1), 0.0)
+        sign = self.negative if node.kind == "neg" and weight % 2 else self.neutral
         return [(place, weight * exponent) for place, exponent in enumerate(exponents)], sign
 
     def combine(self, total: Number, number: Number, weight: float) -> Number:
@@ -109,10 +111,14 @@ class Sums:
 
 Algebra = Products | Sums
 PRODUCTS, SUMS = Products(), Sums()
+_BAGS: dict[str, Algebra] = dict.fromkeys(_SIGNS, SUMS)
+_BAGS |= dict.fromkeys((*_EXPONENTS, "integer_pow", "pow"), PRODUCTS)
 
 
 def algebra_of(value: Value) -> Algebra | None:
     """The kind of bag that `value` is the top of, if any."""
-    if value.node is None or value.dtype not in FLOATS:
+    node = value.node
+    kind = _BAGS.get(node.kind) if node else None
+    if not (node and kind) or value.dtype not in FLOATS:
         return None
-    return next((kind for kind in (PRODUCTS, SUMS) if kind.open(value.node, 1)), None)
+    return kind if "pow" not in node.kind or kind.open(node, 1) else None

@@ -13,12 +13,15 @@ from jprim.passes.matching.graph import FLOATS, Node, Value, holds
 from jprim.passes.matching.layout import Axis, Factor, Layout, Mismatch, merged, require
 from jprim.passes.matching.pairing import Pairing, Path
 from jprim.passes.matching.pattern import CHOICE, Example, Hole
+from jprim.passes.matching.screening import Screen
 from jprim.passes.matching.site import Placed, Site
 
 
-def sites(example: Example, result: Value) -> Iterator[Site]:
+def sites(example: Example, result: Value, screen: Screen) -> Iterator[Site]:
     """Each way in which `result` is computed as the example's is, the fullest first."""
-    pairing = Pairing(example)
+    if not screen.may_be(example.result, result):
+        return
+    pairing = Pairing(example, screen)
     for _ in pairing.pair(example.result, result):
         try:
             yield _Survey(pairing).site(result)

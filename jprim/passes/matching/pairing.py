@@ -4,25 +4,12 @@ Views are skipped on both sides, so neither layout nor float type has to agree.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from jprim.core import dtypes
-from jprim.passes.matching import layout as layouts
-from jprim.passes.matching.algebra import PRODUCTS, SUMS, Algebra, Number, algebra_of
+from jprim.passes.matching.algebra import MOST_OPENED, PRODUCTS, SUMS, Algebra, Number, algebra_of
 from jprim.passes.matching.graph import FLOATS, Node, Value
 from jprim.passes.matching.pattern import CHOICE, SCALAR, Example, Hole
-
-_COMMUTATIVE = frozenset({"and", "dot_general", "eq", "max", "or"})
-
-
-# Parameters that the axes account for, or that a replacement passes on.
-_FREE_PARAMS = frozenset(
-    {"axes", "dimension", "dimension_numbers", "new_dtype", "out_sharding", "precision"}
-    | {"preferred_element_type", "shape", "sharding", "weak_type"}
-)
-
-# How many of the program's equations one bag may span.
-_MOST_OPENED = 8
+from jprim.passes.matching.screening import COMMUTATIVE, Screen, same_kind_of_type
 
 # The way down from the top of a bag: which input to take at each equation.
 Path: TypeAlias = tuple[int, ...]
@@ -45,8 +32,8 @@ class Pairing:
         numbers: Likewise, for constants.
     """
 
-    def __init__(self, example: Example) -> None:
-        self.example = example
+    def __init__(self, example: Example, screen: Screen) -> None:
+        self.example, self.screen = example, screen
         self.choices: dict[Node, Value] = {}
         self.orders: dict[tuple[Value, Value], Sequence[int]] = {}
         self.bags: dict[tuple[Value, Value], dict[Path, Value]] = {}
@@ -57,6 +44,8 @@ class Pairing:
     def pair(self, wanted: Value, found: Value, sign: float = 1) -> Iterator[None]:
         """The ways in which `found` is `sign * wanted`."""
         wanted = wanted.base
+        if not self.screen.may_be(wanted, found, None if sign == 1 else PRODUCTS):
+            return
         if sign != 1:
             # Anything is a product of one factor, which can take the sign.
             yield from self._pair_bags(PRODUCTS, wanted, found, sign)
@@ -74,7 +63,7 @@ class Pairing:
             yield from self._fill(wanted, found)
         elif (wanted, found.base) in self.orders:
             yield
-        elif _computes_alike(wanted, found.base):
+        else:
             yield from self._pair_inputs(wanted, found.base)
 
     def _spellings(self, choice: Node) -> Iterator[Value]:
@@ -91,7 +80,7 @@ class Pairing:
 
     def _fill(self, wanted: Value, found: Value) -> Iterator[None]:
         hole, uses = self.example.holes[wanted][1], self.uses[wanted]
-        if not (hole.dtype is int or _same_kind_of_type(wanted.dtype, found.dtype)):
+        if not (hole.dtype is int or same_kind_of_type(wanted.dtype, found.dtype)):
             return
         if found.constant is not None and hole.takes in ("constant", "scalar"):
             yield from self._fill_with_number(wanted, Number.of(found.constant))
@@ -115,7 +104,7 @@ class Pairing:
         if wanted.kind == "mean":
             # Its other input is known to be the right count.
             order = [int(found.node.inputs[0].constant is not None)]
-        for places in (order, order[::-1]) if wanted.kind in _COMMUTATIVE else (order,):
+        for places in (order, order[::-1]) if wanted.kind in COMMUTATIVE else (order,):
             self.orders[wanted, found] = places
             yield from self._pair_all(wanted.node.inputs, [found.node.inputs[i] for i in places])
         del self.orders[wanted, found]
@@ -136,7 +125,7 @@ class Pairing:
             return
         self._signs[wanted, found] = sign
         start = algebra.neutral if sign == 1 else Number(-algebra.neutral.value, 0.0)
-        for items, number in self._flattened(algebra, [_Item(wanted, 1)], {}, start):
+        for items, number in self._flattened(algebra, [_Item(wanted, 1)], {}, start, found):
             # One hole for a number takes whatever is left over.
             free = next(
                 (
@@ -151,7 +140,7 @@ class Pairing:
                 paired = self.bags[wanted, found] = dict[Path, Value]()
                 needed = {x: weight for x, weight in items.items() if x is not taker}
                 bag = _Bag(self, algebra, needed, paired, opens_first=taker is not None)
-                for total in bag.share_out([_Item(found, 1)], algebra.neutral, _MOST_OPENED):
+                for total in bag.share_out([_Item(found, 1)], algebra.neutral, MOST_OPENED):
                     if taker is not None:
                         yield from self._fill_with_number(
                             taker, algebra.left_over(total, number, items[taker])
@@ -161,9 +150,14 @@ class Pairing:
                 del self.bags[wanted, found]
 
     def _flattened(
-        self, algebra: Algebra, pending: list[_Item], items: dict[Value, float], number: Number
+        self,
+        algebra: Algebra,
+        pending: list[_Item],
+        items: dict[Value, float],
+        number: Number,
+        found: Value,
     ) -> Iterator[tuple[dict[Value, float], Number]]:
-        """The example's bag, once for each way to take the choices in it."""
+        """The example's bag, once for each way to take its choices that `found` may fit."""
         if not pending:
             yield items, number
             return
@@ -172,19 +166,26 @@ class Pairing:
         node = value.node
         if value.constant is not None:
             yield from self._flattened(
-                algebra, rest, items, algebra.combine(number, Number.of(value.constant), weight)
+                algebra,
+                rest,
+                items,
+                algebra.combine(number, Number.of(value.constant), weight),
+                found,
             )
         elif node and node.kind == CHOICE.name and node.params["name"] is None:
             for spelling in self._spellings(node):
-                yield from self._flattened(algebra, [_Item(spelling, weight), *rest], items, number)
+                if self.screen.may_be(spelling, found, algebra):
+                    yield from self._flattened(
+                        algebra, [_Item(spelling, weight), *rest], items, number, found
+                    )
         elif node and algebra_of(value) is algebra and (opened := algebra.open(node, weight)):
             parts = [_Item(node.inputs[place], share) for place, share in opened[0]]
             yield from self._flattened(
-                algebra, [*parts, *rest], items, algebra.combine(number, opened[1], 1)
+                algebra, [*parts, *rest], items, algebra.combine(number, opened[1], 1), found
             )
         else:
             yield from self._flattened(
-                algebra, rest, items | {value: items.get(value, 0) + weight}, number
+                algebra, rest, items | {value: items.get(value, 0) + weight}, number, found
             )
 
 
@@ -204,6 +205,8 @@ class _Bag(NamedTuple):
             if not any(self.needed.values()):
                 yield total
             return
+        if not self._may_work_out(pending):
+            return
         item, *rest = pending
         if item.value.constant is not None:
             number = Number.of(item.value.constant)
@@ -215,6 +218,14 @@ class _Bag(NamedTuple):
         ways = self._whole, self._opened
         for way in ways[::-1] if self.opens_first else ways:
             yield from way(item, rest, total, budget)
+
+    def _may_work_out(self, pending: list[_Item]) -> bool:
+        """Whether the items that are left are enough, and hold each one that is needed."""
+        screen, algebra = self.pairing.screen, self.algebra
+        needed = [x for x, left in self.needed.items() if left]
+        return len(needed) <= sum(screen.most_items(algebra, x.value) for x in pending) and all(
+            any(screen.may_be(wanted, x.value, algebra) for x in pending) for wanted in needed
+        )
 
     def _whole(
         self, item: _Item, rest: list[_Item], total: Number, budget: int
@@ -244,24 +255,3 @@ class _Bag(NamedTuple):
             yield from self.share_out(
                 [*parts, *rest], self.algebra.combine(total, opened[1], 1), budget - 1
             )
-
-
-def _same_kind_of_type(wanted: Any, found: Any) -> bool:
-    if wanted in FLOATS:
-        return found in FLOATS
-    return bool(wanted == found or (dtypes.is_key(wanted) and dtypes.is_key(found)))
-
-
-def _computes_alike(wanted: Value, found: Value) -> bool:
-    assert wanted.node
-    if found.node is None or found.node.kind != wanted.node.kind or found.constant is not None:
-        return False
-    if len(found.node.inputs) != len(wanted.node.inputs):
-        return False
-    return _same_kind_of_type(wanted.dtype, found.dtype) and (
-        found.kind in (*layouts.OPAQUE, "pick")
-        or all(
-            name in _FREE_PARAMS or found.node.params.get(name) == value
-            for name, value in wanted.node.params.items()
-        )
-    )

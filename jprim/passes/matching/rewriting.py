@@ -23,6 +23,7 @@ from jprim.passes.matching.backward import SUM, Backward
 from jprim.passes.matching.graph import FLOATS, Graph, Node, Value, holds
 from jprim.passes.matching.layout import Mismatch, require
 from jprim.passes.matching.pattern import NEAR_MISS, Pattern
+from jprim.passes.matching.screening import Screen
 from jprim.passes.matching.site import Placed, Site
 from jprim.passes.patterns import PATTERNS
 from jprim.passes.selection import Selection
@@ -65,12 +66,13 @@ def raise_patterns(graph: Graph, selection: Selection) -> bool:
             heapq.heappush(queue, (-size, position, next(tickets), pattern, site, sites))
 
     results = [node.outputs[0] for node in graph.nodes if _may_end_a_site(node)]
+    screen = Screen()
     for pattern in PATTERNS:
         if not graph.kinds.isdisjoint(pattern.needs):
             example = functools.cache(pattern.traced)
             for result in results:
                 with contained(pattern):
-                    enqueue(pattern, matcher.sites(example(), result))
+                    enqueue(pattern, matcher.sites(example(), result, screen))
 
     while queue:
         *_, pattern, site, others = heapq.heappop(queue)
@@ -181,6 +183,10 @@ class _Plan:
             owners = {self.owners.get(value) for value in site.computed}
             # One larger op may have taken it, or the gradient of one.
             is_raised = len(owners) == 1 and site.result.value in self.claimed
+            # Nor is much lost if an op has taken all but the last equation.
+            last = site.result.value.base
+            earlier = {self.owners.get(x) for x in site.computed if x.base is not last}
+            is_raised |= len(earlier) == 1 and None not in earlier
             if not site.result.node.is_live:
                 continue
             if reason and not is_raised and self.covered[pattern].isdisjoint(site.computed):
