@@ -57,7 +57,7 @@ def lowered(sweep: Sweep, amount: int, implementation: Any) -> tuple[Any, Any]:
     with jprim.implementation(implementation):
         fn, varying, fixed = sweep.case(amount)
         size = sum(spec.size for spec in jax.tree.leaves((varying, fixed)))
-        repeats = min(max(2, ELEMENTS // size), MOST_REPEATS)
+        repeats = min(max(1, ELEMENTS // size), MOST_REPEATS)
 
         beside = _neighbour if sweep.has_neighbours else lambda x: x
 
@@ -65,9 +65,10 @@ def lowered(sweep: Sweep, amount: int, implementation: Any) -> tuple[Any, Any]:
             def once(operands: Any) -> Any:
                 return jax.tree.map(beside, fn(*jax.tree.map(beside, operands), *fixed))
 
-            return jax.lax.map(once, varying)
+            # A loop copies a kernel's result, which a call that is large enough can do without.
+            return jax.lax.map(once, varying) if repeats > 1 else once(varying)
 
-        stacked = jax.tree.map(lambda spec: _random(spec, repeats), varying)
+        stacked = jax.tree.map(lambda spec: _random(spec, *[repeats] * (repeats > 1)), varying)
         arrays = jax.device_put((stacked, jax.tree.map(_random, fixed)))
         return jax.jit(program).lower(*arrays), arrays
 

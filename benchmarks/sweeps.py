@@ -154,22 +154,6 @@ def _embedding(count: int, features: int) -> Case:
     return _with_gradient(Case(jprim.embedding, [Spec((count,), jnp.int32)], _floats(table)))
 
 
-def _logsumexp(rows: int, length: int) -> Case:
-    return _with_gradient(Case(functools.partial(jprim.logsumexp, axis=1), _floats((rows, length))))
-
-
-def _of_resizing(method: str) -> dict[str, Sweep]:
-    def case(elements: int, channels: int | None = None) -> Case:
-        _, height, width, depth = shape = _images(elements // 4, channels)
-        doubled = functools.partial(jprim.resize, shape=(1, 2 * height, 2 * width, depth))
-        return _with_gradient(Case(functools.partial(doubled, method=method), _floats(shape)))
-
-    return {
-        "elements": Sweep(_ELEMENTS, case),
-        "channels": Sweep(_doubling(1, 64), functools.partial(case, _LARGE)),
-    }
-
-
 def _swiglu(elements: int) -> Case:
     return _with_gradient(Case(jprim.swiglu, _floats(*[_rows(elements)] * 2)))
 
@@ -202,7 +186,7 @@ SWEEPS: dict[str, dict[str, Sweep]] = {
         "features": Sweep(_doubling(1, 64), lambda width: _embedding(_HUGE // 4 // width, width)),
     },
     # A gelu stands between two matrix products.
-    "gelu": {"elements": Sweep(_ELEMENTS, _gelu, has_neighbours=False)},
+    "gelu": {"elements": Sweep(_doubling(2**8, _HUGE), _gelu, has_neighbours=False)},
     "gelu_exact": {"elements": Sweep(_ELEMENTS, lambda n: _gelu(n, False), has_neighbours=False)},
     "group_norm": _of_images(lambda x, *affine: jprim.group_norm(x, 4, *affine), vectors=2),
     "layer_norm": _of_rows(jprim.layer_norm, vectors=2),
@@ -213,12 +197,6 @@ SWEEPS: dict[str, dict[str, Sweep]] = {
     "rms_norm": _of_rows(jprim.rms_norm, vectors=1),
     "softmax": _of_rows(jprim.softmax),
     "log_softmax": _of_rows(jprim.log_softmax),
-    "logsumexp": {
-        "elements": Sweep(_ELEMENTS, lambda elements: _logsumexp(*_rows(elements))),
-        "length": Sweep(_doubling(2, 128), lambda length: _logsumexp(_LARGE // length, length)),
-    },
-    "resize_linear": _of_resizing("linear"),
-    "resize_nearest": _of_resizing("nearest"),
-    "swiglu": {"elements": Sweep(_ELEMENTS, _swiglu, has_neighbours=False)},
+    "swiglu": {"elements": Sweep(_doubling(2**8, _HUGE), _swiglu, has_neighbours=False)},
     "strided": {"neighbours": Sweep(_doubling(2, 64), _strided)},
 }

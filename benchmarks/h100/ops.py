@@ -64,6 +64,12 @@ def _in_jax_nn(name: str, shape: tuple[int, ...], **options: Any) -> Pair:
     return Pair(ours, plain, [shape])
 
 
+def _doubling(method: str) -> Pair:
+    shape = IMAGES[0], 2 * IMAGES[1], 2 * IMAGES[2], IMAGES[3]
+    resizes = (functools.partial(x.resize, shape=shape, method=method) for x in (jprim, jax.image))
+    return Pair(*resizes, [IMAGES])
+
+
 def _attention(*others: Any, **options: Any) -> Pair:
     def attend(lib: Any, query: Any, key: Any, value: Any, *mask: Any) -> Any:
         return lib.dot_product_attention(query, key, value, None, *mask, **options)
@@ -98,6 +104,9 @@ PAIRS = {
     **{name: _in_jax_nn(name, TOKENS) for name in ("relu", "silu", "gelu")},
     "gelu, exact": _in_jax_nn("gelu", TOKENS, approximate=False),
     **{name: _in_jax_nn(name, TOKENS) for name in ("softmax", "log_softmax")},
+    "logsumexp": _in_jax_nn("logsumexp", TOKENS, axis=-1),
+    "swiglu": Pair(jprim.swiglu, lambda x, y: jax.nn.silu(x) * y, [TOKENS, TOKENS]),
+    **{f"resize, {method}": _doubling(method) for method in ("nearest", "linear")},
     "cross_entropy": Pair(
         jprim.cross_entropy, _plain_cross_entropy, [(*IDS.shape, VOCABULARY)], (IDS,)
     ),

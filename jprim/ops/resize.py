@@ -26,45 +26,45 @@ _METHODS = {"nearest": "nearest"} | dict.fromkeys(
 
 @costs(4, 4)
 @op(name="resize", widen=False)
-def resize_op(image: Operand, *, shape: Sizes, method: str, antialias: bool) -> Array:
+def _resize(image: Operand, *, shape: Sizes, method: str, antialias: bool) -> Array:
     image = jnp.asarray(image) if method == "nearest" else floated(image)
     x = image if method == "nearest" else dtypes.widened(image)
-    if is_irregular(image, shape):
-        x = jax.image.resize(x, new_shape(image, shape), method, antialias)
+    if _is_irregular(image, shape):
+        x = jax.image.resize(x, _new_shape(image, shape), method, antialias)
     else:
-        for axis, taps in taps_by_axis(image, shape, method, antialias).items():
+        for axis, taps in _taps_by_axis(image, shape, method, antialias).items():
             x = taps.apply(x, axis)
     return dtypes.cast(x, image.dtype)
 
 
-@resize_op.def_backward(saves=())
+@_resize.def_backward(saves=())
 def _resize_backward(
     grad: Array, image: Spec, *, shape: Sizes, method: str, antialias: bool, needs: Names
 ) -> Gradients:
     grad = dtypes.widened(grad)
-    if is_irregular(image, shape):
+    if _is_irregular(image, shape):
         transposed = jax.linear_transpose(
             lambda x: jax.image.resize(x, grad.shape, method, antialias),
             Spec(image.shape, grad.dtype),
         )
         return {"image": transposed(grad)[0]}
     # Autodiff would scatter, which is slower than a second resampling.
-    for axis, taps in reversed(taps_by_axis(image, shape, method, antialias).items()):
+    for axis, taps in reversed(_taps_by_axis(image, shape, method, antialias).items()):
         grad = taps.transposed(image.shape[axis]).apply(grad, axis)
     return {"image": grad}
 
 
-def new_shape(image: Array | Spec, shape: Sizes) -> Sizes:
+def _new_shape(image: Array | Spec, shape: Sizes) -> Sizes:
     return tuple(old if new is None else new for old, new in zip(image.shape, shape, strict=True))
 
 
-def is_irregular(image: Array | Spec, shape: Sizes) -> bool:
+def _is_irregular(image: Array | Spec, shape: Sizes) -> bool:
     """Whether a size that changes is symbolic or 0, so that there is no table of taps."""
     pairs = (pair for pair in zip(image.shape, shape, strict=True) if pair[1] is not None)
     return any(jax.export.is_symbolic_dim(size) or size == 0 for pair in pairs for size in pair)
 
 
-def taps_by_axis(
+def _taps_by_axis(
     image: Array | Spec, shape: Sizes, method: str, antialias: bool
 ) -> dict[int, Taps]:
     """The axes that shrink most come first, which leaves less work for the others."""
@@ -77,7 +77,7 @@ def taps_by_axis(
     }
 
 
-@resize_op.def_shape
+@_resize.def_shape
 def _resize_shape(image: Spec, *, shape: Sizes, method: str, antialias: bool) -> Spec:
     checks.real(image=image)
     checks.flag(antialias=antialias)
@@ -93,15 +93,15 @@ def _resize_shape(image: Spec, *, shape: Sizes, method: str, antialias: bool) ->
         if new is not None and old == 0:
             raise ValueError(f"shape[{axis}] is {new}, but the image is empty along that axis.")
     dtype = image.dtype if method == "nearest" else floated_spec(image).dtype
-    return Spec(new_shape(image, shape), dtype)
+    return Spec(_new_shape(image, shape), dtype)
 
 
-@resize_op.def_fold
+@_resize.def_fold
 def _resize_fold(mapped: Names, image: Spec, *, shape: Sizes, **_: Any) -> Fold:
     return {"shape": (None, *shape)}
 
 
-@resize_op.def_front
+@_resize.def_front
 def resize(
     image: ArrayLike,
     shape: Sequence[int | None],
@@ -131,4 +131,4 @@ def resize(
             None if new == old else new for old, new in zip(old_sizes, sizes, strict=True)
         )
     known = _METHODS.get(method, method) if isinstance(method, str) else method
-    return resize_op(image, shape=sizes, method=known, antialias=antialias)
+    return _resize(image, shape=sizes, method=known, antialias=antialias)

@@ -13,14 +13,10 @@ import numpy as np
 
 from tests import harness
 from tests.ops import cases
-from tests.ops.cases.records import MIN_SPATIAL, SIZES, SPATIAL, Twin
+from tests.ops.cases.records import MIN_SPATIAL, SIZES, SPATIAL, Inexpressible, Twin
 
 # Paddle keeps some options in float32, even for float64 data.
 TOLERANCE = 1e-6
-
-
-class Inexpressible(Exception):
-    """Raised by an oracle, with the reason, for a call that its library cannot make."""
 
 
 @dataclasses.dataclass

@@ -9,12 +9,10 @@ from jprim.kernels.cpu import (
     dropout,
     embedding,
     group_norm,
-    logsumexp,
     loss,
     normalization,
     pooling,
     products,
-    resize,
     softmax,
 )
 from jprim.kernels.cpu.library import load_kernels
@@ -29,11 +27,9 @@ __all__ = [
     "embedding",
     "group_norm",
     "load_kernels",
-    "logsumexp",
     "loss",
     "normalization",
     "pooling",
     "products",
-    "resize",
     "softmax",
 ]

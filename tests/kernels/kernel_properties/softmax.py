@@ -12,11 +12,7 @@ def rows(op, draw):
     return (lambda x, where: op(x, axis, where)), draw.floats(*shape), where
 
 
-def logsumexp(draw):
-    return partial(jprim.logsumexp, axis=-1), draw.floats(*draw.shape(5, 20, 300))
-
-
 PROPERTIES = {
     op.name: Property(partial(rows, op), (op.name, op.grad.name), regroups=True)
     for op in (jprim.softmax, jprim.log_softmax)
-} | {"logsumexp": Property(logsumexp, ("logsumexp", "logsumexp_grad"), regroups=True)}
+}

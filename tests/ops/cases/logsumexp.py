@@ -1,7 +1,7 @@
 import numpy as np
 
 import jprim
-from tests.ops.cases.records import Bools, Case, Floats, Rejected, Sample, Twin
+from tests.ops.cases.records import Bools, Case, Floats, Inexpressible, Rejected, Sample, Twin
 
 
 def logsumexp(a, axis=None, b=1, keepdims=False, return_sign=False, where=True):
@@ -12,8 +12,6 @@ def logsumexp(a, axis=None, b=1, keepdims=False, return_sign=False, where=True):
 
 
 def without_extras(fn, a, axis=None, keepdims=False, **others):
-    from tests.oracles.compare import Inexpressible
-
     if others or not a.ndim:
         raise Inexpressible("it takes no factors, mask or sign")
     return fn(a, tuple(range(a.ndim)) if axis is None else axis, keepdims)
@@ -27,10 +25,10 @@ CASES = [
             Sample(Floats("b", "m", "n"), -1),
             Sample(Floats("b", "m", "n"), (1, 2), keepdims=True),
             Sample(Floats("b", "n")),
-            Sample(Floats(3, 4, 2), 1).no_kernel(),
-            Sample(Floats(3, 9), 1, where=Bools(3, 9)).no_kernel(),
-            Sample(Floats(3, 4), 1, b=Floats(4, between=(0.5, 2))).no_kernel(),
-            Sample(Floats(3, 4), 0, b=Floats(3, 1, between=(-2, -1)), return_sign=True).no_kernel(),
+            Sample(Floats(3, 4, 2), 1),
+            Sample(Floats(3, 9), 1, where=Bools(3, 9)),
+            Sample(Floats(3, 4), 1, b=Floats(4, between=(0.5, 2))),
+            Sample(Floats(3, 4), 0, b=Floats(3, 1, between=(-2, -1)), return_sign=True),
             Sample(Floats()),
             Sample(Floats(0, 3), 1),
         ],
@@ -40,7 +38,6 @@ CASES = [
             Rejected(Sample(Floats(2, 3), where=Floats(3)), TypeError, "where has dtype float32"),
             Rejected(Sample(1j), TypeError, "a has dtype complex64"),
         ],
-        kernel=True,
         torch=Twin("logsumexp", without_extras),
         paddle=Twin("logsumexp", without_extras),
     )

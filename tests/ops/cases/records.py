@@ -111,6 +111,10 @@ class Rejected:
     message: str
 
 
+class Inexpressible(Exception):
+    """Raised by an oracle, with the reason, for a call that its library cannot make."""
+
+
 @dataclasses.dataclass
 class Twin:
     """The op in PyTorch or Paddle.

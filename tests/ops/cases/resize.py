@@ -1,7 +1,7 @@
 import numpy as np
 
 import jprim
-from tests.ops.cases.records import Case, Floats, Rejected, Sample, Twin
+from tests.ops.cases.records import Case, Floats, Inexpressible, Rejected, Sample, Twin
 
 
 def matrix(old, new, method, antialias):
@@ -45,8 +45,6 @@ def in_torch(fn, rows, size, method, antialias):
 
 
 def in_paddle(fn, rows, size, method, antialias):
-    from tests.oracles.compare import Inexpressible
-
     if method == "nearest" or (antialias and size < rows.shape[-1]):
         raise Inexpressible("Paddle's nearest element is not that of the centre")
     return fn(rows, (1, size), mode="bilinear")
@@ -63,9 +61,9 @@ CASES = [
             Sample(Floats("b", 3, 5, 2), (None, 7, 2, None), "nearest"),
             Sample(Floats(23, 2), (2, 2), "linear"),
             Sample(Floats(1, 2), (11, None), "nearest"),
-            Sample(Floats(3, 2, 4), (5, 3, 2), "trilinear").no_kernel(),
+            Sample(Floats(3, 2, 4), (5, 3, 2), "trilinear"),
             Sample(Floats(0, 3), (0, 5), "linear"),
-            Sample(Floats(), (), "nearest").no_kernel(),
+            Sample(Floats(), (), "nearest"),
         ],
         [
             Rejected(Sample(Floats(2, 3), (4,), "linear"), ValueError, "a size for each axis"),
@@ -76,7 +74,6 @@ CASES = [
             Rejected(Sample(Floats(2), (4,), "cubic"), ValueError, "method is 'cubic'"),
         ],
         linear_in=(0,),
-        kernel=True,
         min_size=1,
         torch=Twin("nn.functional.interpolate", axis_by_axis(in_torch, lambda x, o: x.permute(o))),
         paddle=Twin(

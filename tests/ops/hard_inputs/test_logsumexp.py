@@ -6,24 +6,19 @@ from scipy import special
 import jprim
 
 INF, NAN = np.inf, np.nan
-each_way = pytest.mark.parametrize("implementation", ["native", "decomposition"])
 
 
-@each_way
 @pytest.mark.parametrize("padding", [0, 100])
-def test_infinities_nan_and_large_rows(implementation, padding):
+def test_infinities_nan_and_large_rows(padding):
     rows = [[-INF, -INF], [INF, 1], [INF, INF], [NAN, INF], [NAN, -INF], [3e38, 3e38], [-1e4, -1e4]]
     x = np.pad(np.float32(rows), [(0, 0), (0, padding)], constant_values=-INF)
-    with jprim.implementation(implementation):
-        y = jprim.logsumexp(x, -1)
+    y = jprim.logsumexp(x, -1)
     np.testing.assert_allclose(y, [-INF, INF, INF, NAN, NAN, 3e38, np.log(2) - 1e4], rtol=1e-6)
 
 
-@each_way
-def test_the_gradient_keeps_its_digits_far_from_zero(implementation):
+def test_the_gradient_keeps_its_digits_far_from_zero():
     x = np.float32([1e6, 1e6 - 1, 1e6 - 3, -INF])
-    with jprim.implementation(implementation):
-        gradient = jax.grad(jprim.logsumexp)(x)
+    gradient = jax.grad(jprim.logsumexp)(x)
     np.testing.assert_allclose(gradient, special.softmax(np.float64(x)), rtol=1e-6)
 
 

@@ -5,8 +5,6 @@ import pytest
 
 import jprim
 
-each_way = pytest.mark.parametrize("implementation", ["native", "decomposition"])
-
 
 @pytest.mark.parametrize("method", ["nearest", "linear", jax.image.ResizeMethod.LINEAR])
 def test_it_is_jax_images_resize(method):
@@ -16,21 +14,17 @@ def test_it_is_jax_images_resize(method):
     np.testing.assert_allclose(ours, theirs, rtol=1e-5)
 
 
-@each_way
-def test_a_nan_or_an_infinity_reaches_only_the_results_near_it(implementation):
+def test_a_nan_or_an_infinity_reaches_only_the_results_near_it():
     x = np.float32([np.nan, 1, 2, 3, np.inf])
-    with jprim.implementation(implementation):
-        y = jprim.resize(x, [15], "linear")
+    y = jprim.resize(x, [15], "linear")
     thirds = np.arange(3, 10) / 3
     np.testing.assert_allclose(y, [*[np.nan] * 4, *thirds, *[np.inf] * 4], rtol=1e-6)
 
 
-@each_way
-def test_nearest_copies_the_element_at_each_centre(implementation):
+def test_nearest_copies_the_element_at_each_centre():
     x = np.arange(82, dtype=np.float32) * -1
-    with jprim.implementation(implementation):
-        np.testing.assert_array_equal(jprim.resize(x, [41], "nearest"), x[1::2])
-        assert np.signbit(jprim.resize(x, [164], "nearest")[0])
+    np.testing.assert_array_equal(jprim.resize(x, [41], "nearest"), x[1::2])
+    assert np.signbit(jprim.resize(x, [164], "nearest")[0])
 
 
 def test_a_new_size_may_be_symbolic():

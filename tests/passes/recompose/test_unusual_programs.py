@@ -136,7 +136,7 @@ def test_a_fault_of_its_own_warns_once_and_leaves_the_code(monkeypatch, place):
     def faulty(*_):
         raise ValueError("not enough values")
 
-    fn = lambda x: jax.nn.silu(jax.nn.silu(x))
+    fn = lambda x: jax.nn.silu(jnp.sin(jax.nn.silu(x)))
     monkeypatch.setattr(*place, faulty)
     with warnings.catch_warnings(record=True, action="always") as caught:
         assert ops_in(jprim.recompose(fn), X) == []

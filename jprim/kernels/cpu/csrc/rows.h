@@ -122,14 +122,6 @@ class ShortRows {
   JPRIM_INLINE void Save(float* statistics, Vec value) const {
     Tail{first, count}.Store(statistics, value);
   }
-  // Spare lanes store to the last row too, so they must have its value.
-  JPRIM_INLINE Vec Read(const float* statistics) const {
-    Vec values;
-    for (int lane = 0; lane < kLanes; ++lane) {
-      values[lane] = statistics[first + std::min(lane, count - 1)];
-    }
-    return values;
-  }
 
   const int64_t first, n;
   const int count;
