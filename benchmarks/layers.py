@@ -50,7 +50,8 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", help="these layers instead")
     parser.add_argument("--rounds", type=int, default=3, help="turns for each (default: 3)")
     args = parser.parse_args()
-    timing.keep_freed_memory()
+    timing.choose_allocator()
+    timing.keep_compiled_programs()
     results: list[Result] = []
 
     def rows() -> Iterator[list[str]]:

@@ -23,6 +23,7 @@ PADDLE_NAMES = {
     "linear": "linear_v2, fc",
     "matmul": "matmul, bmm",
     "mean": "mean, mean_all",
+    "resize": "bilinear_interp, nearest_interp",
     "rms_norm": "rms_norm, fused_rms_norm_quant",
     "rope": "fused_rotary_position_embedding",
     "silu": "silu, swish",

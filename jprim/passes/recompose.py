@@ -25,10 +25,11 @@ R = TypeVar("R")
 def recompose(fn: Callable[P, R], *, only: Ops | None = None, keep: Ops = ()) -> Callable[P, R]:
     """Returns `fn` with the layers that it spells out in plain JAX raised into ops.
 
-    It finds convolutions, pooling, dense layers, embedding look-ups, dropout, attention, gelu,
-    silu, softmax, log_softmax, and layer, RMS, batch and group norm, inside jit, scan, remat and
-    the like too. Where `fn` takes a gradient, their backward passes are raised with them. Results
-    change only by rounding, and whatever differs from an op in any other way stays as it is.
+    It finds convolutions, pooling, dense layers, embedding look-ups, dropout, attention,
+    activations, softmaxes, losses, resizing, and layer, RMS, batch and group norm, inside jit,
+    scan, remat and the like too. Where `fn` takes a gradient, their backward passes are raised with
+    them. Results change only by rounding, and whatever differs from an op in any other way stays as
+    it is.
 
     Only the arrays among the arguments are traced, on every call: put `jax.jit` around the result.
     Flax NNX objects among the arguments are updated as `fn` updates them.

@@ -59,16 +59,17 @@ def resize_linear(site: Site) -> tuple[Array, Layout]:
     shape, antialiased = list(x.shape), {True, False}
     for weights, (old, new) in site.inner["weights"]:
         require(old and old in layout)
+        old_size, new_size = weights.shape
         fitting = {
             flag
             for flag in (True, False)
-            if _is_computed_as(_table_of(*weights.shape, "linear", flag), weights)
+            if _is_computed_as(_table_of(old_size, new_size, "linear", flag), weights)
         }
         # Enlarging is the same either way.
-        antialiased &= fitting if weights.shape[1] < weights.shape[0] else {True, False}
+        antialiased &= fitting if new_size < old_size else {True, False}
         require(fitting and antialiased)
         axis = layout.index(old)
-        layout[axis], shape[axis] = new, weights.shape[1]
+        layout[axis], shape[axis] = new, new_size
     return resize(x, shape, "linear", max(antialiased)), layout
 
 
