@@ -12,7 +12,9 @@ from jprim import _compat
 from jprim.core import checks
 from jprim.core.jaxprs import Jaxpr
 from jprim.core.settings import Settings
-from jprim.passes import arranging, evaluation, loops, state, walk
+from jprim.ops.attention import attention_op
+from jprim.passes import arranging, checkpoints, evaluation, loops, state, walk
+from jprim.passes.cost import PRODUCTS
 from jprim.passes.matching import equations, misses
 from jprim.passes.matching.graph import Graph, Node
 from jprim.passes.matching.rewriting import raise_patterns
@@ -89,15 +91,26 @@ class _Recomposition:
         return run
 
     def _raise(self, graph: Graph) -> bool:
+        checkpoints.restore_products(graph, self._holds_attention)
         is_raised = raise_patterns(graph, self.selection)
         loops.raise_with_backward_passes(graph, self._raise, self._rebind)
         return is_raised
 
+    def _holds_attention(self, jaxpr: Jaxpr) -> bool:
+        graph = Graph(jaxpr)
+        # This is only a trial, whose misses are not the user's.
+        with misses.current_log(None):
+            raise_patterns(graph, self.selection)
+        return attention_op.grad.primitive.name in graph.kinds
+
     def _body(self, constants: Sequence[Any], jaxpr: Jaxpr) -> Jaxpr:
         versions, key = self._bodies.setdefault(jaxpr, {}), (Settings.current(), repr(constants))
         if key not in versions or misses.current_log.value:
-            run = self._improved(Graph(jaxpr, constants))
-            versions[key] = run and walk.retraced(jaxpr, run)
+            graph = Graph(jaxpr, constants)
+            # A checkpoint's restored products are dead, and `explain` must not count them.
+            prunes = any(node.kind in PRODUCTS and not node.is_live for node in graph.nodes)
+            run = self._improved(graph) or (evaluation.function_of(graph) if prunes else None)
+            versions[key] = run and walk.retraced(jaxpr, run, prunes)
         return versions[key] or jaxpr
 
     def _rebind(self, node: Node, operands: Sequence[Any]) -> Sequence[Any]:

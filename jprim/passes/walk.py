@@ -180,14 +180,14 @@ def _traced_again(traced: Any, evaluate: Callable[..., Sequence[Any]]) -> Any:
     return jax.jit(fn).trace(*traced.in_avals[0])
 
 
-def retraced(body: Jaxpr, fn: Callable[..., Any]) -> Jaxpr:
+def retraced(body: Jaxpr, fn: Callable[..., Any], prunes: bool = False) -> Jaxpr:
     """`fn` as a jaxpr that can take the place of an equation's `body`."""
     avals = [variable.aval for variable in _compat.opened(body).invars]
     closed = jax.make_jaxpr(fn)(*avals)
     if _compat.constants(closed) and not _compat.constants(body):
         # Some primitives, such as remat, cannot hold constants. An inner jit can.
         closed = jax.make_jaxpr(jax.jit(fn))(*avals)
-    return _compat.in_same_form(body, closed)
+    return _compat.in_same_form(body, jaxprs.without_dead_code(closed) if prunes else closed)
 
 
 def _shard_map_like(equation: Equation, body: Callable[..., Any]) -> Callable[..., Any]:

@@ -321,6 +321,11 @@ def _source(node: Node, output: Value) -> Value | None:
         return inputs[0]
     if kind == "convert_element_type" and {inputs[0].dtype, output.dtype} <= FLOATS:
         return inputs[0]
+    # A checkpoint marks what it saves by rounding that to its own type.
+    if kind == "reduce_precision" and output.dtype in FLOATS:
+        limits, bits = jnp.finfo(output.dtype), node.params
+        is_exact = (bits["exponent_bits"], bits["mantissa_bits"]) == (limits.nexp, limits.nmant)
+        return inputs[0] if is_exact else None
     # The transpose of pvary is a sum across devices, but a mask has no gradient.
     if kind == "pvary" and output.dtype == np.bool_:
         return inputs[0]
