@@ -10,6 +10,7 @@ from typing import Any
 
 from jax.interpreters import ad
 
+from jprim import _compat
 from jprim.core.jaxprs import Jaxpr
 from jprim.passes import walk
 from jprim.passes.cost import PRODUCTS
@@ -54,6 +55,17 @@ def _disconnect(node: Node, place: int) -> None:
     graphs.replace(node, lambda: [ad.instantiate_zeros(ad.Zero(old.aval))], [], [zeros])
 
 
+def _operation(node: Node) -> Hashable:
+    """What a node does to its inputs, or None if that is not cheap to tell."""
+    if node.kind == "custom_jvp_call":
+        # Its rule is traced anew each time, and does not change its value.
+        body = node.params["call_jaxpr"]
+        return None if _compat.constants(body) else str(body)
+    if equations.holds_plain_jax(node.equation):
+        return None
+    return node.kind, equations.comparable_params(node.equation)
+
+
 class _Numbering:
     """Gives one number to all the values that are computed alike from the same inputs."""
 
@@ -69,14 +81,13 @@ class _Numbering:
 
     def add(self, graph: Graph) -> None:
         for node in graph.nodes:
-            is_simple = len(node.outputs) == 1 and not node.equation.effects
-            if not is_simple or equations.holds_plain_jax(node.equation):
+            if len(node.outputs) != 1 or node.equation.effects:
                 continue
-            if node.kind == "reduce_precision" and node.outputs[0].source:
-                self.numbers[node.outputs[0]] = self(node.inputs[0])
-            elif node.outputs[0].constant is None:
-                operation = node.kind, equations.comparable_params(node.equation)
-                self._enter(node.outputs[0], (operation, *map(self, node.inputs)))
+            (output,) = node.outputs
+            if node.kind == "reduce_precision" and output.source:
+                self.numbers[output] = self(output.source)
+            elif output.constant is None and (operation := _operation(node)):
+                self._enter(output, (operation, *map(self, node.inputs)))
 
     def _enter(self, value: Value, key: Hashable) -> None:
         self.numbers[value] = self._table.setdefault(key, len(self._table))

@@ -88,6 +88,9 @@ class Finder:
 
 def _is_read_later(site: Site) -> bool:
     """A backward pass reads something that the forward pass had."""
+    # A custom derivative computes what it will read by itself, and so before the site ends.
+    if any(equations.transparent_body(node.equation) for node in site.nodes):
+        return True
     result = site.result.value
     values = [*site.ports, *(value for node in site.nodes[:-1] for value in node.outputs)]
     return len(result.live_users) > 1 or any(
