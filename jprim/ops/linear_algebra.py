@@ -157,14 +157,12 @@ def _linear_backward(
     out_sharding: Any,
     transposed: bool = False,
 ) -> Gradients:
-    kernel = flipped(kernel, transposed)
-    grad_x, grad_kernel = matrix_product(x, kernel).gradients(grad, x, kernel, precision)
+    # The product itself takes the transpose. On a CPU, JAX 0.10 crashes if a bfloat16 product's
+    # float32 result is transposed.
+    product = matrix_product(x, kernel)._replace(b="nk" if transposed else "kn")
+    grad_x, grad_kernel = product.gradients(grad, x, kernel, precision)
     rows = tuple(range(x.ndim - 1))
-    return {
-        "x": grad_x,
-        "kernel": flipped(grad_kernel, transposed),
-        "bias": dtypes.widened(grad).sum(rows),
-    }
+    return {"x": grad_x, "kernel": grad_kernel, "bias": dtypes.widened(grad).sum(rows)}
 
 
 @costs(0, 0)

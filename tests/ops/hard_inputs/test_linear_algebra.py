@@ -123,3 +123,12 @@ def test_out_sharding_settles_a_sharded_matmul():
         harness.assert_close_to_scale(evaluate(P("data"), *sharded), single)
         with pytest.raises(ValueError, match=r"matmul: out_sharding is .*explicit axes"):
             jprim.matmul(a, b, out_sharding=P("model"))
+
+
+@pytest.mark.parametrize("shape", [(8,), (5, 8), (2, 5, 8)])
+def test_the_gradient_of_a_transposed_bfloat16_kernel(shape):
+    x = (np.arange(np.prod(shape)) % 3).reshape(shape).astype(jnp.bfloat16)
+    total = lambda kernel, x: jprim.linear(x, kernel, transposed=True).sum()
+    with jprim.implementation("decomposition"):
+        gradient = jax.jit(jax.grad(total))(np.ones((6, 8), jnp.bfloat16), x)
+    np.testing.assert_array_equal(gradient, np.tile(np.float32(x).reshape(-1, 8).sum(0), (6, 1)))

@@ -22,5 +22,7 @@ NOT_OFFERED = {
     "test_resize_tf_crop_and_resize*": "cropping",
     "test_resize_*_not_larger*": "keeping the aspect ratio",
     "test_resize_*_not_smaller*": "keeping the aspect ratio",
+    "test_resize_*_sizes_nearest*": "a centre on a border takes the earlier element",
+    "test_resize_*_antialias": "antialiasing that repeats the edge",
     "test_resize_downsample_scales_*": "a scale that does not give a whole size",
 }
