@@ -8,9 +8,10 @@ from typing import Any
 
 from jprim.core import dtypes
 from jprim.passes.matching import layout as layouts
+from jprim.passes.matching import misses
 from jprim.passes.matching.algebra import MOST_OPENED, PRODUCTS, SUMS, Algebra, algebra_of
-from jprim.passes.matching.graph import FLOATS, Value
-from jprim.passes.matching.pattern import CHOICE
+from jprim.passes.matching.graph import FLOATS, Node, Value
+from jprim.passes.matching.pattern import CHOICE, NEAR_MISS
 
 COMMUTATIVE = frozenset({"and", "dot_general", "eq", "max", "or"})
 
@@ -25,6 +26,8 @@ class Screen:
     """Serves one program, and any number of examples."""
 
     def __init__(self) -> None:
+        # Only `explain` has a use for them, and every parameter's Adam update looks like one.
+        self._skips_near_misses = misses.current_log.value is None
         self._answers: dict[tuple[Algebra | None, Value, Value], bool] = {}
         self._items: dict[tuple[Algebra, Value], list[Value]] = {}
         self._counts: dict[tuple[Algebra, Value, int], int] = {}
@@ -51,16 +54,17 @@ class Screen:
         if node is None or wanted.constant is not None:
             return True
         if node.kind == CHOICE.name:
+            if self._skips_near_misses and (node.params["name"] or "").startswith(NEAR_MISS):
+                return False
             return any(self.may_be(x, found, within) for x in node.inputs)
         algebra = algebra_of(wanted)
         if algebra and within in (None, algebra):
             opened = algebra.open(node, 1)
             assert opened
-            # A number in an example has no axes, and may be left out.
-            is_true_sum = algebra is SUMS and sum(bool(x.base.shape) for x in node.inputs) == 2
-            if is_true_sum and self.most_items(SUMS, found) < 2:
-                return False
-            return all(self.may_be(node.inputs[i], found, algebra) for i, _ in opened[0])
+            parts = (node.inputs[place] for place, _ in opened[0])
+            return self._has_the_makings(algebra, node, found) and all(
+                self.may_be(part, found, algebra) for part in parts
+            )
         if within:
             # A term's sign may lie inside a product.
             inner = PRODUCTS if within is SUMS else None
@@ -71,6 +75,14 @@ class Screen:
         inputs = found.node.inputs
         orders = (inputs, inputs[::-1]) if node.kind in {*COMMUTATIVE, "mean"} else (inputs,)
         return any(all(map(self.may_be, node.inputs, order)) for order in orders)
+
+    def _has_the_makings(self, algebra: Algebra, wanted: Node, found: Value) -> bool:
+        """A hole takes anything, but its root needs a root, and a sum of two needs a sum."""
+        if wanted.kind in ("rsqrt", "sqrt"):
+            return any(x.kind in ("pow", "rsqrt", "sqrt") for x in self._items_of(algebra, found))
+        # A number in an example has no axes, and may be left out.
+        is_true_sum = algebra is SUMS and sum(bool(x.base.shape) for x in wanted.inputs) == 2
+        return not is_true_sum or self.most_items(SUMS, found) >= 2
 
     def _items_of(self, algebra: Algebra, top: Value) -> list[Value]:
         """All that could be an item of the bag."""
