@@ -1,7 +1,6 @@
 """The timing loop of every benchmark, what makes it repeat, and Markdown tables of the results."""
 
 import argparse
-import ctypes
 import math
 import os
 import platform
@@ -28,19 +27,18 @@ Contestants = Mapping[str, Callable[[], Any]]
 
 CACHE = Path(__file__).parents[1] / "build" / "benchmarks"
 
-# Each of glibc's variables, its number for mallopt, and the value that keeps freed memory.
+# glibc's variables, with the values that keep freed memory.
 _KEEPING = {
     # No block has a mapping of its own, which freeing it would remove.
-    "MALLOC_MMAP_MAX_": (-4, 0),
+    "MALLOC_MMAP_MAX_": 0,
     # A thread's own arena would still map each block above 64 MB.
-    "MALLOC_ARENA_MAX": (-8, 1),
+    "MALLOC_ARENA_MAX": 1,
     # The heap never shrinks: glibc reads -1 as the largest size.
-    "MALLOC_TRIM_THRESHOLD_": (-1, -1),
-    "MALLOC_TOP_PAD_": (-2, 2**26),
+    "MALLOC_TRIM_THRESHOLD_": -1,
+    "MALLOC_TOP_PAD_": 2**26,
 }
 # NumPy and jprim ask for huge pages, so without this a contestant would get them by luck.
 _HUGE_PAGES = "glibc.malloc.hugetlb=1"
-_wants_default_allocator = False
 
 
 def add_allocator_flag(parser: argparse.ArgumentParser) -> None:
@@ -57,27 +55,15 @@ def choose_allocator(is_default: bool = False) -> str:
     By default a call may spend three quarters of its time on page faults, or none of it, depending
     on what was allocated before. Otherwise all contestants share one heap, which only grows.
     """
-    global _wants_default_allocator
-    _wants_default_allocator = is_default
     if is_default or platform.libc_ver()[0] != "glibc":
         return "default allocator"
-    wanted = {name: str(value) for name, (_, value) in _KEEPING.items()}
+    wanted = {name: str(value) for name, value in _KEEPING.items()}
     if _HUGE_PAGES not in (tunables := os.environ.get("GLIBC_TUNABLES", "")):
         wanted["GLIBC_TUNABLES"] = ":".join(filter(None, [tunables, _HUGE_PAGES]))
     if not wanted.items() <= os.environ.items():
         sys.stdout.flush()
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | wanted)
     return "freed memory kept"
-
-
-def keep_freed_memory() -> None:
-    """`choose_allocator` without starting again, and so without huge pages for all.
-
-    Call it before JAX runs anything: a thread that has its own arena by then keeps it.
-    """
-    if platform.libc_ver()[0] == "glibc" and not _wants_default_allocator:
-        for parameter, value in _KEEPING.values():
-            ctypes.CDLL(None).mallopt(parameter, value)
 
 
 def keep_compiled_programs() -> None:

@@ -33,7 +33,7 @@ def uniform_float32_bits() -> int:
 
 
 def triton_attention() -> Any:
-    """Pallas's module of flash attention for Triton, which JAX 0.12 no longer has."""
+    """Pallas's module of flash attention for Triton, which JAX 0.12 lacks."""
     try:
         return importlib.import_module("jax.experimental.pallas.ops.gpu.attention")
     except ModuleNotFoundError as error:

@@ -48,7 +48,7 @@ def _is_backward_checkpoint(node: Node) -> bool:
 
 
 def _disconnect(node: Node, place: int) -> None:
-    """Gives a body zeros for an operand that it no longer reads. JAX drops them when it lowers."""
+    """Gives a body zeros for an operand that it does not read. JAX drops them when it lowers."""
     old = node.inputs[place]
     old.users.remove(node)
     node.inputs[place] = zeros = Value(old.aval, users=[node])
@@ -61,9 +61,7 @@ def _operation(node: Node) -> Hashable:
         # Its rule is traced anew each time, and does not change its value.
         body = node.params["call_jaxpr"]
         return None if _compat.constants(body) else str(body)
-    if equations.holds_plain_jax(node.equation):
-        return None
-    return node.kind, equations.comparable_params(node.equation)
+    return None if equations.holds_plain_jax(node.equation) else node.operation
 
 
 class _Numbering:

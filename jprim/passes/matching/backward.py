@@ -107,12 +107,8 @@ def _structure(site: Site) -> Hashable:
             return numbers[value]
         return value.aval, repr(value.constant)
 
-    equations = [(_operation(node), *map(described, node.inputs)) for node in site.nodes]
+    equations = [(node.operation, *map(described, node.inputs)) for node in site.nodes]
     return *(port.aval for port in site.ports), *equations
-
-
-def _operation(node: Node) -> Hashable:
-    return node.equation.primitive, equations.comparable_params(node.equation)
 
 
 def _differentiated(site: Site) -> Graph:
@@ -259,7 +255,7 @@ def _repeats_of(value: Value) -> list[Value]:
 
 
 def _is_twin(a: Node, b: Node) -> bool:
-    return a.kind == b.kind and len(a.inputs) == len(b.inputs) and _operation(a) == _operation(b)
+    return a.kind == b.kind and len(a.inputs) == len(b.inputs) and a.operation == b.operation
 
 
 def _same_type(a: Any, b: Any) -> bool:

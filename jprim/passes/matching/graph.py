@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -125,6 +125,11 @@ class Node:
     @property
     def params(self) -> dict[str, Any]:
         return self.equation.params
+
+    @property
+    def operation(self) -> Hashable:
+        """Equal for two nodes that do the same to their inputs."""
+        return self.kind, self.equation.primitive, equations.comparable_params(self.equation)
 
     def inputs_that_matter(self) -> list[Value]:
         """All but the branch that a select with a constant condition does not take."""

@@ -125,7 +125,7 @@ class Pairing:
             return
         self._signs[wanted, found] = sign
         start = algebra.neutral if sign == 1 else Number(-algebra.neutral.value, 0.0)
-        for items, number in self._flattened(algebra, [_Item(wanted, 1)], {}, start, found):
+        for items, number in self._flattened(algebra, wanted, start, found):
             # One hole for a number takes whatever is left over.
             free = next(
                 (
@@ -150,43 +150,33 @@ class Pairing:
                 del self.bags[wanted, found]
 
     def _flattened(
-        self,
-        algebra: Algebra,
-        pending: list[_Item],
-        items: dict[Value, float],
-        number: Number,
-        found: Value,
+        self, algebra: Algebra, wanted: Value, start: Number, found: Value
     ) -> Iterator[tuple[dict[Value, float], Number]]:
         """The example's bag, once for each way to take its choices that `found` may fit."""
-        if not pending:
-            yield items, number
-            return
-        (value, weight, _), *rest = pending
-        value = value.base
-        node = value.node
-        if value.constant is not None:
-            yield from self._flattened(
-                algebra,
-                rest,
-                items,
-                algebra.combine(number, Number.of(value.constant), weight),
-                found,
-            )
-        elif node and node.kind == CHOICE.name and node.params["name"] is None:
-            for spelling in self._spellings(node):
-                if self.screen.may_be(spelling, found, algebra):
-                    yield from self._flattened(
-                        algebra, [_Item(spelling, weight), *rest], items, number, found
-                    )
-        elif node and algebra_of(value) is algebra and (opened := algebra.open(node, weight)):
-            parts = [_Item(node.inputs[place], share) for place, share in opened[0]]
-            yield from self._flattened(
-                algebra, [*parts, *rest], items, algebra.combine(number, opened[1], 1), found
-            )
-        else:
-            yield from self._flattened(
-                algebra, rest, items | {value: items.get(value, 0) + weight}, number, found
-            )
+
+        def ways(
+            pending: list[_Item], items: dict[Value, float], number: Number
+        ) -> Iterator[tuple[dict[Value, float], Number]]:
+            if not pending:
+                yield items, number
+                return
+            (value, weight, _), *rest = pending
+            value = value.base
+            node = value.node
+            if value.constant is not None:
+                number = algebra.combine(number, Number.of(value.constant), weight)
+                yield from ways(rest, items, number)
+            elif node and node.kind == CHOICE.name and node.params["name"] is None:
+                for spelling in self._spellings(node):
+                    if self.screen.may_be(spelling, found, algebra):
+                        yield from ways([_Item(spelling, weight), *rest], items, number)
+            elif node and algebra_of(value) is algebra and (opened := algebra.open(node, weight)):
+                parts = [_Item(node.inputs[place], share) for place, share in opened[0]]
+                yield from ways([*parts, *rest], items, algebra.combine(number, opened[1], 1))
+            else:
+                yield from ways(rest, items | {value: items.get(value, 0) + weight}, number)
+
+        return ways([_Item(wanted, 1)], {}, start)
 
 
 class _Bag(NamedTuple):

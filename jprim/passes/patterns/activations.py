@@ -46,9 +46,8 @@ def silu(site: Site) -> tuple[Array, Layout]:
 @replaces(lambda x, y: x * _sigmoid(x) * y, "logistic exp", x="a", y=parameter("a"))
 def swiglu(site: Site) -> tuple[Array, Layout]:
     require(site.operands["y"].value.constant is None)
-    return activation.swiglu(
-        site.array("x", site.layout), site.whole("y", site.layout)
-    ), site.layout
+    x, y = site.array("x", site.layout), site.whole("y", site.layout)
+    return activation.swiglu(x, y), site.layout
 
 
 @replaces(lambda x, slope: x * lax.logistic(slope * x), "logistic", x="a", slope=CONSTANT)

@@ -81,8 +81,8 @@ _NUMBERS = ("query_scale", "key_scale", "scale", "cap", "fill", "keep")
 )
 def dot_product_attention(site: Site) -> tuple[Array, Layout]:
     # Under vmap, each example or each head has a dropout key of its own.
-    for factor in site.operands["dropout_key"].factors if "dropout_key" in site.operands else ():
-        return each_member(site, factor, dot_product_attention.replace)
+    if (dropout_key := site.operands.get("dropout_key")) and dropout_key.factors:
+        return each_member(site, dropout_key.factors[0], dot_product_attention.replace)
     batch, heads, groups, queries, keys = _axes(site)
     depth, features = merged(site.part("query", "d")), merged(site.part("value", "e"))
     query = site.array("query", [*batch, queries, heads + groups, depth])

@@ -11,7 +11,6 @@ from jax import Array, lax
 
 from jprim.ops import _taps
 from jprim.ops.resize import resize
-from jprim.passes.matching import equations
 from jprim.passes.matching.graph import Graph, Node, Value
 from jprim.passes.matching.layout import Layout, require
 from jprim.passes.matching.pattern import Hole, either, named, parameter, replaces
@@ -32,8 +31,8 @@ def _is_computed_as(wanted: Value, found: Value) -> bool:
         return bool(wanted.constant == found.constant)
     if wanted.node is None or found.node is None or wanted.kind != found.kind:
         return False
-    first, second = (equations.comparable_params(x.equation) for x in (wanted.node, found.node))
-    return first == second and all(map(_is_computed_as, wanted.node.inputs, found.node.inputs))
+    inputs = map(_is_computed_as, wanted.node.inputs, found.node.inputs)
+    return wanted.node.operation == found.node.operation and all(inputs)
 
 
 def _linear(x: Array, rows: Array, columns: Array, is_row: Array, is_column: Array) -> Array:
