@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from benchmarks.h100 import models, ops
 from benchmarks.h100.plan import Plan, plan
@@ -50,17 +50,22 @@ def rows() -> Iterator[Row]:
 _plans: dict[Row, Plan] = {}
 
 
+def baseline(row: Row) -> Row:
+    """The ways into one Flax model share one."""
+    return row._replace(way="plain ops" if row.way == "ops" else "plain")
+
+
 def plans(row: Row) -> tuple[Plan, Plan]:
-    """Ours and plain JAX's. The ways into one Flax model share a baseline."""
-    baseline = row._replace(way="plain ops" if row.way == "ops" else "plain")
+    """Ours and plain JAX's."""
     if row not in _plans:
-        for key, program in zip((row, baseline), _programs(row), strict=True):
+        for key, program in zip((row, baseline(row)), programs(row), strict=True):
             if key not in _plans:
                 _plans[key] = plan(*program)
-    return _plans[row], _plans[baseline]
+    return _plans[row], _plans[baseline(row)]
 
 
-def _programs(row: Row) -> list[tuple[object, ...]]:
+def programs(row: Row) -> list[tuple[Any, ...]]:
+    """Ours and plain JAX's, each as a function followed by the shapes of its arguments."""
     if row.way == "op":
         return ops.PAIRS[row.subject].programs(row.dtype, row.backward)
     if row.subject == "decoding":
