@@ -111,7 +111,7 @@ ifneq ($(shell command -v c++)$(JPRIM_REQUIRE_KERNELS),)
 	@$(TOOLS)/cmake -S . -B build/kernels -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
 	  -DCMAKE_MAKE_PROGRAM=$(TOOLS)/ninja -DPython_EXECUTABLE=$(TOOLS)/python \
 	  -DJPRIM_INCREMENTAL=ON -DJPRIM_ISAS=$(ISAS) > /dev/null
-	@NINJA_STATUS="Compiling the CPU kernels [%f/%t] " $(TOOLS)/cmake --build build/kernels
+	@NINJA_STATUS="Compiling the CPU kernels [%f/%t] " $(TOOLS)/cmake --build build/kernels -- -k 0
 	@rm -f jprim/kernels/cpu/*.so
 	@$(TOOLS)/cmake --install build/kernels --prefix . > /dev/null
 endif

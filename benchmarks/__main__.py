@@ -9,6 +9,8 @@ from benchmarks.models import tables
 SUITES = {
     "models": lambda rounds: tables.run(rounds, args.models, args.torch_compile),
     "layouts": lambda rounds: tables.run_layouts(rounds, args.models),
+    "bfloat16": lambda rounds: tables.run_bfloat16(rounds, args.models),
+    "compiling": lambda rounds: tables.run_compiling(args.models),
     "scaling": lambda rounds: tables.run_scaling(rounds, args.models),
     "ops": lambda rounds: ops.run(rounds, args.ops),
     "tracing": tracing.run,

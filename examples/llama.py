@@ -4,9 +4,10 @@ The network is in models/networks/llama.py.
 """
 
 import argparse
-import functools
 import sys
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -46,23 +47,30 @@ def tokenize(tokenizer: Tokenizer, question: str) -> list[int]:
     return tokenizer.encode(CHAT.format(question)).ids
 
 
-def generate(
-    variables: Variables, config: Config, prompt: Sequence[int], max_tokens: int
-) -> Iterator[int]:
-    """Yields the likeliest next token, up to and including the one that ends the answer."""
+def frozen_step(
+    variables: Variables, config: Config, weights: Any = None, ops: ModuleType = jprim
+) -> Callable[..., Any]:
+    """`step(ids, cache, start)`, which gives the likeliest next token and the new cache."""
     size = pretrained.size_from(config, llama.Size)
 
-    # The cache has a fixed size, so this compiles twice: for the prompt, and for one token.
-    @functools.partial(jax.jit, donate_argnames="cache")
     def step(variables: Variables, ids: Array, cache: llama.Cache, start: int) -> tuple[Array, Any]:
-        net = OpLayers(jprim, variables)
+        net = OpLayers(ops, variables)
         hidden, cache = llama.decode(net, ids, size, cache, start)
         return llama.logits(net, hidden[:, -1], size).argmax(-1), cache
 
-    cache = llama.empty_cache(size, 1, len(prompt) + max_tokens)
+    return jprim.freeze(step, variables, weights=weights, donate_argnums=1)
+
+
+def generate(
+    variables: Variables, config: Config, prompt: Sequence[int], max_tokens: int, weights: Any = None
+) -> Iterator[int]:
+    """Yields the likeliest next token, up to and including the one that ends the answer."""
+    step = frozen_step(variables, config, weights)
+    # The cache has a fixed size, so the step compiles twice: for the prompt, and for one token.
+    cache = llama.empty_cache(pretrained.size_from(config, llama.Size), 1, len(prompt) + max_tokens)
     unread, start = list(prompt), 0
     for _ in range(max_tokens):
-        best, cache = step(variables, np.array([unread], np.int32), cache, start)
+        best, cache = step(np.array([unread], np.int32), cache, start)
         token = best.item()
         yield token
         if token == config["eos_token_id"]:
@@ -74,6 +82,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("question", nargs="?", default="What is the capital of France?")
     parser.add_argument("--max-tokens", type=int, default=100, help="the longest answer")
+    parser.add_argument("--weights", choices=["float32", "bfloat16", "int8"], default="float32", help="their stored type")
     args = parser.parse_args()
     if args.max_tokens < 1:
         parser.error(f"--max-tokens is {args.max_tokens}, but must be at least 1.")
@@ -88,9 +97,14 @@ def main() -> None:
         )
     # A character may span tokens, and the stream holds it back until it is whole.
     stream = DecodeStream(skip_special_tokens=True)
-    for token in generate(variables, config, prompt, args.max_tokens):
+    weights, times = None if args.weights == "float32" else args.weights, []
+    for token in generate(variables, config, prompt, args.max_tokens, weights):
+        times.append(time.perf_counter())
         print(stream.step(tokenizer, token) or "", end="", flush=True)
     print()
+    # The first two tokens wait for the compiler.
+    if len(times) > 2:
+        print(f"{(len(times) - 2) / (times[-1] - times[1]):.0f} tokens a second", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -59,6 +59,7 @@ from jprim.ops.rope import rope
 from jprim.ops.softmax import log_softmax, softmax
 from jprim.passes.decompose import decompose
 from jprim.passes.explain import explain
+from jprim.passes.freeze import freeze
 from jprim.passes.recompose import recompose
 
 __version__ = "0.1.0"
@@ -108,6 +109,7 @@ __all__ = [
     "equal_all",
     "explain",
     "flatten",
+    "freeze",
     "gelu",
     "group_norm",
     "hard_sigmoid",

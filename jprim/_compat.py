@@ -93,3 +93,8 @@ def scan_counts(equation: Any) -> tuple[int, int]:
         return params["num_consts"], params["num_carry"]
     constants, carried, _ = params["ft_in"].unpack()
     return len(constants), len(carried)
+
+
+def is_mapped(x: Any) -> bool:
+    """Whether a value inside `jax.vmap` differs along the mapped axis."""
+    return getattr(x, "batch_dim", None) is not None

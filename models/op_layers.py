@@ -71,15 +71,16 @@ class OpLayers:
         return self.ops.conv2d(self._cast(x), kernel, **options, channel_axis=self.channel_axis)
 
     def conv_transpose(self, name: str, x: Tensor, features: int, size: int) -> Tensor:
-        if self.channel_axis != -1:
-            raise ValueError("conv_transpose reads Flax's kernels, so channel_axis must be -1")
-        kernel = self._weight(name, "kernel", shape=(size, size, x.shape[-1], features))
+        kernel = self._weight(name, "kernel", shape=(size, size, x.shape[self.channel_axis], features))
         bias = self._weight(name, "bias", shape=(features,))
         # Flax stores the kernel that slides over the spread-out input.
-        kernel = kernel[::-1, ::-1].mT
-        return self.ops.conv_transpose2d(
-            self._cast(x), kernel, bias, stride=2, padding=size // 2 - 1
-        )
+        if self.channel_axis == -1:
+            kernel = kernel[::-1, ::-1].mT
+        else:
+            backwards = list(reversed(range(size)))
+            kernel = kernel[:, :, backwards][..., backwards].swapaxes(0, 1)
+        options = {"stride": 2, "padding": size // 2 - 1, "channel_axis": self.channel_axis}
+        return self.ops.conv_transpose2d(self._cast(x), kernel, bias, **options)
 
     def batch_norm(self, name: str, x: Tensor) -> Tensor:
         channels = x.shape[self.channel_axis]

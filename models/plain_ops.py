@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.nn import gelu, relu, relu6
+from jax.image import resize
+from jax.nn import gelu, relu, relu6, sigmoid, silu
 from jax.numpy import add, matmul
 
 from jprim._demo.plain import (
@@ -30,21 +31,31 @@ __all__ = [
     "matmul",
     "relu",
     "relu6",
+    "resize",
+    "sigmoid",
+    "silu",
 ]
 
 
 def conv2d(
     x: Array, kernel: Array, *, stride: int, padding: int, groups: int, channel_axis: int = -1
 ) -> Array:
-    layout = ("NCHW", "OIHW", "NCHW") if channel_axis == 1 else ("NHWC", "HWIO", "NHWC")
+    layout = _layout(channel_axis)
     return lax.conv_general_dilated(
         x, kernel, [stride] * 2, [(padding, padding)] * 2, None, None, layout, groups
     )
 
 
-def conv_transpose2d(x: Array, kernel: Array, bias: Array, *, stride: int, padding: int) -> Array:
-    margins = [(size - 1 - padding,) * 2 for size in kernel.shape[:2]]
-    return lax.conv_transpose(x, kernel, [stride] * 2, margins, transpose_kernel=True) + bias
+def conv_transpose2d(
+    x: Array, kernel: Array, bias: Array, *, stride: int, padding: int, channel_axis: int = -1
+) -> Array:
+    margins = [(kernel.shape[2 if channel_axis == 1 else 0] - 1 - padding,) * 2] * 2
+    y = lax.conv_transpose(x, kernel, [stride] * 2, margins, None, _layout(channel_axis), True)
+    return y + jnp.expand_dims(bias, _other_axes(y, channel_axis))
+
+
+def _layout(channel_axis: int) -> tuple[str, str, str]:
+    return ("NCHW", "OIHW", "NCHW") if channel_axis == 1 else ("NHWC", "HWIO", "NHWC")
 
 
 def batch_norm(

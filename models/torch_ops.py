@@ -12,7 +12,7 @@ from models import plain_ops
 
 relu = functools.partial(F.relu, inplace=True)
 relu6 = functools.partial(F.relu6, inplace=True)
-embedding = F.embedding
+embedding, silu, sigmoid, concatenate = F.embedding, F.silu, torch.sigmoid, torch.cat
 
 
 def linear(x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -21,6 +21,14 @@ def linear(x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def conv2d(x: Tensor, kernel: Tensor, *, channel_axis: int, **options: Any) -> Tensor:
     return F.conv2d(x, kernel, **options)
+
+
+def conv_transpose2d(x: Tensor, *weights: Tensor, channel_axis: int, **options: Any) -> Tensor:
+    return F.conv_transpose2d(x, *weights, **options)
+
+
+def resize(x: Tensor, shape: Any, method: str) -> Tensor:
+    return F.interpolate(x, tuple(shape[2:]), mode={"linear": "bilinear"}[method])
 
 
 def batch_norm(
@@ -70,4 +78,7 @@ def dot_product_attention(*operands: Tensor, is_causal: bool = False) -> Tensor:
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    if logits.ndim == 4:
+        # A class for each pixel.
+        return F.cross_entropy(logits, labels)
     return F.cross_entropy(logits.flatten(0, -2), labels.flatten())

@@ -28,4 +28,4 @@ def initialized(shapes: Any) -> Any:
 
 def channels_first(tree: Any) -> Any:
     """The variables or gradients with each kernel of a convolution as [out, in, height, width]."""
-    return jax.tree.map(lambda x: np.transpose(x, (3, 2, 0, 1)) if x.ndim == 4 else x, tree)
+    return jax.tree.map(lambda x: x.transpose(3, 2, 0, 1) if x.ndim == 4 else x, tree)

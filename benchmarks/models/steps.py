@@ -1,10 +1,12 @@
 """A network's training step with SGD, or its inference, as something that can be timed."""
 
+import time
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
 
@@ -23,6 +25,8 @@ class Work(NamedTuple):
     network: Network
     inputs: np.ndarray
     labels: np.ndarray | None
+    # The type that JAX computes in, whatever the weights'.
+    dtype: Any = None
 
     @property
     def has_images(self) -> bool:
@@ -32,8 +36,11 @@ class Work(NamedTuple):
         """The loss, or else the logits, and the new running statistics."""
         inputs, labels = batch
         trains = labels is not None
-        net = op_layers.OpLayers(ops, variables, training=trains, channel_axis=channel_axis)
+        options = {"training": trains, "channel_axis": channel_axis, "dtype": self.dtype}
+        net = op_layers.OpLayers(ops, variables, **options)
         logits = self.network(net, inputs)
+        if isinstance(logits, jax.Array):
+            logits = jnp.moveaxis(logits, channel_axis if logits.ndim == 4 else -1, -1).astype("f4")
         return ops.cross_entropy(logits, labels) if trains else logits, net.statistics
 
     def laid_out(self, channel_axis: int) -> tuple[Any, Any]:
@@ -70,7 +77,9 @@ class JaxStep:
         self.variables, self.batch = jax.device_put(work.laid_out(channel_axis))
         self.rate = jax.device_put(np.float32(LEARNING_RATE))
         step = jax.jit(door(train if self.trains else infer), donate_argnums=0)
+        start = time.process_time()
         self.compiled = step.lower(self.variables, self.batch, self.rate).compile()
+        self.compile_seconds = time.process_time() - start
 
     def __call__(self) -> Any:
         results = self.compiled(self.variables, self.batch, self.rate)
@@ -88,16 +97,20 @@ class JaxStep:
         return result, grads if self.channel_axis == 1 else channels_first(grads)
 
 
-class TorchStep:
+def as_tensors(tree: Any) -> Any:
     """PyTorch's best eager form has the channels last in memory."""
 
-    def __init__(self, work: Work, compiled: bool = False) -> None:
-        def tensor(x: np.ndarray) -> torch.Tensor:
-            layout = torch.channels_last if x.ndim == 4 else torch.contiguous_format
-            dtype = torch.int64 if x.dtype.kind == "i" else None
-            return torch.tensor(x, dtype=dtype).contiguous(memory_format=layout)
+    def tensor(x: np.ndarray) -> torch.Tensor:
+        layout = torch.channels_last if x.ndim == 4 else torch.contiguous_format
+        dtype = torch.int64 if x.dtype.kind == "i" else None
+        return torch.tensor(x, dtype=dtype).contiguous(memory_format=layout)
 
-        self.variables, self.batch = jax.tree.map(tensor, work.laid_out(channel_axis=1))
+    return jax.tree.map(tensor, tree)
+
+
+class TorchStep:
+    def __init__(self, work: Work, compiled: bool = False) -> None:
+        self.variables, self.batch = as_tensors(work.laid_out(channel_axis=1))
         self.trains = work.labels is not None
         weights = [w.requires_grad_(self.trains) for w in jax.tree.leaves(self.variables["params"])]
         self.optimizer = torch.optim.SGD(weights, LEARNING_RATE, fused=True)

@@ -11,25 +11,29 @@ import torch
 
 import jprim
 from benchmarks import timing
-from benchmarks.models import finetuning
+from benchmarks.models import finetuning, loops
 from benchmarks.models.steps import JaxStep, TorchStep, Work
-from models import best_ops, plain_ops
+from models import best_ops, plain_ops, recurrent
 from models.networks import llama
+from models.networks.efficientnet import efficientnet_b0
 from models.networks.mobilenet import mobilenet_v2
-from models.networks.resnet import resnet18
+from models.networks.resnet import resnet18, resnet50
+from models.networks.unet import unet
 
 CLASSES = 1000
+# Two levels grow by transposed convolutions, and one by resizing.
+UNET = functools.partial(unet, classes=10, resized=(1,))
 # Four layers of SmolLM2-135M, under a smaller vocabulary.
 DECODER = llama.Size(4, 576, 1536, num_attention_heads=9, num_key_value_heads=3, vocab_size=8192)
 PEERS = ("plain JAX", "plain JAX, best form", "PyTorch", "torch.compile")
 # The least time for which a model's steps are raced.
-RACING = 4.0
+RACING = 3.0
 
 
-def on_images(network: Any, batch: int, trains: bool = True) -> Work:
+def on_images(network: Any, batch: int) -> Work:
     rng = np.random.default_rng(0)
     images = rng.standard_normal((batch, 128, 128, 3), np.float32)
-    return Work(network, images, rng.integers(0, CLASSES, batch, np.int32) if trains else None)
+    return Work(network, images, rng.integers(0, CLASSES, batch, np.int32))
 
 
 def on_tokens(batch: int) -> Work:
@@ -37,12 +41,19 @@ def on_tokens(batch: int) -> Work:
     return Work(functools.partial(llama.llama, size=DECODER), ids[:, :-1], ids[:, 1:])
 
 
+def on_pixels(batch: int, side: int = 96) -> Work:
+    rng = np.random.default_rng(0)
+    images = rng.standard_normal((batch, side, side, 3), np.float32)
+    return Work(UNET, images, rng.integers(0, 10, images.shape[:-1], np.int32))
+
+
 WORK = {
-    "MobileNetV2, 8x128x128, training": on_images(mobilenet_v2, 8),
-    "MobileNetV2, 8x128x128, inference": on_images(mobilenet_v2, 8, trains=False),
-    "ResNet-18, 8x128x128, training": on_images(resnet18, 8),
-    "ResNet-18, 8x128x128, inference": on_images(resnet18, 8, trains=False),
-    "Llama-style decoder, 2x512, training": on_tokens(2),
+    "ResNet-18, 8x128x128": on_images(resnet18, 8),
+    "ResNet-50, 4x128x128": on_images(resnet50, 4),
+    "MobileNetV2, 8x128x128": on_images(mobilenet_v2, 8),
+    "EfficientNet-B0, 8x128x128": on_images(efficientnet_b0, 8),
+    "U-Net, 4x96x96": on_pixels(4),
+    "Llama-style decoder, 2x512": on_tokens(2),
 }
 
 
@@ -64,7 +75,7 @@ def _check(work: Work, steps: dict[str, Any]) -> float | None:
 def contestants(work: Work, torch_compile: bool) -> tuple[dict[str, Any], float | None]:
     """The steps, compiled and checked, and the largest error of a gradient."""
     steps: dict[str, Any] = {"jprim": _recomposed(work), "plain JAX": JaxStep(work, plain_ops)}
-    if work.has_images:
+    if any("depthwise" in layer for layer in steps["jprim"].variables["params"]):
         steps["plain JAX, best form"] = JaxStep(work, best_ops)
     steps["PyTorch"] = TorchStep(work)
     if torch_compile:
@@ -75,13 +86,12 @@ def contestants(work: Work, torch_compile: bool) -> tuple[dict[str, Any], float 
 # Each makes a row's contestants, given `torch_compile`.
 MODELS: dict[str, Callable[[bool], tuple[dict[str, Any], float | None]]] = {
     **{name: functools.partial(contestants, work) for name, work in WORK.items()},
-    **{
-        f"MiniLM, {2 * sentences}x{length}, fine-tuning": functools.partial(
-            finetuning.contestants, sentences, length
-        )
-        # Each sentence is encoded twice.
-        for sentences, length in [(8, 128), (16, 48)]
-    },
+    "the same, by scan under remat": functools.partial(loops.stacked_decoder, on_tokens(2), DECODER),
+    # Each of the 8 sentences is encoded twice.
+    "MiniLM, 16x128, with AdamW": functools.partial(finetuning.contestants, 8, 128),
+    **{f"{name}, 32x100": functools.partial(loops.recurrent, name) for name in recurrent.NETWORKS},
+    "per-example gradients, 64x32x32": loops.per_example,
+    "a 64-wide MLP in scan": loops.reinforcement,
 }
 
 
@@ -109,7 +119,8 @@ def run(rounds: int, pattern: str = "", torch_compile: bool = True) -> None:
     def rows() -> Iterator[Sequence[str]]:
         for name, steps, error in _prepared(pattern, torch_compile):
             found = timing.measure(steps, rounds, RACING)
-            found["PyTorch"] = min(t for who, t in found.items() if who.startswith("PyTorch"))
+            if eager := [t for who, t in found.items() if who.startswith("PyTorch")]:
+                found["PyTorch"] = min(eager)
             cells = (timing.steadiness([found[who]]) if who in found else ["-"] for who in everyone)
             trust.append([name, *map(", ".join, cells), error])
             seconds = {who: measured.seconds for who, measured in found.items()}
@@ -142,6 +153,33 @@ def run_layouts(rounds: int, pattern: str = "") -> None:
     columns = ["model", "jprim, last", "jprim, first", "plain JAX, first"]
     columns += ["first / last", "over plain JAX", *timing.STEADINESS]
     timing.print_table("Channels first, ms a step", columns, rows())
+
+
+def run_bfloat16(rounds: int, pattern: str = "") -> None:
+    def rows() -> Iterator[Sequence[str]]:
+        for name in matching(pattern, WORK):
+            half = WORK[name]._replace(dtype="bfloat16")
+            steps = {"half": _recomposed(half), "single": _recomposed(WORK[name])}
+            steps["plain JAX"] = JaxStep(half, plain_ops)
+            losses = [step.first_results()[0] for step in steps.values()]
+            timing.check_agreement(name, losses[:1] * 2, losses[1:], 0.05)
+            ours, *others = timing.race(steps, rounds).values()
+            yield name, timing.milliseconds(ours), *(timing.ratio(other, ours) for other in others)
+
+    columns = ["model", "jprim, ms", "over its float32 step", "over plain JAX in bfloat16"]
+    timing.print_table("Computing in bfloat16", columns, rows())
+
+
+def run_compiling(pattern: str = "") -> None:
+    jax.config.update("jax_enable_compilation_cache", False)
+
+    def rows() -> Iterator[Sequence[str]]:
+        for name in matching(pattern, WORK):
+            ours, plain = (x.compile_seconds for x in (_recomposed(WORK[name]), JaxStep(WORK[name], plain_ops)))
+            yield name, f"{ours:.1f}", f"{plain:.1f}", timing.ratio(ours, plain)
+
+    columns = ["model", "jprim", "plain JAX", "ratio"]
+    timing.print_table("Tracing and compiling, processor seconds", columns, rows())
 
 
 def _attention_step(length: int) -> timing.CompiledCall:

@@ -1,7 +1,7 @@
 """Reading and pruning jaxprs."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax
 from jax.extend import core as jex
@@ -13,6 +13,20 @@ Aval: TypeAlias = Any
 Equation: TypeAlias = Any
 # Open or closed: the two are one class from JAX 0.11.
 Jaxpr: TypeAlias = Any
+
+
+class Parts(NamedTuple):
+    """A scan's operands, or its body's."""
+
+    constants: list[Any]
+    carried: list[Any]
+    stacked: list[Any]
+
+    @classmethod
+    def of(cls, scan: Equation, items: Sequence[Any]) -> Self:
+        constants, carried = _compat.scan_counts(scan)
+        end = constants + carried
+        return cls(list(items[:constants]), list(items[constants:end]), list(items[end:]))
 
 
 def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:

@@ -15,18 +15,17 @@ from jprim.lowering.choice import choose, in_lax, kernel_function
 from jprim.lowering.target import Placement
 
 
+def placement_of(ctx: mlir.LoweringRuleContext) -> Placement:
+    devices = len(_stand_in_devices(ctx))
+    return Placement(_lowering_platforms(ctx), _is_partitioned(ctx), devices, _is_export(ctx))
+
+
 def lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any:
-    devices = _stand_in_devices(ctx)
-    placement = Placement(
-        _lowering_platforms(ctx),
-        _is_partitioned(ctx),
-        len(devices),
-        _is_export(ctx),
-    )
+    placement = placement_of(ctx)
     kernel, _ = choose(call, placement)
     if placement.export:
         return composite.lower(ctx, call, *operands)
-    ctx, fn = _with_devices(ctx, devices), _function(call, kernel, placement)
+    ctx, fn = _with_devices(ctx, _stand_in_devices(ctx)), _function(call, kernel, placement)
     if kernel is None:
         return mlir.lower_fun(fn)(ctx, *operands)
     return naming.lower(ctx, call.op.primitive.name, fn, *operands)

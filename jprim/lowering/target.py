@@ -61,6 +61,11 @@ class Placement(NamedTuple):
     def target(self) -> Target:
         return target_of(self.platforms[0])._replace(partitioned=self.partitioned)
 
+    @property
+    def is_one_cpu(self) -> bool:
+        """Whether the whole call runs here, where kernels can be called as they are."""
+        return self.platforms == ("cpu",) and not (self.partitioned or self.export)
+
     def across(self, devices: int) -> Self:
         """This placement, for a program that runs on at least so many devices."""
         if devices < 2:

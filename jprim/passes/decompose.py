@@ -12,6 +12,7 @@ from jprim.core import checks, jaxprs, settings
 from jprim.core.call import Call, call_of
 from jprim.core.jaxprs import Equation, Jaxpr
 from jprim.passes import walk
+from jprim.passes.matching.equations import REGION
 from jprim.passes.selection import Ops, Selection
 
 P = ParamSpec("P")
@@ -100,6 +101,8 @@ class _Expansion:
         call, name = call_of(equation), equation.primitive.name
         if call and self.selection(call):
             return functools.partial(self._expand, call.jaxpr, call)
+        if name == REGION:
+            return functools.partial(self._expand, equation.params["jaxpr"], origin)
         # `jax.numpy` wraps its functions in jit, which is no part of what an op means.
         if name in _compat.WRAPPERS and (not self._allows(name) or (origin and name == "jit")):
             return functools.partial(self._expand, equation.params[_compat.WRAPPERS[name]], origin)

@@ -1,15 +1,15 @@
 """Running the nodes of a graph, in the contexts that they were written in."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from jax.extend import source_info_util
 
 from jprim.core.jaxprs import Equation
 from jprim.passes import walk
-from jprim.passes.matching.graph import Graph, Node, Value
+from jprim.passes.matching.graph import Graph, Node, Value, ancestors
 
 # Applies a node's own equation to its operands.
 Rebind: TypeAlias = Callable[[Node, Sequence[Any]], Sequence[Any]]
@@ -33,7 +33,7 @@ def run_nodes(nodes: Iterable[Node], arrays: dict[Value, Any], rebind: Rebind = 
     """Adds the outputs of `nodes` to `arrays`."""
     for node in nodes:
         operands = read(node.inputs, arrays)
-        with node.equation.ctx.manager, _written_at(*node.callers, node.equation):
+        with written_at(node):
             outputs = node.run(*operands) if node.run else rebind(node, operands)
         arrays.update(zip(node.outputs, outputs, strict=True))
 
@@ -42,9 +42,19 @@ def read(values: Iterable[Value], arrays: dict[Value, Any]) -> list[Any]:
     return [arrays.get(value, value.given) for value in values]
 
 
-def _written_at(*nested: Equation) -> AbstractContextManager[Any]:
-    """Gives new equations the traceback of the last of some nested ones, and the scopes of all."""
+@contextlib.contextmanager
+def written_at(node: Node) -> Iterator[None]:
+    """Gives new equations a node's context and traceback, and the scopes of all its callers."""
     scopes = source_info_util.current_name_stack()
-    for equation in nested:
+    for equation in (*node.callers, node.equation):
         scopes += equation.source_info.name_stack
-    return source_info_util.user_context(nested[-1].source_info.traceback, name_stack=scopes)
+    traceback = node.equation.source_info.traceback
+    with node.equation.ctx.manager, source_info_util.user_context(traceback, name_stack=scopes):
+        yield
+
+
+def computed(values: Sequence[Value], arrays: dict[Value, Any]) -> list[Any]:
+    """`values`, from `arrays`, by running the nodes that lie between them."""
+    needed = ancestors((x.node for x in values if x.node and x not in arrays), stops=arrays)
+    run_nodes(sorted(needed, key=lambda node: node.position), arrays := dict(arrays))
+    return read(values, arrays)

@@ -14,8 +14,10 @@ from jprim.core.jaxprs import Aval, Equation, Jaxpr
 from jprim.lowering.choice import choose
 from jprim.lowering.target import Placement
 from jprim.passes import cost, walk
+from jprim.passes.arranging import regions
 from jprim.passes.explanation import PLAIN_JAX, Explanation, Row
 from jprim.passes.matching import misses
+from jprim.passes.matching.equations import REGION
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
@@ -43,10 +45,15 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
 
 
 def _rows(
-    jaxpr: Jaxpr, placement: Placement, count: int, within: str | None = None
+    jaxpr: Jaxpr, placement: Placement, count: int, within: str | None = None, is_region: bool = False
 ) -> Iterator[Row]:
+    partners = regions.fused_with(jaxpr, placement) if is_region else {}
     for equation in _compat.opened(jaxpr).eqns:
-        if call := call_of(equation):
+        if (call := call_of(equation)) and id(equation) in partners:
+            reason = f"it is fused with {partners[id(equation)]}"
+            row = _row(equation, call.op.name, count, cost.bytes_moved(call), reason, within)
+            yield dataclasses.replace(row, implementation="native")
+        elif call:
             kernel, reason = choose(call, placement)
             row = _row(equation, call.op.name, count, cost.bytes_moved(call), reason, within)
             if kernel:
@@ -65,7 +72,8 @@ def _rows(
                 partitioned=_is_partly_automatic(equation), devices=0
             )
         for inner in jaxprs.inner_jaxprs(equation):
-            yield from _rows(inner, inner_placement, count * cost.repetitions(equation), within)
+            times, is_region = count * cost.repetitions(equation), equation.primitive.name == REGION
+            yield from _rows(inner, inner_placement, times, within, is_region)
 
 
 def _row(

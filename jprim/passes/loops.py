@@ -14,23 +14,10 @@ from jax.extend.core import jaxpr_as_fun
 
 from jprim import _compat
 from jprim.core import jaxprs
+from jprim.core.jaxprs import Parts
 from jprim.passes.evaluation import Rebind, read, run_nodes
 from jprim.passes.matching import graph as graphs
 from jprim.passes.matching.graph import Graph, Node, Value
-
-
-class _Parts(NamedTuple):
-    """A scan's operands, or its body's."""
-
-    constants: list[Any]
-    carried: list[Any]
-    stacked: list[Any]
-
-    @classmethod
-    def of(cls, scan: Node, items: Sequence[Any]) -> Self:
-        constants, carried = _compat.scan_counts(scan.equation)
-        end = constants + carried
-        return cls(list(items[:constants]), list(items[constants:end]), list(items[end:]))
 
 
 def raise_with_backward_passes(
@@ -39,7 +26,7 @@ def raise_with_backward_passes(
     scans = [x for x in graph.nodes if x.kind == "scan" and x.is_live and not x.equation.effects]
     unpaired = set(scans)
     for backward in scans:
-        for value in _Parts.of(backward, backward.inputs).stacked:
+        for value in Parts.of(backward.equation, backward.inputs).stacked:
             forward = value.node
             if forward in unpaired and backward in unpaired and _undoes(backward, forward, value):
                 unpaired -= {forward, backward}
@@ -54,7 +41,7 @@ def _undoes(backward: Node, forward: Node, value: Value) -> bool:
 class _Pair:
     def __init__(self, forward: Node, backward: Node) -> None:
         self.forward, self.backward = forward, backward
-        first, second = (_Parts.of(scan, scan.inputs) for scan in (forward, backward))
+        first, second = (Parts.of(scan.equation, scan.inputs) for scan in (forward, backward))
         self.carried = len(first.carried)
         per_step = {*first.stacked, *forward.outputs[self.carried :]}
         # For each operand of the second body: is it a value that the first has on the same step?
@@ -87,11 +74,11 @@ class _Pair:
         """One step of both scans, from the operands of both bodies. Each body is a jit call."""
         forward, backward = self.forward, self.backward
         bodies = [scan.params["jaxpr"] for scan in (forward, backward)]
-        count, fixed = len(forward.inputs), len(_Parts.of(backward, backward.inputs).constants)
+        count, fixed = len(forward.inputs), len(Parts.of(backward.equation, backward.inputs).constants)
 
         def both(*arrays: Any) -> list[Any]:
             outputs = jax.jit(jaxpr_as_fun(bodies[0]))(*arrays[:count])
-            values, first = _Parts.of(forward, forward.inputs), _Parts.of(forward, arrays[:count])
+            values, first = Parts.of(forward.equation, forward.inputs), Parts.of(forward.equation, arrays[:count])
             constants = dict(zip(values.constants, first.constants, strict=True))
             per_step = dict(
                 zip(
@@ -148,8 +135,8 @@ class _Halves:
     def __init__(self, graph: Graph, forward: Node, backward: Node, kept: int) -> None:
         self.forward, self.backward = forward, backward
         *outputs, mark = graph.outputs
-        self.first_inputs = _Parts.of(forward, graph.inputs[: len(forward.inputs)])
-        self.second_inputs = _Parts.of(backward, graph.inputs[len(forward.inputs) :])
+        self.first_inputs = Parts.of(forward.equation, graph.inputs[: len(forward.inputs)])
+        self.second_inputs = Parts.of(backward.equation, graph.inputs[len(forward.inputs) :])
         self.first_outputs, self.second_outputs = outputs[:kept], outputs[kept:]
         self.first_nodes, later = graph.nodes[: mark.position], graph.nodes[mark.position + 1 :]
 
@@ -174,7 +161,7 @@ class _Halves:
         self.saved = [x for x in dict.fromkeys(needed) if x in stops]
 
     def run_forward(self, *operands: Any) -> list[Any]:
-        inputs, given = self.first_inputs, _Parts.of(self.forward, operands)
+        inputs, given = self.first_inputs, Parts.of(self.forward.equation, operands)
         count = len(inputs.carried)
         wanted = list(dict.fromkeys([*self.first_outputs[count:], *self.saved]))
         known = dict(zip(inputs.constants, given.constants, strict=True))
@@ -197,7 +184,7 @@ class _Halves:
         ]
 
     def run_backward(self, saved: Any, *operands: Any) -> list[Any]:
-        inputs, given = self.second_inputs, _Parts.of(self.backward, operands)
+        inputs, given = self.second_inputs, Parts.of(self.backward.equation, operands)
         known = saved[0] | dict(zip(inputs.constants, given.constants, strict=True))
         stacked = saved[1] | dict(zip(inputs.stacked, given.stacked, strict=True))
         carried, results = _scan(

@@ -80,7 +80,7 @@ class _Recomposition:
         is_raised = self._raise(graph)
         has_bodies = any(equations.holds_plain_jax(node.equation) for node in graph.nodes)
         run = evaluation.function_of(graph, self._rebind) if is_raised or has_bodies else None
-        for step in (step for step in arranging.PASSES if step.needs in graph.kinds):
+        for step in [x for x in arranging.PASSES if x.needs & graph.kinds and x.is_wanted()]:
             # Tracing makes an equation of each op, for the pass to see.
             jaxpr = jax.make_jaxpr(run or evaluation.function_of(graph))(
                 *(x.aval for x in graph.inputs)

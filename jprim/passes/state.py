@@ -16,6 +16,10 @@ _KERAS_LOOPS = ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch",
 _KERAS_FIX = "use jprim.keras.convert(model), or recompose model.stateless_call"
 
 
+class LostChange(ValueError):
+    """A function changes something in place that cannot be taken across its trace."""
+
+
 @dataclasses.dataclass
 class _Given:
     """Stands in a result for an object that is among the arguments, or is part of one."""
@@ -41,7 +45,7 @@ def call_with_state(
     def run(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         program = walk.trace(fn, args, kwargs)
         if program.changes_arguments:
-            raise ValueError(_CHANGES_ARGUMENTS)
+            raise LostChange(_CHANGES_ARGUMENTS)
         return program.rebuild_result(evaluate(program.jaxpr, *program.inputs))
 
     # A program that has such objects has imported their library itself.
@@ -66,7 +70,7 @@ def _guarded_against_keras(run: Callable[..., Any]) -> Callable[..., Any]:
         with keras.StatelessScope(collect_losses=True) as scope:
             result = run(fn, *args, **kwargs)
         if scope.state_mapping:
-            raise ValueError(_LOST.format("updates a Keras variable", _KERAS_FIX))
+            raise LostChange(_LOST.format("updates a Keras variable", _KERAS_FIX))
         return result
 
     return guarded
@@ -116,9 +120,9 @@ class _Objects:
             result = fn(*args, **kwargs)
         except self.errors.TraceContextError as error:
             problem = "updates a Flax NNX object that it closes over"
-            raise ValueError(_LOST.format(problem, "pass it as an argument")) from error
+            raise LostChange(_LOST.format(problem, "pass it as an argument")) from error
         if have_changed():
-            raise ValueError(_CHANGES_ARGUMENTS)
+            raise LostChange(_CHANGES_ARGUMENTS)
         return result
 
     def _updates(self, graphdef: Any, state: Any, objects: list[Any]) -> Any:
@@ -126,7 +130,7 @@ class _Objects:
         new_graphdef, new_state = self.nnx.split(objects)
         if new_graphdef != graphdef:
             fix = "use nnx.split and nnx.merge, and return the new state"
-            raise ValueError(_LOST.format("sets an attribute of a Flax NNX object", fix))
+            raise LostChange(_LOST.format("sets an attribute of a Flax NNX object", fix))
         old = dict(self.nnx.to_flat_state(state))
         return self.nnx.from_flat_state(
             (path, variable)

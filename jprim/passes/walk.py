@@ -33,7 +33,7 @@ class Program(NamedTuple):
 
 
 def trace(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Program:
-    inputs, rebuild_arguments = _split_arrays((args, kwargs), _is_traced)
+    inputs, rebuild_arguments = _split_arrays((args, kwargs), is_traced)
     found: dict[str, Any] = {}
 
     def flat_fn(*tracers: Any) -> list[Any]:
@@ -50,7 +50,7 @@ def _is_array(x: Any) -> bool:
     return isinstance(x, _ARRAY_TYPES)
 
 
-def _is_traced(x: Any) -> bool:
+def is_traced(x: Any) -> bool:
     """A number whose value is at hand may be meant as an axis or a size, as a Python one may."""
     if isinstance(x, (jax.core.Tracer, jax.ShapeDtypeStruct)):
         return True

@@ -1,6 +1,6 @@
 """Llama (Touvron et al., 2023). The layers and sizes have the names of transformers."""
 
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -39,8 +39,19 @@ def decode(
     net: OpLayers, ids: Tensor, size: Size, cache: Cache | None = None, start: Array | int = 0
 ) -> tuple[Tensor, Cache]:
     """The hidden states of `ids`, which follow `start` cached tokens, and the cache with them."""
-    ops, width, filled = net.ops, size.hidden_size, []
-    dim, positions = width // size.num_attention_heads, start + np.arange(ids.shape[1], dtype="i4")
+    x, filled = net.embed("embed_tokens", ids, size.vocab_size, size.hidden_size), []
+    for number in range(size.num_hidden_layers):
+        x, cached = block(net, f"layers.{number}", x, size, cache and cache[number], start)
+        filled.append(cached)
+    return net.rms_norm("norm", x, size.rms_norm_eps), filled
+
+
+def block(
+    net: OpLayers, layer: str, x: Tensor, size: Size, cached: Any = None, start: Array | int = 0
+) -> tuple[Tensor, tuple[Array, Array]]:
+    """One layer's result, and its keys and values."""
+    ops, width, tokens = net.ops, size.hidden_size, x.shape[:2]
+    dim, positions = width // size.num_attention_heads, start + np.arange(tokens[1], dtype="i4")
 
     def dense(name: str, x: Tensor, features: int) -> Tensor:
         return net.dense(f"{name}_proj", x, features, has_bias=False)
@@ -48,10 +59,10 @@ def decode(
     def norm(name: str, x: Tensor) -> Tensor:
         return net.rms_norm(name, x, size.rms_norm_eps)
 
-    def attention(name: str, x: Tensor, cached: tuple[Array, Array] | None) -> Tensor:
+    def attention(name: str, x: Tensor) -> tuple[Tensor, Any]:
         heads = size.num_attention_heads, size.num_key_value_heads, size.num_key_value_heads
         query, key, value = (
-            dense(f"{name}.{part}", x, count * dim).reshape(*ids.shape, count, dim)
+            dense(f"{name}.{part}", x, count * dim).reshape(*tokens, count, dim)
             for part, count in zip("qkv", heads, strict=True)
         )
         query, key = (ops.rope(y, positions, base=size.rope_theta) for y in (query, key))
@@ -62,19 +73,15 @@ def decode(
             value = lax.dynamic_update_slice_in_dim(cached[1], value, start, axis=1)
             is_past = jnp.arange(key.shape[1]) <= positions[:, None]
             mixed = ops.dot_product_attention(query, key, value, mask=is_past)
-        filled.append((key, value))
-        return dense(f"{name}.o", mixed.reshape(x.shape), width)
+        return dense(f"{name}.o", mixed.reshape(x.shape), width), (key, value)
 
     def feed_forward(name: str, x: Tensor) -> Tensor:
         gate, up = (dense(f"{name}.{part}", x, size.intermediate_size) for part in ("gate", "up"))
         return dense(f"{name}.down", ops.swiglu(gate, up), width)
 
-    x = net.embed("embed_tokens", ids, size.vocab_size, width)
-    for number in range(size.num_hidden_layers):
-        layer, cached = f"layers.{number}", None if cache is None else cache[number]
-        x = x + attention(f"{layer}.self_attn", norm(f"{layer}.input_layernorm", x), cached)
-        x = x + feed_forward(f"{layer}.mlp", norm(f"{layer}.post_attention_layernorm", x))
-    return norm("norm", x), filled
+    update, cached = attention(f"{layer}.self_attn", norm(f"{layer}.input_layernorm", x))
+    x = x + update
+    return x + feed_forward(f"{layer}.mlp", norm(f"{layer}.post_attention_layernorm", x)), cached
 
 
 def logits(net: OpLayers, hidden: Tensor, size: Size) -> Tensor:

@@ -10,9 +10,12 @@ WIDTHS = (32, 64, 128, 256)
 
 
 def unet(
-    net: Layers, images: Tensor, classes: int, widths: Sequence[int] = WIDTHS, up_size: int = 2
+    net: Layers, images: Tensor, classes: int, widths: Sequence[int] = WIDTHS, up_size: int = 2, resized: Sequence[int] = ()
 ) -> Tensor:
-    """Logits for each pixel. `up_size` is the window of the transposed convolutions."""
+    """Logits for each pixel. `up_size` is the window of the transposed convolutions.
+
+    The `resized` levels grow by linear interpolation instead.
+    """
 
     def two_convs(name: str, x: Tensor, features: int) -> Tensor:
         for part in (f"{name}.0", f"{name}.1"):
@@ -26,7 +29,12 @@ def unet(
         x = net.ops.max_pool2d(skipped[-1], 2, stride=2, padding=0, channel_axis=net.channel_axis)
     x = two_convs("middle", x, widths[-1])
     for level in reversed(range(len(skipped))):
-        x = net.conv_transpose(f"up{level}.grow", x, widths[level], up_size)
-        x = jnp.concatenate([skipped[level], x], axis=net.channel_axis)
+        if level in resized:
+            x = net.conv(f"up{level}.narrow", x, widths[level], 1)
+            x = net.ops.resize(x, skipped[level].shape, "linear")
+        else:
+            x = net.conv_transpose(f"up{level}.grow", x, widths[level], up_size)
+        concatenate = getattr(net.ops, "concatenate", jnp.concatenate)
+        x = concatenate([skipped[level], x], net.channel_axis)
         x = two_convs(f"up{level}", x, widths[level])
     return net.conv("head", x, classes, 1)

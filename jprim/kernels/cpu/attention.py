@@ -11,7 +11,8 @@ from jprim import _compat
 from jprim.core import checks, dtypes
 from jprim.core.checks import Spec
 from jprim.kernels.cpu import batches, crossovers, dropout, library, limits, products
-from jprim.kernels.cpu.products import summed_to, wide
+from jprim.kernels.cpu.layers import wide
+from jprim.kernels.cpu.products import summed_to
 from jprim.lowering.batch import current_shard
 from jprim.lowering.target import Target
 from jprim.ops._attention_call import ADDED, Attention

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from jprim.core import dtypes
+from jprim.core import dtypes, settings
 from jprim.core.checks import Spec
-from jprim.kernels.cpu import batches, crossovers, library, limits, products
-from jprim.kernels.cpu.products import wide
+from jprim.kernels.cpu import batches, crossovers, layers, library, limits, products
+from jprim.kernels.cpu.layers import Ending, Weights, wide
 from jprim.lowering.target import Target
 from jprim.ops import conv_transpose, convolution
 from jprim.ops._common import Gradients, Names
@@ -26,18 +26,20 @@ from jprim.ops._windows import input_shape, output_shape
 _MANY_OUTPUTS = 32
 # A product with fewer rows or columns leaves most of each tile empty.
 _THIN = 4
+# The side of the tile that Winograd's algorithm makes at once, and the products that it takes.
+_TILE, _POINTS = 4, 36
 
 
-class _Convolution(NamedTuple):
+class Convolution(NamedTuple):
     """A convolution as the kernels take it, with three spatial axes and the channels last."""
 
     kernel: Array
     plan: Plan
+    precision: Any = None
 
     @classmethod
-    def of(cls, kernel: Array, plan: Plan) -> "_Convolution":
-        kernel = wide(kernel).transpose(_kernel_order(plan))
-        return cls(kernel.reshape(*[1] * (5 - kernel.ndim), *kernel.shape), plan)
+    def of(cls, kernel: Array, plan: Plan, precision: Any = None) -> "Convolution":
+        return cls(wide(as_taps(kernel, plan)), plan, precision)
 
     @property
     def is_depthwise(self) -> bool:
@@ -49,13 +51,37 @@ class _Convolution(NamedTuple):
         moves = ((s.span, s.stride, s.before, s.after) for s in self.plan.slides)
         return self.plan.groups == 1 and all(move == (1, 1, 0, 0) for move in moves)
 
+    def takes_winograd(self, images: int, is_backward: bool = False) -> bool:
+        """Whether that algorithm is allowed, and does clearly less work than the direct sum."""
+        slides, (*window, inputs, outputs) = self.plan.slides, self.kernel.shape
+        is_plain = self.plan.groups == 1 and all((s.stride, s.dilation) == (1, 1) for s in slides)
+        if window != [1, 3, 3] or len(slides) != 2 or not is_plain or _is_exact(self.precision):
+            return False
+        tiles = images * math.prod(-(-slide.positions // _TILE) for slide in slides)
+        # In multiply-adds for each pair of channels. Transforms count as so many.
+        work = tiles * (_POINTS + 300 / inputs + 300 / outputs) + (300 if is_backward else 160)
+        direct = images * math.prod(3 * slide.positions - 2 for slide in slides)
+        return min(inputs, outputs) >= 16 and work < 0.9 * direct
+
     def forward(self, x: Array, bias: Array | None) -> Array:
         if self.is_pointwise:
             return products.dense("conv_pointwise", x, self.kernel[0, 0, 0], bias)
-        positions = _three([slide.positions for slide in self.plan.slides], 1)
-        y = Spec((len(x), *positions, self.kernel.shape[-1]), np.float32)
-        name = "conv_depthwise" if self.is_depthwise else "conv"
-        return self._call(name, y, x, self.kernel, wide(bias))
+        if self.is_depthwise or self.takes_winograd(len(x)):
+            return self.fused(x, Ending(bias=bias))
+        return self._call("conv", Spec(self._shape(x), np.float32), x, self.kernel, wide(bias))
+
+    def fused(self, x: Array, ending: Ending, weights: Weights | None = None) -> Array:
+        """A dense or a depthwise convolution. Given `weights`, only the kernel's shape is read."""
+        shape, steps = self._shape(x), self._steps()
+        if self.is_depthwise:
+            return layers.call("conv_depthwise", shape, x, self.kernel, ending, steps=steps)
+        weights = weights or Weights(self.kernel, shape[-1])
+        if self.is_pointwise:
+            return layers.dense(x, weights, ending)
+        if self.takes_winograd(len(x)):
+            return layers.call("conv_winograd", shape, x, weights, ending, steps=steps)
+        window = np.array(self.kernel.shape[:3], np.int64)
+        return layers.call("conv_fused", shape, x, weights, ending, steps=steps, window=window)
 
     def backward(self, grad: Array, x: Array) -> tuple[Array, Array]:
         kernel = self.kernel
@@ -63,6 +89,12 @@ class _Convolution(NamedTuple):
             return products.dense_gradients("conv_pointwise_grad", grad, x, kernel[0, 0, 0])
         if self.is_depthwise:
             return self._call("conv_depthwise_grad", (x, kernel), grad, x, kernel)
+        if self.takes_winograd(len(x), is_backward=True):
+            operands = x.shape, grad, Weights(kernel, grad.shape[-1]), Ending()
+            return (
+                layers.call("conv_winograd_input_grad", *operands, steps=self._steps()),
+                self._call("conv_winograd_kernel_grad", kernel, grad, x),
+            )
         return (
             self._call("conv_input_grad", x, grad, kernel),
             self._call("conv_kernel_grad", kernel, grad, x),
@@ -70,10 +102,11 @@ class _Convolution(NamedTuple):
 
     def transposed(self, x: Array) -> Array:
         sizes = _three([slide.size for slide in self.plan.slides], 1)
-        y = Spec((len(x), *sizes, self.kernel.shape[-2] * self.plan.groups), np.float32)
+        shape = len(x), *sizes, self.kernel.shape[-2] * self.plan.groups
         if self.is_depthwise:
-            return self._call("conv_transpose_depthwise", y, x, self.kernel, wide(None))
-        return self._call("conv_transpose", y, x, self.kernel)
+            operands = shape, x, self.kernel, Ending()
+            return layers.call("conv_transpose_depthwise", *operands, steps=self._steps())
+        return self._call("conv_transpose", Spec(shape, np.float32), x, self.kernel)
 
     def transposed_backward(self, grad: Array, x: Array) -> tuple[Array, Array]:
         kernel = self.kernel
@@ -84,36 +117,50 @@ class _Convolution(NamedTuple):
             self._call("conv_transpose_kernel_grad", kernel, x, grad),
         )
 
-    def _call(self, name: str, outputs: Any, *operands: Array) -> Any:
+    def _shape(self, x: Array) -> tuple[int, ...]:
+        positions = _three([slide.positions for slide in self.plan.slides], 1)
+        return len(x), *positions, self.kernel.shape[-1]
+
+    def _steps(self) -> np.ndarray:
         slides = _three([(s.stride, s.dilation, s.before) for s in self.plan.slides], (1, 1, 0))
-        steps = np.array(slides, np.int64).ravel()
-        return library.call(name, outputs, *operands, vmap_method="sequential", steps=steps)
+        return np.array(slides, np.int64).ravel()
+
+    def _call(self, name: str, outputs: Any, *operands: Array) -> Any:
+        return library.call(name, outputs, *operands, vmap_method="sequential", steps=self._steps())
+
+
+def _is_exact(precision: Any) -> bool:
+    precision = precision or settings.jax_flag("jax_default_matmul_precision")
+    levels = precision if isinstance(precision, tuple) else (precision,)
+    return any(lax.Precision(level) == lax.Precision.HIGHEST for level in levels)
 
 
 def _three(per_axis: list[Any], neutral: Any) -> list[Any]:
     return [neutral] * (3 - len(per_axis)) + per_axis
 
 
-def _kernel_order(plan: Plan) -> list[int]:
+def as_taps(kernel: Array, plan: Plan) -> Array:
+    """A kernel as [depth, height, width, in / groups, out]."""
     outputs, inputs, *taps = plan.axes.rhs_spec
-    return [*taps, inputs, outputs]
+    kernel = kernel.transpose(*taps, inputs, outputs)
+    return kernel.reshape(*[1] * (5 - kernel.ndim), *kernel.shape)
 
 
-def _from_taps(kernel: Array, shape: Sequence[int], plan: Plan) -> Array:
+def from_taps(kernel: Array, shape: Sequence[int], plan: Plan) -> Array:
     """A kernel in the op's layout. XLA would copy it twice if it were reshaped first."""
     if not plan.layout.channels_last:
         kernel = jnp.moveaxis(kernel, (-1, -2), (0, 1))
     return kernel.reshape(shape)
 
 
-def _as_images(x: Array, plan: Plan) -> Array:
+def as_images(x: Array, plan: Plan) -> Array:
     sizes = _three([x.shape[axis] for axis in plan.layout.spatial], 1)
     x = jnp.moveaxis(wide(x), plan.layout.channel, -1)
     return x.reshape(-1, *sizes, x.shape[-1])
 
 
-def _from_images(images: Array, shape: Sequence[int], plan: Plan) -> Array:
-    """The inverse of `_as_images`. The channels in `shape` are ignored."""
+def from_images(images: Array, shape: Sequence[int], plan: Plan) -> Array:
+    """The inverse of `as_images`. The channels in `shape` are ignored."""
     others = (size for axis, size in enumerate(shape) if axis != plan.layout.channel)
     return jnp.moveaxis(images.reshape(*others, -1), -1, plan.layout.channel)
 
@@ -150,11 +197,11 @@ def _define_kernels(rank: int, is_transposed: bool) -> None:
     @op.def_kernel(fits=fits, wins=wins, batch=batches.images(rank))
     def forward(x: Array, kernel: Array, bias: Array | None, **options: Any) -> Array:
         plan = plan_of(x, kernel, options)
-        conv, images = _Convolution.of(kernel, plan), _as_images(x, plan)
+        conv, images = Convolution.of(kernel, plan, options["precision"]), as_images(x, plan)
         if is_transposed:
-            y = _from_images(conv.transposed(images), input_shape(x, plan.slides), plan)
+            y = from_images(conv.transposed(images), input_shape(x, plan.slides), plan)
             return biased(y, plan.layout, x, kernel, bias)
-        y = _from_images(conv.forward(images, bias), output_shape(x, plan.slides), plan)
+        y = from_images(conv.forward(images, bias), output_shape(x, plan.slides), plan)
         return dtypes.cast(y, jnp.result_type(x, kernel, *([] if bias is None else [bias])))
 
     @op.grad.def_kernel(
@@ -164,12 +211,12 @@ def _define_kernels(rank: int, is_transposed: bool) -> None:
         grad: Array, x: Array, kernel: Array, bias: Spec | None, *, needs: Names, **options: Any
     ) -> Gradients:
         plan = plan_of(x, kernel, options)
-        conv, grad = _Convolution.of(kernel, plan), _as_images(grad, plan)
+        conv, grad = Convolution.of(kernel, plan, options["precision"]), as_images(grad, plan)
         differentiate = conv.transposed_backward if is_transposed else conv.backward
-        grad_x, grad_kernel = differentiate(grad, _as_images(x, plan))
+        grad_x, grad_kernel = differentiate(grad, as_images(x, plan))
         return {
-            "x": _from_images(grad_x, x.shape, plan),
-            "kernel": _from_taps(grad_kernel, kernel.shape, plan),
+            "x": from_images(grad_x, x.shape, plan),
+            "kernel": from_taps(grad_kernel, kernel.shape, plan),
             "bias": products.column_sums(grad),
         }
 

@@ -31,6 +31,7 @@ class _State(NamedTuple):
     instruction_set: str | None = None
     failure: str | None = None
     is_damaged: bool = False
+    library: Any = None
 
 
 def load_kernels() -> str | None:
@@ -53,6 +54,16 @@ def instruction_set() -> str | None:
     """As `load_kernels`, but silent: a program may be compiled without wanting a kernel."""
     with _lock:
         return _load().instruction_set
+
+
+def panel() -> int:
+    """How many columns of packed weights the kernels read side by side."""
+    return int(_load().library.jprim_panel())
+
+
+def multiplies_bfloat16() -> bool:
+    """Whether the processor has instructions for that. XLA uses them, and the kernels do not."""
+    return instruction_set() == "avx512" and bool(_load().library.jprim_multiplies_bfloat16())
 
 
 def unavailable() -> str | None:
@@ -91,7 +102,7 @@ def runnable() -> dict[str, Path]:
 
 
 def call(
-    name: str, outputs: Any, *operands: Any, vmap_method: str = "broadcast_all", **attributes: Any
+    name: str, outputs: Any, *operands: Any, vmap_method: str | None = "broadcast_all", **attributes: Any
 ) -> Any:
     """Runs the kernel `jprim_<name>`. `outputs` gives the shapes and dtypes of its results."""
     specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), outputs)
@@ -107,11 +118,11 @@ def _load() -> _State:
             return _State(failure=f"the CPU kernels are not built: {_FIX}")
         name = os.environ.get("JPRIM_CPU_ISA") or next(iter(libraries))
         checks.one_of(libraries, JPRIM_CPU_ISA=name)
-        _register(ctypes.CDLL(str(libraries[name])))
+        _register(library := ctypes.CDLL(str(libraries[name])))
     except (OSError, RuntimeError) as error:
         failure = f"the CPU kernels failed to load ({error}): {_FIX}"
         return _State(failure=failure, is_damaged=True)
-    return _State(instruction_set=name)
+    return _State(instruction_set=name, library=library)
 
 
 def _register(library: ctypes.CDLL) -> None:

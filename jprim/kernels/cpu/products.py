@@ -10,11 +10,15 @@ from jax import Array, lax
 from jprim import shapes
 from jprim.core import dtypes, settings
 from jprim.core.checks import Spec
-from jprim.kernels.cpu import batches, crossovers, library, limits
+from jprim.kernels.cpu import batches, crossovers, layers, library, limits
+from jprim.kernels.cpu.layers import Ending, Weights, wide
 from jprim.lowering.target import Target
 from jprim.ops._common import Gradients, Names
 from jprim.ops._products import is_algorithm
 from jprim.ops.linear_algebra import linear, matmul
+
+# Up to this many rows, a product does not repay copying its weights in large blocks.
+FEW_ROWS = 63
 
 
 def product_fits(precision: Any, **operands: Spec | None) -> str | None:
@@ -22,11 +26,6 @@ def product_fits(precision: Any, **operands: Spec | None) -> str | None:
     if is_algorithm(precision or settings.jax_flag("jax_default_matmul_precision")):
         return "precision names an algorithm, and the kernel multiplies in float32"
     return limits.floats(**operands)
-
-
-def wide(x: Array | None) -> Array:
-    """`x` as the kernels take it. An absent bias is empty."""
-    return jnp.zeros(0, np.float32) if x is None else dtypes.cast(x, np.float32)
 
 
 def column_sums(terms: Array) -> Array:
@@ -95,10 +94,17 @@ def _gradients(name: str, grad: Array, a: Array, b: Array) -> tuple[Array, Array
     )
 
 
-def _is_large(target: Target, kernel: str, rows: int, matrix: tuple[int, ...]) -> str | None:
+def has_own_instructions(*operands: Spec) -> str | None:
+    if all(x.dtype == jnp.bfloat16 for x in operands) and library.multiplies_bfloat16():
+        return "XLA multiplies bfloat16 with this processor's own instructions"
+    return None
+
+
+def _is_large(target: Target, kernel: str, rows: int, x: Spec, matrix: Spec) -> str | None:
     # The kernel packs the right operand, which a few rows do not repay.
-    work = rows * math.prod(matrix)
-    return crossovers.reached(target, kernel, rows=rows, multiply_adds=work, features=min(matrix))
+    k, n = matrix.shape[-2:]
+    amounts = {"rows": rows, "multiply_adds": rows * k * n, "features": min(k, n)}
+    return crossovers.reached(target, kernel, **amounts) or has_own_instructions(x, matrix)
 
 
 def _linear_fits(
@@ -108,13 +114,13 @@ def _linear_fits(
 
 
 def _linear_wins(x: Spec, kernel: Spec, *_: Any, target: Target, **__: Any) -> str | None:
-    return _is_large(target, "linear", math.prod(x.shape[:-1]), kernel.shape)
+    return _is_large(target, "linear", math.prod(x.shape[:-1]), x, kernel)
 
 
 def _linear_grad_wins(
     grad: Spec, x: Spec, kernel: Spec, *_: Any, target: Target, **__: Any
 ) -> str | None:
-    return _is_large(target, "linear_grad", math.prod(x.shape[:-1]), kernel.shape)
+    return _is_large(target, "linear_grad", math.prod(x.shape[:-1]), x, kernel)
 
 
 def _linear_batch(x: Spec, *_: Any, **__: Any) -> set[str] | None:
@@ -127,6 +133,27 @@ def _linear(
 ) -> Array:
     dtype = jnp.result_type(x, kernel, *([] if bias is None else [bias]))
     return dtypes.cast(dense("linear", x, kernel, bias, transposed), dtype)
+
+
+def _has_few_rows(x: Spec, *others: Any, **options: Any) -> str | None:
+    if math.prod(x.shape[:-1]) > FEW_ROWS:
+        return f"x has over {FEW_ROWS} rows"
+    return _linear_fits(x, *others, **options)
+
+
+def few_rows_win(x: Spec, kernel: Spec, *_: Any, target: Target, **__: Any) -> str | None:
+    amounts = {"weights": kernel.size, "features": min(kernel.shape)}
+    return crossovers.reached(target, "linear_few_rows", **amounts)
+
+
+@linear.def_kernel(fits=_has_few_rows, wins=few_rows_win, batch=_linear_batch, takes="transposed")
+def _linear_in_place(
+    x: Array, kernel: Array, bias: Array | None, transposed: bool = False, **_: Any
+) -> Array:
+    """Reads the weights where they lie, in their own type."""
+    dtype = jnp.result_type(x, kernel, *([] if bias is None else [bias]))
+    weights = Weights(kernel, len(kernel), "columns") if transposed else Weights(kernel, kernel.shape[1])
+    return dtypes.cast(layers.dense(x, weights, Ending(bias=bias), vmap_method=None), dtype)
 
 
 @linear.grad.def_kernel(
@@ -155,7 +182,7 @@ def _matmul_wins(a: Spec, b: Spec, *, target: Target, **_: Any) -> str | None:
     if b.ndim > 2 and a.shape[:-2] != b.shape[:-2]:
         return "a batch axis is broadcast, and XLA folds that into its product"
     rows = a.shape[-2] if b.ndim > 2 else math.prod(a.shape[:-1])
-    return _is_large(target, "matmul", rows, b.shape[-2:])
+    return _is_large(target, "matmul", rows, a, b)
 
 
 def _matmul_batch(a: Spec, b: Spec, **_: Any) -> set[str] | None:

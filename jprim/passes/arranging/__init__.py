@@ -6,14 +6,18 @@ A pass takes a graph whose ops are nodes, and puts new nodes in place of some wi
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jprim.passes.arranging import look_ups
+from jprim.passes.arranging import chains, look_ups, regions
 from jprim.passes.matching.graph import Graph
 
 
 class Pass(NamedTuple):
-    # A program that lacks this primitive is not traced again for the pass.
-    needs: str
+    # A program that has none of these primitives is not traced again for the pass.
+    needs: frozenset[str]
     run: Callable[[Graph], None]
+    is_wanted: Callable[[], bool] = lambda: True
 
 
-PASSES = (Pass("jprim.embedding_grad", look_ups.merge_gradients),)
+PASSES = (
+    Pass(frozenset({"jprim.embedding_grad"}), look_ups.merge_gradients),
+    Pass(chains.LAYERS | {"scan"}, regions.mark, regions.may_be_needed),
+)

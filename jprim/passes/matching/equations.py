@@ -11,6 +11,8 @@ from jprim.core.jaxprs import Equation, Jaxpr
 
 # What remat, scan and custom derivatives become under flags such as `jax_remat3`.
 _HIJAX_WRAPPERS = ("CustomJVPTraced", "CustomVJPTraced", "RematTraced", "Scan3")
+# The primitive of `arranging/regions.py`.
+REGION = "jprim_region"
 
 
 def in_same_context(first: Equation, second: Equation) -> bool:

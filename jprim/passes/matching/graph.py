@@ -209,6 +209,8 @@ class Graph:
         return [read(atom) for atom in body.outvars]
 
     def _inlines(self, equation: Equation) -> bool:
+        if equation.primitive.name == equations.REGION:
+            return True
         return equations.is_plain_jit(equation) and (
             not self._keeps_jits or equations.is_jaxs_own_jit(equation)
         )

@@ -28,14 +28,6 @@ struct Arena {
   }
 };
 
-bool AreFinite(RowsOf<const float> rows, int64_t count, int64_t dim) {
-  Vec flaw{};
-  for (int64_t i = 0; i < count; ++i) {
-    ForEachVector(0, dim, [&, row = rows[i]](auto at) JPRIM_BODY { flaw += at.Load(row) * 0; });
-  }
-  return Across(flaw, [](auto a, auto b) JPRIM_BODY { return a + b; }) == 0;
-}
-
 JPRIM_INLINE Vec FiniteOrZero(Vec x) { return Abs(x) < kInfinity ? x : Vec{}; }
 
 // A weight of 0 would not keep an inf or a NaN out of a product.
@@ -60,10 +52,10 @@ bool SumOverKeys(const Attention& all, const Block& block, RowsOf<float> weights
                   Factor{weights.From(0, span.begin)},
                   Factor{rows.From(span.begin, 0)},
                   result};
-  Multiply(product);
+  all.MultiplyByKeys(product);
   if (!all.IsMasked() || AreFinite(result, block.Count(), dim)) return true;
   product.b = Factor{Cleaned(product.b.stored, span.size, dim, copy)};
-  Multiply(product);
+  all.MultiplyByKeys(product);
   return false;
 }
 

@@ -2,17 +2,11 @@
 
 #include <cmath>
 
+#include "activation.h"
 #include "attention.h"
 
 namespace jprim {
 namespace {
-
-JPRIM_INLINE Vec Tanh(Vec x) {
-  constexpr float kSeries[] = {62.0f / 2835, -17.0f / 315, 2.0f / 15, -1.0f / 3, 1.0f};
-  const Vec e = ExpOfNegative(-2 * Abs(x)), size = (1 - e) / (1 + e);
-  // Near 0, 1 - e cancels.
-  return Abs(x) < 0.25f ? x * Polynomial(x * x, kSeries) : x < 0 ? -size : size;
-}
 
 float ExpOfNegativeNumber(float x) { return ExpOfNegative(Splat(x))[0]; }
 
@@ -50,7 +44,7 @@ void Block::MultiplyQueriesAndKeys(RowsOf<float> products) {
     end = std::max(end, keys.begin + keys.size);
   }
   span_ = begin < end ? Range{begin, end - begin} : Range{0, 0};
-  Multiply({Count(), span_.size, all_.dim, Factor{OfQueries(all_.query, all_.dim)},
+  all_.MultiplyByKeys({Count(), span_.size, all_.dim, Factor{OfQueries(all_.query, all_.dim)},
             Factor{OfKeys(all_.key, all_.dim).From(span_.begin, 0), true},
             products.From(0, span_.begin)});
 }

@@ -49,7 +49,7 @@ ffi::Future Moments(ffi::ThreadPool pool, Reals x_buffer, FloatsOut origin_buffe
 
   // A tally's rounding errors grow with its rows, and the tallies' memory with their number.
   constexpr int64_t kAtOnce = 8, kFewestRows = 64, kMostRows = 8192;
-  const int64_t wanted = std::max(rows / 32, kElementsPerTask / std::max<int64_t>(channels, 1));
+  const int64_t wanted = std::max(rows / kEnoughTasks, ItemsPerTask(groups * rows, channels));
   const int64_t step = std::clamp(wanted / kAtOnce * kAtOnce, kFewestRows, kMostRows);
   // The gap keeps two tasks' tallies out of one cache line.
   const int64_t parts = CeilDiv(rows, step), stride = 3 * channels + 16;
@@ -69,8 +69,8 @@ ffi::Future Moments(ffi::ThreadPool pool, Reals x_buffer, FloatsOut origin_buffe
       for (; row + kAtOnce <= end; row += kAtOnce) tally.Add<kAtOnce>(x + row * channels, channels);
       for (; row < end; ++row) tally.Add<1>(x + row * channels, channels);
     };
-    const auto merge = [=] {
-      for (int64_t i = 0; i < groups * channels; ++i) {
+    const auto merge = [=](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) {
         const int64_t group = i / channels, channel = i % channels;
         const float* first = tallies.get() + group * parts * stride + channel;
         const auto mean_of = [=](auto term) {
@@ -93,7 +93,7 @@ ffi::Future Moments(ffi::ThreadPool pool, Reals x_buffer, FloatsOut origin_buffe
         offsets[i] = mean - (double{origins[i]} - *first);
       }
     };
-    return RunTasks(pool, groups * parts, tally_part, merge);
+    return RunTasks(pool, groups * parts, tally_part, InRanges(groups * channels, 32 * parts, merge));
   });
 }
 
@@ -115,7 +115,7 @@ ffi::Future Normalize(ffi::ThreadPool pool, Reals x_buffer, Floats terms_buffer,
 }
 
 template <int kCount, typename T>
-void AddProducts(const T* dy, const T* x, const float* origin, const float* offset,
+void AddTerms(const T* dy, const T* x, const float* origin, const float* offset,
                  int64_t channels, std::array<float*, 2> sums) {
   ForEachVector(0, channels, [=](auto at) JPRIM_BODY {
     Vec total{}, correlation{};
@@ -146,9 +146,9 @@ ffi::Future GradientSums(ffi::ThreadPool pool, Reals dy_buffer, Reals x_buffer,
       constexpr int kAtOnce = 4;
       const float *origin = origins + group * n, *offset = offsets + group * n;
       for (; row + kAtOnce <= end; row += kAtOnce) {
-        AddProducts<kAtOnce>(dy + row * n, x + row * n, origin, offset, n, sums);
+        AddTerms<kAtOnce>(dy + row * n, x + row * n, origin, offset, n, sums);
       }
-      for (; row < end; ++row) AddProducts<1>(dy + row * n, x + row * n, origin, offset, n, sums);
+      for (; row < end; ++row) AddTerms<1>(dy + row * n, x + row * n, origin, offset, n, sums);
     };
     return SumOverRows<2>(pool, {groups, rows, n, 2 * n},
                           {total->typed_data(), correlation->typed_data()}, add_rows);

@@ -20,6 +20,16 @@ inline void AddInto(float* total, const float* term, int64_t length) {
                 [&](auto at) JPRIM_BODY { at.Store(total, at.Load(total) + at.Load(term)); });
 }
 
+// Adds `count` arrays of `size` floats, which lie one after the other, into `total`.
+inline Phase AddingParts(float* total, std::shared_ptr<float[]> parts, int64_t count,
+                         int64_t size) {
+  return InRanges(count > 0 ? size : 0, count, [=](int64_t begin, int64_t end) {
+    for (int64_t part = 0; part < count; ++part) {
+      AddInto(total + begin, parts.get() + part * size + begin, end - begin);
+    }
+  });
+}
+
 // Fills N results of shape [groups, columns]. `add_rows(group, begin, end, sums)` must add the
 // terms of those rows, which are numbered through all groups, to the N arrays in `sums`.
 //
@@ -28,11 +38,11 @@ inline void AddInto(float* total, const float* term, int64_t length) {
 template <size_t N, typename AddRows>
 ffi::Future SumOverRows(ffi::ThreadPool& pool, RowGroups shape, std::array<float*, N> results,
                         AddRows add_rows) {
-  constexpr int64_t kMaxTasksPerGroup = 32, kRowsPerBlock = 128, kMinRowsPerTask = 16;
+  constexpr int64_t kRowsPerBlock = 128, kMinRowsPerTask = 16;
   const int64_t rows = shape.rows, columns = shape.columns;
   const int64_t rows_per_task =
-      std::max({CeilDiv(rows, kMaxTasksPerGroup), std::min(kMinRowsPerTask, CeilDiv(rows, 2)),
-                CeilDiv(kElementsPerTask, std::max<int64_t>(shape.row_size, 1))});
+      std::max({CeilDiv(rows, kEnoughTasks), std::min(kMinRowsPerTask, CeilDiv(rows, 2)),
+                ItemsPerTask(shape.groups * rows, shape.row_size)});
   const int64_t tasks_per_group = std::max<int64_t>(CeilDiv(rows, rows_per_task), 1);
   const int64_t tasks = shape.groups * tasks_per_group;
 
@@ -55,8 +65,8 @@ ffi::Future SumOverRows(ffi::ThreadPool& pool, RowGroups shape, std::array<float
     for (float*& sum : sums) sum += group * columns;
     return sums;
   };
-  const auto merge = [=](std::array<float*, N> totals, std::array<float*, N> terms) {
-    for (size_t k = 0; k < N; ++k) AddInto(totals[k], terms[k], columns);
+  const auto merge = [=](std::array<float*, N> totals, std::array<float*, N> terms, Range piece) {
+    for (size_t k = 0; k < N; ++k) AddInto(totals[k] + piece.begin, terms[k] + piece.begin, piece.size);
   };
 
   const auto task = [=](int64_t i) {
@@ -70,17 +80,17 @@ ffi::Future SumOverRows(ffi::ThreadPool& pool, RowGroups shape, std::array<float
     };
     const auto totals = sum_block(first, partial(group, part));
     for (int64_t begin = first + kRowsPerBlock; begin < last; begin += kRowsPerBlock) {
-      merge(totals, sum_block(begin, scratch_slot(partials + i)));
+      merge(totals, sum_block(begin, scratch_slot(partials + i)), {0, columns});
     }
   };
-  const auto finish = [=] {
+  const auto finish = [=](int64_t begin, int64_t end) {
     for (int64_t group = 0; group < shape.groups; ++group) {
       for (int64_t part = 1; part < tasks_per_group; ++part) {
-        merge(partial(group, 0), partial(group, part));
+        merge(partial(group, 0), partial(group, part), {begin, end - begin});
       }
     }
   };
-  return RunTasks(pool, tasks, task, finish);
+  return RunTasks(pool, tasks, task, InRanges(partials > 0 ? columns : 0, N * partials, finish));
 }
 
 }  // namespace jprim

@@ -39,18 +39,6 @@ struct Pairs {
   int64_t own[Tasks::kMaxRows], other[Tasks::kMaxRows];
 };
 
-Range PieceOf(Range whole, int64_t i, int64_t step) {
-  const Range piece = Piece(i, step, whole.size);
-  return {whole.begin + piece.begin, piece.size};
-}
-
-// Patches hold the padding as zeros, which would turn an infinity into NaN. Pairs pass over it.
-bool IsFiniteRun(const float* values, int64_t count) {
-  Vec zeros{};
-  ForEachVector(0, count, [&](auto at) JPRIM_BODY { zeros += at.Load(values) * 0.0f; });
-  return Across(zeros, std::plus<>()) == 0;
-}
-
 bool SharesProducts(const ConvChannels& channels, int64_t taps) {
   return channels.group_in < Patches::kFewChannels && taps > 1;
 }
@@ -82,8 +70,8 @@ ffi::Future Correlate(ffi::ThreadPool& pool, Stencil stencil, ConvChannels chann
                 true});
     }
   };
-  return Tasks(channels.groups, stencil.Pixels(), n, k, stencil.Taps())
-      .Run(pool, result, correlate);
+  return Tasks(pool, channels.groups, stencil.Pixels(), n, k, stencil.Taps())
+      .Run(result, correlate);
 }
 
 ffi::Future MultiplyPatches(ffi::ThreadPool& pool, Stencil stencil, ConvChannels channels,
@@ -105,7 +93,7 @@ ffi::Future MultiplyPatches(ffi::ThreadPool& pool, Stencil stencil, ConvChannels
       }
     }
   };
-  return Tasks(channels.groups, stencil.Pixels(), channels.group_out, k, 1).Run(pool, y, multiply);
+  return Tasks(pool, channels.groups, stencil.Pixels(), channels.group_out, k, 1).Run(y, multiply);
 }
 
 ffi::Future SpreadPatches(ffi::ThreadPool& pool, Stencil stencil, ConvChannels channels,
@@ -155,14 +143,14 @@ ffi::Future SumPatches(ffi::ThreadPool& pool, Stencil stencil, ConvChannels chan
       }
     }
     for (int64_t row = taps.begin; row < taps.begin + taps.size; ++row) {
-      if (IsFiniteRun(results + row * channels.out + first, columns.size)) continue;
+      if (AreFinite({results + row * channels.out + first, 0}, 1, columns.size)) continue;
       const int64_t product = row / channels.group_in * channels.groups + group;
       SumPairs(stencil, channels, dy, x, {product, {row % channels.group_in, 1}, columns, pixels},
                results);
     }
   };
-  return Tasks(channels.groups, patches.Length(), channels.group_out, stencil.Pixels())
-      .Run(pool, dkernel, sum_over_pixels);
+  return Tasks(pool, channels.groups, patches.Length(), channels.group_out, stencil.Pixels())
+      .Run(dkernel, sum_over_pixels);
 }
 
 // The bias is [out], or empty.
@@ -172,8 +160,9 @@ ffi::Future Conv(ffi::ThreadPool pool, Floats x, Floats kernel, Floats bias, Ste
   const ConvChannels channels(x, kernel);
   JPRIM_REQUIRE(channels.FormGroups() && (Size(bias) == 0 || Size(bias) == channels.out));
   const Stencil stencil(*y, kernel, x, steps, true);
+  // Patches hold the padding as zeros, which would turn an infinity into NaN. Pairs pass over it.
   const bool by_patches =
-      SharesProducts(channels, stencil.Taps()) && IsFiniteRun(kernel.typed_data(), Size(kernel));
+      SharesProducts(channels, stencil.Taps()) && AreFinite({kernel.typed_data(), 0}, 1, Size(kernel));
   const auto convolve = by_patches ? MultiplyPatches : Correlate;
   return convolve(pool, stencil, channels, x.typed_data(), kernel.typed_data(),
                   Size(bias) > 0 ? bias.typed_data() : nullptr, y->typed_data());
@@ -206,9 +195,9 @@ ffi::Future ConvKernelGrad(ffi::ThreadPool pool, Floats dy_buffer, Floats x_buff
   const auto sum_over_pixels = [=](Tasks::Task task, float* results) {
     SumPairs(stencil, channels, dy, x, task, results);
   };
-  return Tasks(stencil.Taps() * channels.groups, channels.group_in, channels.group_out,
+  return Tasks(pool, stencil.Taps() * channels.groups, channels.group_in, channels.group_out,
                stencil.Pixels())
-      .Run(pool, dkernel->typed_data(), sum_over_pixels);
+      .Run(dkernel->typed_data(), sum_over_pixels);
 }
 
 JPRIM_KERNEL(

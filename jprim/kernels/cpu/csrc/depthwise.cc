@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "column_sums.h"
+#include "ending.h"
 #include "stencil.h"
 
 namespace jprim {
@@ -43,6 +44,10 @@ class Strips {
   int64_t Count() const { return stencil_.Lines() * per_line_; }
   int64_t Cost() const {
     return std::min(Last().own, kStripPixels) * channels_ * CeilDiv(stencil_.Taps(), 8);
+  }
+
+  int64_t FirstPixel(int64_t strip) const {
+    return strip / per_line_ * Last().own + strip % per_line_ * kStripPixels;
   }
 
   // Runs `body(size, group)` over the pixels of some strips. The size is a compile-time constant.
@@ -165,12 +170,11 @@ JPRIM_INLINE auto OnSide(Position at, const ConvChannels& channels) {
 
 template <int kSize, Side kRepeated>
 void ConvolveGroup(PixelGroup group, const ConvChannels& channels, const float* x,
-                   const float* kernel, const float* bias, float* y) {
+                   const float* kernel, float* y) {
   ForEachVector(0, channels.out, [=](auto at) JPRIM_BODY {
     const auto own = OnSide<Side::kOwn, kRepeated>(at, channels);
     const auto other = OnSide<Side::kOther, kRepeated>(at, channels);
-    Vec sums[kSize];
-    for (Vec& sum : sums) sum = bias ? at.Load(bias) : Vec{};
+    Vec sums[kSize] = {};
     for (const auto* tap = group.begin; tap != group.end; ++tap) {
       const Vec weight = at.Load(kernel + tap->weights);
       const float* partners = x + group.other + tap->partner;
@@ -217,25 +221,23 @@ bool IsDepthwise(const Floats& x, const Floats& kernel, const Floats& y, Steps s
   return channels.group_in == 1 && channels.FormGroups() && is_countable;
 }
 
-// The bias is [out], or empty. A transposed convolution takes none.
 template <bool kTransposed>
-ffi::Future Depthwise(ffi::ThreadPool pool, Floats x, Floats kernel, Floats bias, Steps steps,
-                      FloatsOut y_buffer) {
+ffi::Future Depthwise(ffi::ThreadPool pool, Floats x, Floats kernel, Floats scale, Floats bias,
+                      Floats residual, EndingOptions options, Steps steps, FloatsOut y_buffer) {
   const Floats y = *y_buffer;
-  JPRIM_REQUIRE(IsDepthwise(x, kernel, y, steps, kTransposed));
+  const Ending ending(scale, bias, residual, options, y);
+  JPRIM_REQUIRE(ending.fits && IsDepthwise(x, kernel, y, steps, kTransposed));
   const ConvChannels channels(kTransposed ? y : x, kernel);
-  JPRIM_REQUIRE(Size(bias) == 0 || (!kTransposed && Size(bias) == channels.out));
   const auto convolve = [channels, x = x.typed_data(), kernel = kernel.typed_data(),
-                         bias = Size(bias) > 0 ? bias.typed_data() : nullptr,
                          y = y.typed_data()](auto size, PixelGroup group) {
     constexpr Side kInput = kTransposed ? Side::kOwn : Side::kOther;
-    if (channels.group_out > 1)
-      return ConvolveGroup<size, kInput>(group, channels, x, kernel, bias, y);
-    ConvolveGroup<size, Side::kNeither>(group, channels, x, kernel, bias, y);
+    if (channels.group_out > 1) return ConvolveGroup<size, kInput>(group, channels, x, kernel, y);
+    ConvolveGroup<size, Side::kNeither>(group, channels, x, kernel, y);
   };
   const Strips strips(Stencil(y, kernel, x, steps, !kTransposed), channels);
   return ParallelRanges(pool, strips.Count(), strips.Cost(), [=](int64_t begin, int64_t end) {
     strips.ForEachGroup<kPixelsForward>(begin, end, convolve);
+    ending.Apply({strips.FirstPixel(begin), strips.FirstPixel(end) - strips.FirstPixel(begin)});
   });
 }
 
@@ -264,10 +266,10 @@ auto WithThreeArrays() {
   return WithPool().Arg<Floats>().Arg<Floats>().Arg<Floats>().Attr<Steps>("steps");
 }
 
-JPRIM_KERNEL(conv_depthwise, Depthwise<false>, WithThreeArrays().Ret<Floats>());
+JPRIM_KERNEL(conv_depthwise, Depthwise<false>, WithEnding<Floats>().Attr<Steps>("steps").Ret<Floats>());
 JPRIM_KERNEL(conv_depthwise_grad, DepthwiseGrad<false>,
              WithThreeArrays().Ret<Floats>().Ret<Floats>());
-JPRIM_KERNEL(conv_transpose_depthwise, Depthwise<true>, WithThreeArrays().Ret<Floats>());
+JPRIM_KERNEL(conv_transpose_depthwise, Depthwise<true>, WithEnding<Floats>().Attr<Steps>("steps").Ret<Floats>());
 JPRIM_KERNEL(conv_transpose_depthwise_grad, DepthwiseGrad<true>,
              WithThreeArrays().Ret<Floats>().Ret<Floats>());
 

@@ -10,6 +10,8 @@ namespace jprim {
 
 enum class BFloat16 : uint16_t {};
 enum class Float16 : uint16_t {};
+// A weight that is a whole number, to be scaled. It is only read.
+enum class Int8 : int8_t {};
 
 // The type that a pointer such as `const T*` points to.
 template <typename Pointer>
@@ -20,7 +22,7 @@ constexpr bool kIsHalf = std::is_same_v<T, BFloat16> || std::is_same_v<T, Float1
 
 // An element, and a vector of them, as they lie in memory.
 template <typename T>
-using Raw = std::conditional_t<kIsHalf<T>, uint16_t, T>;
+using Raw = std::conditional_t<kIsHalf<T>, uint16_t, std::conditional_t<std::is_same_v<T, Int8>, int8_t, T>>;
 template <typename T>
 using Packed = typename VectorOf<Raw<T>, kLanes>::type;
 using Halves = Packed<Float16>;
@@ -84,13 +86,27 @@ JPRIM_INLINE Halves ToFloat16(Vec x) {
 #endif
 }
 
-// Types that are not half floats pass through both of these.
+JPRIM_INLINE Vec FromInt8(Packed<Int8> x) {
+#if defined(__AVX512F__)
+  const Ints whole = (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, (__m128i)x);
+#elif defined(__AVX2__)
+  const Ints whole = (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((long long)x));
+#else
+  // Each lane takes all four bytes, and shifts its own to the top and back.
+  const Ints whole = (Ints)((Bits{} + (uint32_t)x) * Bits{1 << 24, 1 << 16, 1 << 8, 1}) >> 24;
+#endif
+  return __builtin_convertvector(whole, Vec);
+}
+
+// Other types pass through both of these.
 template <typename T>
 JPRIM_INLINE auto Widen(Packed<T> x) {
   if constexpr (std::is_same_v<T, BFloat16>) {
     return (Vec)(Extended(x) << 16);
   } else if constexpr (std::is_same_v<T, Float16>) {
     return FromFloat16(x);
+  } else if constexpr (std::is_same_v<T, Int8>) {
+    return FromInt8(x);
   } else {
     return x;
   }

@@ -3,18 +3,8 @@
 
 #include "gemm.h"
 
-#include <utility>
-
 namespace jprim {
 namespace {
-
-// A tile takes 24 of 32 vector registers, or 12 of 16.
-#if defined(__AVX512F__) || defined(__aarch64__)
-constexpr int kTileRows = 8, kTileVectors = 3;
-#else
-constexpr int kTileRows = 6, kTileVectors = 2;
-#endif
-constexpr int kPanel = kTileVectors * kLanes;
 
 constexpr int64_t kMaxDepth = 384, kMaxColumns = 768;
 constexpr int64_t kPackedFloats = kMaxDepth * 144;
@@ -30,92 +20,11 @@ struct alignas(64) Workspace {
 
 constexpr float kZeros[kMaxColumns] = {};
 
-constexpr int64_t RoundUp(int64_t x, int64_t unit) { return CeilDiv(x, unit) * unit; }
-
-// The step, a multiple of `unit`, that cuts `total` into the fewest and most even pieces.
-constexpr int64_t EvenStep(int64_t total, int64_t limit, int64_t unit) {
-  total = std::max<int64_t>(total, 1);
-  return RoundUp(CeilDiv(total, CeilDiv(total, limit / unit * unit)), unit);
-}
-
 int64_t DepthStep(int64_t k) { return EvenStep(k, kMaxDepth, kLanes); }
 
 int64_t ColumnStep(int64_t n, int64_t k) {
   return EvenStep(n, std::min(kMaxColumns, kPackedFloats / DepthStep(k)), kPanel);
 }
-
-// Packing
-
-// Exchanges the odd runs of kRun lanes in `low` with the even runs in `high`.
-template <int kRun, size_t... kLane>
-JPRIM_INLINE void Exchange(Vec& low, Vec& high, std::index_sequence<kLane...>) {
-#if defined(__clang__)
-#define JPRIM_SHUFFLE(...) __builtin_shufflevector(low, high, __VA_ARGS__)
-#else
-#define JPRIM_SHUFFLE(...) __builtin_shuffle(low, high, Ints{__VA_ARGS__})
-#endif
-  const Vec even = JPRIM_SHUFFLE((kLane & kRun ? kLanes + kLane - kRun : kLane)...);
-  high = JPRIM_SHUFFLE((kLane & kRun ? kLanes + kLane : kLane + kRun)...);
-  low = even;
-#undef JPRIM_SHUFFLE
-}
-
-template <int kRun = kLanes / 2>
-JPRIM_INLINE void Transpose(Vec (&square)[kLanes]) {
-#pragma GCC unroll 16
-  for (int i = 0; i < kLanes; ++i) {
-    if (!(i & kRun))
-      Exchange<kRun>(square[i], square[i + kRun], std::make_index_sequence<kLanes>());
-  }
-  if constexpr (kRun > 1) Transpose<kRun / 2>(square);
-}
-
-// Copies `count` rows of `width` floats into panels of shape [count, kWidth].
-template <int kWidth>
-void PackRows(RowsOf<const float> rows, int64_t count, int64_t width, float* panels) {
-  constexpr int64_t kRowsAhead = 8;
-  for (int64_t i = 0; i < count; ++i) {
-    const float *row = rows[i], *later = rows[std::min(i + kRowsAhead, count - 1)];
-    float* packed = panels + i * kWidth;
-    int64_t column = 0;
-    for (; column + kWidth <= width; column += kWidth, packed += count * kWidth) {
-      for (int j = 0; j < kWidth; j += kLanes) {
-        __builtin_prefetch(later + column + j);
-        Full{j}.Store(packed, Full{j}.Load(row + column));
-      }
-    }
-    ForEachVector(0, width - column, [=](auto at) JPRIM_BODY {
-      Full{at.offset}.Store(packed, at.Load(row + column));
-    });
-  }
-}
-
-// The same panels, from the transposed matrix. Columns past the end repeat the last one.
-void PackColumns(RowsOf<const float> columns, int64_t count, int64_t width, float* panels) {
-  for (int64_t first = 0; first < width; first += kLanes) {
-    const float *sources[kLanes], *later[kLanes];
-    for (int j = 0; j < kLanes; ++j) {
-      sources[j] = columns[std::min(first + j, width - 1)];
-      later[j] = columns[std::min(first + kLanes + j, width - 1)];
-    }
-    float* packed = panels + first / kPanel * count * kPanel + first % kPanel;
-    ForEachVector(0, count, [&](auto at) JPRIM_BODY {
-      Vec square[kLanes];
-#pragma GCC unroll 16
-      for (int j = 0; j < kLanes; ++j) {
-        at.Prefetch(later[j]);
-        square[j] = at.Load(sources[j]);
-      }
-      Transpose(square);
-#pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i) {
-        if (at.offset + i < count) Full{(at.offset + i) * kPanel}.Store(packed, square[i]);
-      }
-    });
-  }
-}
-
-// Tiles
 
 struct TileRows {
   const float* a[kTileRows];
@@ -133,13 +42,7 @@ JPRIM_INLINE void Tile(const TileRows& rows, const float* panel, int64_t depth, 
   for (int i = 0; i < kTileRows; ++i) last.Prefetch(rows.c[i]);
 #pragma GCC unroll 4
   for (int64_t p = 0; p < depth; ++p) {
-#pragma GCC unroll 8
-    for (int i = 0; i < kTileRows; ++i) {
-      const Vec a = Splat(rows.a[i][p * kStep]);
-#pragma GCC unroll 3
-      for (int v = 0; v < kVectors; ++v)
-        sums[i][v] += a * Full{v * kLanes}.Load(panel + p * kPanel);
-    }
+    AddProducts(sums, [&](int i) JPRIM_BODY { return rows.a[i][p * kStep]; }, panel + p * kPanel);
   }
 #pragma GCC unroll 8
   for (int i = 0; i < kTileRows; ++i) {
@@ -191,7 +94,7 @@ __attribute__((noinline)) void Sweep(const Product& block, Workspace& space) {
 
 // A product whose b fits in the workspace.
 void MultiplyBlock(const Product& block, Workspace& space) {
-  (block.b.transposed ? PackColumns : PackRows<kPanel>)(block.b.stored, block.k, block.n, space.b);
+  (block.b.transposed ? PackColumns<float> : PackRows<kPanel, float>)(block.b.stored, block.k, block.n, space.b);
   if (!block.a.transposed) return Sweep<1>(block, space);
   for (int64_t first = 0; first < block.m; first += kStrip) {
     Product strip = block;
@@ -220,8 +123,8 @@ void Multiply(const Product& whole) {
   }
 }
 
-Tasks::Tasks(int64_t count, int64_t m, int64_t n, int64_t k, std::optional<int64_t> terms)
-    : count_(count),
+Tasks::Tasks(const ffi::ThreadPool& pool, int64_t count, int64_t m, int64_t n, int64_t k, std::optional<int64_t> terms)
+    : pool_(pool), count_(count),
       m_(m),
       n_(n),
       k_(k),
@@ -229,20 +132,23 @@ Tasks::Tasks(int64_t count, int64_t m, int64_t n, int64_t k, std::optional<int64
       columns_(ColumnStep(n, k)),
       depth_(std::max<int64_t>(k, 1)) {
   // Each task packs its own operands, which a small block does not repay.
-  constexpr int64_t kMinRows = 192, kMinColumns = 48, kMinDepth = 384, kEnoughTasks = 16;
-  constexpr int64_t kMaxPartialFloats = 1 << 19;
-  const auto is_too_coarse = [&] {
+  constexpr int64_t kGoodRows = 192, kNarrowest = 48, kMinDepth = 384, kMaxPartialFloats = 1 << 20;
+  const auto repays_a_cut = [&] {
     const double multiply_adds = 1.0 * rows_ * columns_ * depth_ * terms.value_or(1);
-    const double cost = multiply_adds / 16 + rows_ * columns_ + (rows_ + columns_) * depth_;
-    return Blocks() * Parts() < kEnoughTasks && cost > 2 * kElementsPerTask;
+    return multiply_adds / 16 + rows_ * columns_ + (rows_ + columns_) * depth_ > kElementsPerTask;
   };
-  while (is_too_coarse()) {
-    if (rows_ >= 2 * kMinRows) {
-      rows_ = RoundUp(rows_ / 2, kTileRows);
-    } else if (!terms && depth_ >= 2 * kMinDepth && Parts() * count * m * n <= kMaxPartialFloats) {
-      depth_ = CeilDiv(depth_, 2);
-    } else if (columns_ >= 2 * kMinColumns) {
+  // Cutting k changes the bits, so the number of threads has no say in it.
+  const int64_t most_blocks = count * CeilDiv(m, 2 * kNarrowest) * CeilDiv(n, kNarrowest);
+  while (!terms && most_blocks * Parts() < kEnoughTasks && depth_ >= 2 * kMinDepth &&
+         2 * Parts() * count * m * n <= kMaxPartialFloats && repays_a_cut()) {
+    depth_ = CeilDiv(depth_, 2);
+  }
+  const int64_t threads = pool.num_threads();
+  while (Blocks() * Parts() < std::max<int64_t>(12, 2 * threads) && repays_a_cut()) {
+    if (rows_ < 2 * kGoodRows && columns_ >= 2 * kNarrowest) {
       columns_ = RoundUp(columns_ / 2, kPanel);
+    } else if (rows_ >= (Blocks() * Parts() < threads ? kNarrowest : 2 * kGoodRows)) {
+      rows_ = RoundUp(rows_ / 2, kTileRows);
     } else {
       break;
     }

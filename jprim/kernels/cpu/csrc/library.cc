@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "handler.h"
+#include "tiles.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -11,6 +11,18 @@
 #define JPRIM_EXPORT extern "C" __attribute__((visibility("default")))
 
 JPRIM_EXPORT const jprim::Registration* jprim_first_kernel() { return jprim::Registration::first; }
+
+JPRIM_EXPORT int jprim_panel() { return jprim::kPanel; }
+
+// AVX512-BF16, which every processor with AMX has too.
+JPRIM_EXPORT int jprim_multiplies_bfloat16() {
+#if defined(__x86_64__)
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & 1 << 5);
+#else
+  return false;
+#endif
+}
 
 // Whether the processor has all that CMakeLists.txt turns on for this instruction set.
 JPRIM_EXPORT bool jprim_can_run(const char* name) {

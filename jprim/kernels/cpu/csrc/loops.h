@@ -84,7 +84,7 @@ struct Tail {
 #endif
     P packed{};
     for (int lane = 0; lane < kLanes; ++lane) {
-      packed[lane] = lane < count ? Raw<T>(first[lane]) : 0;
+      packed[lane] = lane < count ? Raw<T>(first[lane]) : Raw<T>(0);
     }
     return packed;
   }
@@ -169,6 +169,11 @@ JPRIM_INLINE std::array<double, N> Sums(int64_t length, Terms terms) {
 template <typename Term>
 JPRIM_INLINE double Sum(int64_t length, Term term) {
   return Sums<1>(length, term)[0];
+}
+
+// Whether `zeros`, a sum of values times 0, came from finite values alone.
+JPRIM_INLINE bool AreAllZero(Vec zeros) {
+  return Across(zeros, [](auto a, auto b) JPRIM_BODY { return a + b; }) == 0;
 }
 
 // NaN is passed over.

@@ -1,6 +1,6 @@
 // The one parallel loop, on XLA's thread pool.
 //
-// Work is cut into tasks by its shape alone, so results do not depend on the number of threads.
+// Results do not depend on the number of threads: a sum is cut into tasks by its shape alone.
 #pragma once
 
 #include <algorithm>
@@ -16,51 +16,99 @@ namespace jprim {
 
 // Streaming this many floats takes about as long as waking a thread.
 constexpr int64_t kElementsPerTask = 1 << 16;
+// For the largest machines.
+constexpr int64_t kEnoughTasks = 64;
 
 constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t RoundUp(int64_t x, int64_t unit) { return CeilDiv(x, unit) * unit; }
 
-// Memory that tasks share, or null if there is not enough.
+// The step, a multiple of `unit`, that cuts `total` into the fewest and most even pieces.
+constexpr int64_t EvenStep(int64_t total, int64_t limit, int64_t unit) {
+  total = std::max<int64_t>(total, 1);
+  return RoundUp(CeilDiv(total, CeilDiv(total, limit / unit * unit)), unit);
+}
+
+struct Range {
+  int64_t begin, size;
+};
+
+// Piece `i` of a run that is cut every `step` elements.
+constexpr Range Piece(int64_t i, int64_t step, int64_t total) {
+  const int64_t begin = std::min(i * step, total);
+  return {begin, std::min(step, total - begin)};
+}
+
+constexpr Range PieceOf(Range whole, int64_t i, int64_t step) {
+  const Range piece = Piece(i, step, whole.size);
+  return {whole.begin + piece.begin, piece.size};
+}
+
+// Work that is worth waking a thread for is cut finer than that, so that many can share it.
+constexpr int64_t ItemsPerTask(int64_t count, int64_t item_size) {
+  const int64_t total = count * item_size;
+  const int64_t elements = total <= kElementsPerTask ? kElementsPerTask
+      : std::clamp(total / kEnoughTasks, kElementsPerTask / 4, kElementsPerTask);
+  return CeilDiv(elements, std::max<int64_t>(item_size, 1));
+}
+
+// Memory that tasks share, or null if there is not enough. It starts on a cache line.
 inline std::shared_ptr<float[]> Allocate(int64_t floats) {
-  return std::shared_ptr<float[]>(new (std::nothrow) float[floats]);
+  constexpr int64_t kLine = 16;
+  const std::shared_ptr<float[]> block(new (std::nothrow) float[floats + kLine]);
+  if (!block) return block;
+  return {block, block.get() + -(reinterpret_cast<uintptr_t>(block.get()) / sizeof(float)) % kLine};
 }
 
 inline ffi::Future OutOfMemory() {
   return Failure({ffi::ErrorCode::kResourceExhausted, "jprim: out of memory"});
 }
 
-// Runs `task(i)` for each i below `count`, and then `finish()`. Both must capture by value.
+// `task(i)` for each i below `count`.
+struct Phase {
+  int64_t count = 0;
+  std::function<void(int64_t)> task;
+};
+
+// `body(begin, end)` over ranges that cover `count` items of `item_size` elements each.
+template <typename Body>
+Phase InRanges(int64_t count, int64_t item_size, Body body) {
+  const int64_t step = ItemsPerTask(count, item_size);
+  return {CeilDiv(count, step), [=](int64_t i) { body(i * step, std::min(count, (i + 1) * step)); }};
+}
+
+// Runs `task(i)` for each i below `count`, and when all are done the tasks of `finish`. Both must
+// capture by value.
 //
-// The calling thread works too. It never waits, because it may itself belong to the pool: whoever
-// completes the last task completes the future.
+// The calling thread works too. It waits only for tasks that are running, because it may itself
+// belong to the pool, which may have no other thread free.
 //
 // It is no template, so that a task is compiled once. Inlined copies for the calling thread and for
 // the others could differ in which multiplies and adds are fused, and so in their last bits.
 ffi::Future RunTasks(
     ffi::ThreadPool& pool, int64_t count, std::function<void(int64_t)> task,
-    std::function<void()> finish = [] {});
+    Phase finish = {});
 
 // Runs `task(i, scratch)` for each i below `count`. Each thread has `floats` of scratch to itself.
 // All the tasks together take about as long as streaming `cost` floats.
 template <typename Task>
 ffi::Future RunWithScratch(ffi::ThreadPool& pool, int64_t count, int64_t cost, int64_t floats,
-                           Task task) {
+                           Task task, Phase finish = {}) {
   const int64_t repaid = CeilDiv(cost, kElementsPerTask);
   const int64_t threads = std::max<int64_t>(std::min({count, repaid, pool.num_threads()}), 1);
-  const auto scratch = Allocate(threads * floats);
+  const int64_t stride = RoundUp(floats, 16);
+  const auto scratch = Allocate(threads * stride);
   if (!scratch) return OutOfMemory();
   const auto started = std::make_shared<std::atomic<int64_t>>(0);
   const auto work = [=](int64_t thread) {
-    for (int64_t i; (i = (*started)++) < count;) task(i, scratch.get() + thread * floats);
+    for (int64_t i; (i = (*started)++) < count;) task(i, scratch.get() + thread * stride);
   };
-  return RunTasks(pool, threads, work);
+  return RunTasks(pool, threads, work, std::move(finish));
 }
 
-// Runs `body(begin, end)` over ranges that cover `count` items of `item_size` elements each.
 template <typename Body>
 ffi::Future ParallelRanges(ffi::ThreadPool& pool, int64_t count, int64_t item_size, Body body) {
-  const int64_t step = CeilDiv(kElementsPerTask, std::max<int64_t>(item_size, 1));
-  const auto task = [=](int64_t i) { body(i * step, std::min(count, (i + 1) * step)); };
-  return RunTasks(pool, CeilDiv(count, step), task);
+  Phase phase = InRanges(count, item_size, body);
+  return RunTasks(pool, phase.count, std::move(phase.task));
 }
 
 template <typename Body>

@@ -61,7 +61,7 @@ ffi::Future Matmul(ffi::ThreadPool pool, Floats a, Floats b, Floats bias, bool a
               right.From(depth.begin, columns.begin), result.From(rows.begin, columns.begin), false,
               has_bias && depth.begin == 0 ? biases[i] + columns.begin : nullptr});
   };
-  return Tasks(OuterSize(*c, 2), m, n, k).Run(pool, c->typed_data(), multiply);
+  return Tasks(pool, OuterSize(*c, 2), m, n, k).Run(c->typed_data(), multiply);
 }
 
 JPRIM_KERNEL(matmul, Matmul,

@@ -38,21 +38,27 @@ class Stencil {
   };
 
   // Whether the constructor can take these, and no index will overflow.
-  static bool Fits(const Floats& x, const Floats& kernel, const Floats& y, Steps steps) {
-    bool fits = steps.size() == 9 && Size(x) > 0 && Size(kernel) > 0 && Size(y) > 0;
-    for (const Floats* buffer : {&x, &kernel, &y}) fits &= buffer->dimensions().size() == 5;
+  static bool Fits(const Floats& x, Steps window, const Floats& y, Steps steps) {
+    bool fits = steps.size() == 9 && window.size() == 3 && Size(x) > 0 && Size(y) > 0;
+    for (const Floats* buffer : {&x, &y}) fits &= buffer->dimensions().size() == 5;
+    for (const int64_t taps : window) fits &= taps > 0 && taps < 1ll << 31;
     for (size_t i = 0; i < steps.size(); ++i)
       fits &= steps[i] >= (i % 3 < 2) && steps[i] < 1ll << 31;
-    return fits && AxisFromEnd(x, 4) == AxisFromEnd(y, 4) &&
-           AxisFromEnd(kernel, 0) == AxisFromEnd(y, 0);
+    return fits && AxisFromEnd(x, 4) == AxisFromEnd(y, 4);
+  }
+  static bool Fits(const Floats& x, const Floats& kernel, const Floats& y, Steps steps) {
+    return kernel.dimensions().size() == 5 && Size(kernel) > 0 &&
+           Fits(x, WindowOf(kernel), y, steps) && AxisFromEnd(kernel, 0) == AxisFromEnd(y, 0);
   }
 
   Stencil(const Floats& own, const Floats& kernel, const Floats& other, Steps steps, bool forward)
+      : Stencil(own, WindowOf(kernel), other, steps, forward) {}
+  Stencil(const Floats& own, Steps window, const Floats& other, Steps steps, bool forward)
       : images_(own.dimensions()[0]) {
     for (int a = 0; a < 3; ++a) {
       axes[a] = {own.dimensions()[a + 1],
                  other.dimensions()[a + 1],
-                 kernel.dimensions()[a],
+                 window[a],
                  steps[3 * a],
                  steps[3 * a + 1],
                  steps[3 * a + 2],
@@ -88,6 +94,8 @@ class Stencil {
   std::array<Axis, 3> axes;
 
  private:
+  static Steps WindowOf(const Floats& kernel) { return {kernel.dimensions().begin(), 3}; }
+
   int64_t images_;
 };
 

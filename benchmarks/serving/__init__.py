@@ -1,0 +1,1 @@
+"""`freeze` against dedicated inference engines."""

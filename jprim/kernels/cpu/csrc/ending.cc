@@ -1,0 +1,51 @@
+#include "ending.h"
+
+#include "activation.h"
+#include "loops.h"
+
+namespace jprim {
+
+Ending::Ending(const Floats& scale, const Floats& bias, const Floats& residual,
+               EndingOptions options, const Floats& y)
+    : fits(true), options_(options), y_(y.typed_data()), width_(AxisFromEnd(y, 0)) {
+  const auto optional = [&](const Floats& buffer, int64_t size) {
+    fits &= Size(buffer) == 0 || Size(buffer) == size;
+    return Size(buffer) > 0 ? buffer.typed_data() : nullptr;
+  };
+  scale_ = optional(scale, width_);
+  bias_ = optional(bias, width_);
+  residual_ = optional(residual, Size(y));
+}
+
+template <typename Function>
+void Ending::ApplyWith(Range rows, Range columns, Function activate) const {
+  const float *scale = scale_, *bias = bias_;
+  for (int64_t row = rows.begin; row < rows.begin + rows.size; ++row) {
+    const float* residual = residual_ ? residual_ + row * width_ : nullptr;
+    ForEachVector(columns.begin, columns.begin + columns.size, [=, y = y_ + row * width_, later = 4 * width_](auto at) JPRIM_BODY {
+      Vec value = at.Load(y);
+      if (scale) value *= at.Load(scale);
+      if (bias) value += at.Load(bias);
+      if (residual) {
+        at.Prefetch(residual + later);
+        value += at.Load(residual);
+      }
+      at.Store(y, activate(value));
+    });
+  }
+}
+
+void Ending::Apply(Range rows, Range columns) const {
+  switch (options_.activation) {
+    case kTanhGelu: return ApplyWith(rows, columns, [](Vec x) JPRIM_BODY { return TanhGelu::Value(x); });
+    case kExactGelu: return ApplyWith(rows, columns, [](Vec x) JPRIM_BODY { return ExactGelu::Value(x); });
+    case kSilu: return ApplyWith(rows, columns, [](Vec x) JPRIM_BODY { return Silu::Value(x); });
+    case kSigmoid: return ApplyWith(rows, columns, [](Vec x) JPRIM_BODY { return Sigmoid(x); });
+    case kTanh: return ApplyWith(rows, columns, [](Vec x) JPRIM_BODY { return Tanh(x); });
+  }
+  const bool is_limited = options_.low > -kInfinity || options_.high < kInfinity;
+  if (!scale_ && !bias_ && !residual_ && !is_limited) return;
+  ApplyWith(rows, columns, [low = Splat(options_.low), high = Splat(options_.high)](Vec x) JPRIM_BODY { return AtMost(AtLeast(x, low), high); });
+}
+
+}  // namespace jprim

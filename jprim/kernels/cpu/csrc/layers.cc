@@ -1,0 +1,136 @@
+// A dense layer or a convolution, with its weights in any type and layout, and its ending. Each
+// task makes a block of the result. A convolution's rows are patches, gathered a block at a time.
+
+#include "ending.h"
+#include "stencil.h"
+#include "weights.h"
+
+namespace jprim {
+namespace layers {
+
+constexpr int64_t kBlockRows = 144;
+
+// How a result of [m, n] is cut. That does not change its bits.
+struct Blocks {
+  Blocks(int64_t m, int64_t n, int64_t k, int64_t threads)
+      : m(m), n(n), rows(EvenStep(m, kBlockRows, kTileRows)),
+        columns(EvenStep(n, m <= kFewRows ? 3072 : 384, kPanel)) {
+    // Reading a weight takes as long as a few rows' products with it.
+    const auto cost = [&] { return (std::min(rows, m) + kFewRows) * columns * (k + 8) / 16; };
+    static const int64_t kCut = atoi(getenv("CUT") ?: "4"), kPer = atoi(getenv("PER") ?: "4");
+    const auto is_uneven = [&] { return Count() < (Count() % threads == 0 && m <= kFewRows ? 0 : kPer * threads); };
+    while (threads > 1 && is_uneven() && cost() > kElementsPerTask / kCut) {
+      if (columns >= 2 * kPanel && (columns > rows || rows < 4 * kTileRows)) {
+        columns = RoundUp(CeilDiv(columns, 2), kPanel);
+      } else if (rows >= 4 * kTileRows) {
+        rows = RoundUp(CeilDiv(rows, 2), kTileRows);
+      } else {
+        break;
+      }
+    }
+  }
+
+  int64_t Count() const { return CeilDiv(m, rows) * CeilDiv(n, columns); }
+  // Consecutive tasks share the larger operand.
+  std::pair<Range, Range> At(int64_t i) const {
+    const int64_t down = CeilDiv(m, rows), across = CeilDiv(n, columns);
+    if (n > m) return {Piece(i % down, rows, m), Piece(i / down, columns, n)};
+    return {Piece(i / across, rows, m), Piece(i % across, columns, n)};
+  }
+
+  int64_t m, n, rows, columns;
+};
+
+// `left(rows, depth)` gives a block of the left operand, which is at most `deepest` long.
+template <typename Left>
+ffi::Future Run(ffi::ThreadPool& pool, Left left, int64_t k, int64_t deepest, Weights weights,
+                Ending ending, const Floats& y) {
+  const Blocks blocks(OuterSize(y, 1), AxisFromEnd(y, 0), k, pool.num_threads());
+  const RowsOf<float> result{y.typed_data(), blocks.n};
+  // Where the weights stay in the cache, a few rows at a time are finished while they do too.
+  const bool are_small = weights.layout == Weights::kPanels && k * blocks.columns <= 1 << 14;
+  const int64_t height = are_small ? 4 * kTileRows : blocks.rows;
+  const int64_t step = EvenStep(k, deepest, kLanes);
+  return RunTasks(pool, blocks.Count(), [=](int64_t task) {
+    const auto [all_rows, columns] = blocks.At(task);
+    for (int64_t i = 0; i * height < all_rows.size; ++i) {
+      const Range rows = PieceOf(all_rows, i, height);
+      for (int64_t j = 0; j == 0 || j * step < k; ++j) {
+        const Range depth = Piece(j, step, k);
+        MultiplyWeights({rows.size, columns.size, depth.size, left(rows, depth),
+                  weights.From(depth.begin, columns.begin), result.From(rows.begin, columns.begin),
+                  j > 0, blocks.m <= kFewRows});
+      }
+      ending.Apply(rows, columns);
+    }
+  });
+}
+
+ffi::Future Dense(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer kernel, Floats scale, Floats bias,
+                  Floats residual, EndingOptions options, int32_t layout, FloatsOut y) {
+  const int64_t k = AxisFromEnd(x, 0), n = AxisFromEnd(*y, 0);
+  const Ending ending(scale, bias, residual, options, *y);
+  JPRIM_REQUIRE(ending.fits && OuterSize(x, 1) == OuterSize(*y, 1));
+  JPRIM_REQUIRE(Weights::Fit(kernel, layout, k, n));
+  const auto left = [all = RowsOf<const float>{x.typed_data(), k}](Range rows, Range depth) {
+    return all.From(rows.begin, depth.begin);
+  };
+  return Run(pool, left, k, 1 << 13, Weights::In(kernel, layout, k, n), ending, *y);
+}
+
+// A block of the patches [pixels, taps * channels], with zeros for the padding. It lasts until this
+// thread asks for the next.
+RowsOf<const float> GatherPatches(const Stencil& stencil, const float* x, int64_t channels,
+                                  Range pixels, Range depth) {
+  // Rows do not start a power of two apart, and a copy may run a vector past its end.
+  constexpr int64_t kStride = kBlockDepth + 16;
+  alignas(64) static thread_local float own_block[kBlockRows * kStride];
+  float* const block = own_block;
+  const Stencil::Axis last = stencil.axes[2];
+  // Without gaps between them, a row of taps sees one run of x.
+  const int64_t run_taps = last.dilation == 1 ? last.taps : 1, run = run_taps * channels;
+  const int64_t end = depth.begin + depth.size, line_length = last.other * channels;
+  for (int64_t index = depth.begin / run; index * run < end; ++index) {
+    const int64_t first = std::max(depth.begin, index * run), tap = index * run_taps;
+    const int64_t size = std::min(end, (index + 1) * run) - first;
+    const int64_t shift = (tap % last.taps * last.dilation - last.before) * channels + first - index * run;
+    stencil.ForEachLine(pixels.begin, pixels.size, [=, &stencil](int64_t line, int64_t i, int64_t stop) {
+      const int64_t partner = stencil.PartnerLine(line, tap / last.taps);
+      for (; i < stop; ++i) {
+        float* patch = block + (line * last.own + i - pixels.begin) * kStride + first - depth.begin;
+        const int64_t start = i * last.stride * channels + shift;
+        const int64_t low = partner < 0 ? size : std::clamp<int64_t>(-start, 0, size);
+        const int64_t high = std::clamp(line_length - start, low, size);
+        std::fill(patch, patch + low, 0.0f);
+        if (low < high) {
+          ForEachVector(0, high - low, [to = patch + low, from = x + partner * line_length + start + low](auto at) JPRIM_BODY {
+            Full{at.offset}.Store(to, at.Load(from));
+          });
+        }
+        std::fill(patch + high, patch + size, 0.0f);
+      }
+    });
+  }
+  return {block, kStride};
+}
+
+// The weights are [taps * in, out], and `window` holds the taps along each of the three axes.
+ffi::Future Conv(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer kernel, Floats scale, Floats bias,
+                 Floats residual, EndingOptions options, int32_t layout, Steps steps, Steps window,
+                 FloatsOut y) {
+  const Ending ending(scale, bias, residual, options, *y);
+  JPRIM_REQUIRE(ending.fits && Stencil::Fits(x, window, *y, steps));
+  const Stencil stencil(*y, window, x, steps, true);
+  const int64_t channels = AxisFromEnd(x, 0), k = stencil.Taps() * channels, n = AxisFromEnd(*y, 0);
+  JPRIM_REQUIRE(Weights::Fit(kernel, layout, k, n));
+  const auto left = [=, x = x.typed_data()](Range pixels, Range depth) {
+    return GatherPatches(stencil, x, channels, pixels, depth);
+  };
+  return Run(pool, left, k, kBlockDepth, Weights::In(kernel, layout, k, n), ending, *y);
+}
+
+JPRIM_KERNEL(linear_fused, Dense, WithEnding().Attr<int32_t>("layout").Ret<Floats>());
+JPRIM_KERNEL(conv_fused, Conv, WithEnding().Attr<int32_t>("layout").Attr<Steps>("steps").Attr<Steps>("window").Ret<Floats>());
+
+}  // namespace layers
+}  // namespace jprim

@@ -1,0 +1,79 @@
+"""What the kernels of whole layers take: weights in any type and layout, and an ending."""
+
+import math
+from typing import Any, Literal, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jprim.core import dtypes
+from jprim.core.checks import Spec
+from jprim.kernels.cpu import library
+
+# `ActivationKind` in ending.h, and `Weights::Layout` in weights.h.
+_ACTIVATIONS = ("clamp", "tanh gelu", "exact gelu", "silu", "sigmoid", "tanh")
+_LAYOUTS = ("rows", "columns", "panels")
+
+WEIGHT_TYPES = tuple(map(np.dtype, (np.float32, jnp.bfloat16, np.float16, np.int8)))
+
+
+class Activation(NamedTuple):
+    name: str = "clamp"
+    low: float = -math.inf
+    high: float = math.inf
+
+
+class Ending(NamedTuple):
+    """`activation(y * scale + bias + residual)`. The first two have a value for each channel."""
+
+    scale: Array | None = None
+    bias: Array | None = None
+    residual: Array | None = None
+    activation: Activation = Activation()
+
+
+class Weights(NamedTuple):
+    """A matrix [in, outputs]: as it is, transposed, or as `packed` leaves it."""
+
+    values: Array
+    outputs: int
+    layout: Literal["rows", "columns", "panels"] = "rows"
+
+
+def wide(x: Array | None) -> Array:
+    """`x` as the kernels take it. An absent bias is empty."""
+    return jnp.zeros(0, np.float32) if x is None else dtypes.cast(x, np.float32)
+
+
+def packed(matrix: Array, panel: int) -> Array:
+    """A matrix [k, n] as panels [n / panel, k, panel], which a kernel reads from end to end."""
+    padded = jnp.pad(matrix, [(0, 0), (0, -matrix.shape[1] % panel)])
+    return padded.reshape(len(matrix), -1, panel).swapaxes(0, 1)
+
+
+def unpacked(panels: Array, columns: int) -> Array:
+    return panels.swapaxes(0, 1).reshape(panels.shape[1], -1)[:, :columns]
+
+
+def call(
+    name: str, shape: tuple[int, ...], x: Array, weights: Array | Weights, ending: Ending, **rest: Any
+) -> Array:
+    """Runs a kernel whose signature starts `WithEnding`."""
+    if isinstance(weights, Weights):
+        weights, rest = weights.values, {"layout": np.int32(_LAYOUTS.index(weights.layout)), **rest}
+    kind, low, high = ending.activation
+    options = {"activation": np.int32(_ACTIVATIONS.index(kind))}
+    return library.call(
+        name,
+        Spec(shape, np.float32),
+        wide(x),
+        weights,
+        *map(wide, ending[:3]),
+        ending=options | {"low": np.float32(low), "high": np.float32(high)},
+        **{"vmap_method": "sequential", **rest},
+    )
+
+
+def dense(x: Array, weights: Weights, ending: Ending, **rest: Any) -> Array:
+    return call("linear_fused", (*x.shape[:-1], weights.outputs), x, weights, ending, **rest)

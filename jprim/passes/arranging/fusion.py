@@ -1,0 +1,136 @@
+"""Runs a chain as one CPU kernel."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jprim.core import dtypes
+from jprim.core.call import spec_of
+from jprim.kernels.cpu import convolution, layers, library, products
+from jprim.kernels.cpu.layers import Ending, Weights, wide
+from jprim.lowering.choice import choose
+from jprim.lowering.target import Placement
+from jprim.ops._correlation import Plan
+from jprim.ops._moments import inverse_std
+from jprim.ops.convolution import plan_of
+from jprim.passes.arranging import packing
+from jprim.passes.arranging.chains import DENSE, Chain, arguments_of
+from jprim.passes.arranging.fixed import applied, at_hand
+from jprim.passes.arranging.packing import Matrix
+from jprim.passes.matching.graph import Value
+
+# With fewer outputs, most of a panel would be padding.
+_NARROW = 8
+
+
+def fits(chain: Chain, placement: Placement) -> bool:
+    call = chain.layer.params["call"]
+    if not placement.is_one_cpu or call.settings.implementation not in ("auto", "experimental"):
+        return False
+    with call.settings.restored():
+        if library.instruction_set() is None or products.product_fits(_precision(chain)):
+            return False
+    return chain.layer.kind in DENSE or _plan(chain).groups == 1 or _shaped(chain).is_depthwise
+
+
+def wins(chain: Chain, placement: Placement) -> bool:
+    """Whether the kernel beats the chain's parts, with the weights as they lie."""
+    if chain.layer.kind not in DENSE:
+        return choose(chain.layer.params["call"], placement).kernel is not None
+    x, kernel = spec_of(chain.x.aval), spec_of(chain.kernel.aval)
+    if math.prod(x.shape[:-1]) > products.FEW_ROWS and products.has_own_instructions(x, kernel):
+        return False
+    return products.few_rows_win(x, kernel, target=placement.target) is None
+
+
+def is_worth_packing(chain: Chain, dtype: Any) -> bool:
+    """The answer holds for any batch, so that one copy of the weights serves them all."""
+    return dtype is not None or chain.outputs >= _NARROW
+
+
+def matrix_of(chain: Chain) -> Matrix | None:
+    """None for a depthwise or a grouped convolution."""
+    matrix = Matrix(chain.weights.shape, chain.weights.dtype, chain.outputs, chain.is_transposed)
+    if chain.layer.kind in DENSE:
+        return matrix
+    outputs, inputs, *taps = (plan := _plan(chain)).axes.rhs_spec
+    return matrix._replace(order=(*taps, inputs, outputs)) if plan.groups == 1 else None
+
+
+def run(chain: Chain, arrays: Mapping[Value, Any], packed: packing.Packed | None) -> Array:
+    """`arrays` has an array or a Fixed for each of the chain's inputs."""
+    x, residual = at_hand(arrays[chain.x]), chain.residual and at_hand(arrays[chain.residual])
+    scale, bias = _scale_and_bias(chain, arrays, packed and packed.scale)
+    ending = Ending(scale, bias, residual, chain.activation)
+    weights = packed and Weights(packed.panels.kept(), chain.outputs, "panels")
+    if chain.layer.kind in DENSE:
+        layout: Any = "columns" if chain.is_transposed else "rows"
+        weights = weights or Weights(at_hand(arrays[chain.weights]), chain.outputs, layout)
+        return dtypes.cast(layers.dense(x, weights, ending), chain.result.dtype)
+
+    plan, conv = _plan(chain), _shaped(chain)
+    if weights is None:
+        as_taps = functools.partial(convolution.as_taps, plan=plan)
+        taps = applied(("taps", plan.axes), lambda x: wide(as_taps(x)), arrays[chain.weights])
+        conv = conv._replace(kernel=at_hand(taps))
+    if residual is not None:
+        ending = ending._replace(residual=convolution.as_images(residual, plan))
+    y = conv.fused(convolution.as_images(x, plan), ending, weights)
+    return dtypes.cast(convolution.from_images(y, chain.result.shape, plan), chain.result.dtype)
+
+
+def _precision(chain: Chain) -> Any:
+    default = chain.layer.params["call"].settings.flag("jax_default_matmul_precision")
+    return arguments_of(chain.layer)["precision"] or default
+
+
+def _plan(chain: Chain) -> Plan:
+    x, kernel, *_ = chain.layer.params["call"].specs
+    names = "stride", "padding", "dilation", "groups", "channel_axis"
+    return plan_of(kernel.ndim - 2, x, kernel, *map(arguments_of(chain.layer).get, names))
+
+
+def _shaped(chain: Chain) -> convolution.Convolution:
+    """The convolution, with only the shape of its kernel."""
+    plan, shape = _plan(chain), chain.kernel.shape
+    outputs, inputs, *taps = (shape[axis] for axis in plan.axes.rhs_spec)
+    kernel: Any = jax.ShapeDtypeStruct((*[1] * (3 - len(taps)), *taps, inputs, outputs), np.float32)
+    return convolution.Convolution(kernel, plan, _precision(chain))
+
+
+def _scale_and_bias(chain: Chain, arrays: Mapping[Value, Any], first_scale: Any) -> list[Any]:
+    """The one scale and the one bias that do all of the chain's steps."""
+    operands = [arrays[x] if isinstance(x, Value) else None for s in chain.steps for x in s[1:5]]
+    kinds = tuple((step[0], *step[5:]) for step in chain.steps)
+    if first_scale is None and not kinds:
+        return [None, None]
+    fold = functools.partial(_folded, chain.outputs, kinds)
+    return at_hand(applied((_folded, chain.outputs, kinds), fold, first_scale, *operands))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _folded(outputs: int, kinds: tuple[Any, ...], scale: Any, *operands: Any) -> list[Any]:
+    vectors = iter([x if x is None else wide(jnp.ravel(x)) for x in operands])
+    bias: Any = None
+    for kind, *epsilon in kinds:
+        vector: Any = next(vectors)
+        factor, shift = {"mul": (vector, None), "add": (None, vector)}.get(kind, (None, None))
+        if kind == "div":
+            factor = 1 / vector
+        elif kind in ("sub", "norm"):
+            bias = -vector if bias is None else bias - vector
+        if kind == "norm":
+            variance, own_scale, shift = (next(vectors) for _ in range(3))
+            factor = inverse_std(variance, *epsilon) * (1 if own_scale is None else own_scale)
+        if factor is not None:
+            scale = factor if scale is None else scale * factor
+            bias = None if bias is None else bias * factor
+        if shift is not None:
+            bias = shift if bias is None else bias + shift
+    return [x if x is None else jnp.broadcast_to(x, outputs) for x in (scale, bias)]
