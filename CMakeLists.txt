@@ -2,8 +2,8 @@ cmake_minimum_required(VERSION 3.18)
 project(jprim LANGUAGES CXX)
 include(CheckCXXSourceRuns)
 
-set(JPRIM_ISAS all CACHE STRING
-  "The instruction sets to build: all, widest (that this machine runs), or a list of names")
+set(JPRIM_ISAS all CACHE STRING "The instruction sets to build: all; widest, of those that this \
+machine runs; suitable, which is that and the baseline; or a list of names")
 option(JPRIM_INCREMENTAL "Compile each file on its own, so that an edit rebuilds only that" OFF)
 
 find_package(Python REQUIRED COMPONENTS Interpreter)
@@ -40,25 +40,29 @@ endif()
 # time, and library.cc says which of them the processor can run.
 function(add_kernel_library isa)
   if(NOT isa IN_LIST all)
-    message(FATAL_ERROR "JPRIM_ISAS holds ${isa}, but must hold all, widest or some of: ${all}")
+    message(FATAL_ERROR "JPRIM_ISAS holds ${isa}, but must hold all, widest, suitable or some of: ${all}")
   endif()
-  add_library(jprim_${isa} MODULE ${sources})
+  add_library(jprim_${isa} SHARED ${sources})
   target_include_directories(jprim_${isa} SYSTEM PRIVATE "${jaxlib_dir}/include")
   target_compile_features(jprim_${isa} PRIVATE cxx_std_17)
   target_compile_options(jprim_${isa} PRIVATE
     -Wall -Wextra -fno-math-errno -ffp-contract=fast ${${isa}_flags})
   set_target_properties(jprim_${isa} PROPERTIES
-    CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON PREFIX lib SUFFIX .so)
-  # XLA's header takes seconds to parse, so either way it is parsed once.
+    CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON PREFIX lib SUFFIX .so
+    NO_SONAME ON)
+  # XLA's header takes seconds to parse, so either way it is parsed once for many files.
   if(JPRIM_INCREMENTAL)
     target_precompile_headers(jprim_${isa} PRIVATE <xla/ffi/api/ffi.h>)
   else()
-    set_target_properties(jprim_${isa} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+    set_target_properties(jprim_${isa} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 8)
   endif()
-  install(TARGETS jprim_${isa} DESTINATION jprim/kernels/cpu)
+  install(FILES $<TARGET_FILE:jprim_${isa}> DESTINATION jprim/kernels/cpu)
 endfunction()
 
-if(JPRIM_ISAS MATCHES "^(all|widest)$")
+list(GET all 0 narrowest)
+set(suitable ${widest} ${narrowest})
+list(REMOVE_DUPLICATES suitable)
+if(JPRIM_ISAS MATCHES "^(all|widest|suitable)$")
   set(chosen ${${JPRIM_ISAS}})
 else()
   set(chosen ${JPRIM_ISAS})
@@ -66,3 +70,8 @@ endif()
 foreach(isa IN LISTS chosen)
   add_kernel_library(${isa})
 endforeach()
+
+# It runs only if the install is copied to an older machine, and this halves its compile time.
+if(JPRIM_ISAS STREQUAL "suitable" AND NOT widest STREQUAL narrowest)
+  target_compile_options(jprim_${narrowest} PRIVATE -O1)
+endif()

@@ -10,7 +10,7 @@ ISAS ?= widest
 
 .PHONY: demo test test-layers test-thorough test-without-torch oracles lint format reference example bench
 .PHONY: h100 h100-thorough h100-table accelerator notebooks kernels
-.PHONY: libraries libraries-table libraries-environment
+.PHONY: libraries libraries-table libraries-environment bench-serving wheels test-arm test-clang
 .PRECIOUS: $(VENV)/has-%
 
 demo: kernels
@@ -85,8 +85,28 @@ reference: $(VENV)/has-test
 example: kernels $(VENV)/has-examples
 	$(BIN)/python examples/simcse.py $(ARGS)
 
-bench: kernels $(VENV)/has-torch
+bench: kernels $(VENV)/has-torch $(VENV)/has-peers
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# llama.cpp takes part if `llama-bench` is on the path.
+bench-serving: kernels $(VENV)/has-torch $(VENV)/has-peers
+	$(BIN)/python -m pip install --quiet --no-deps openvino
+	$(BIN)/python -m benchmarks.serving $(ARGS)
+
+# Into dist/. ARGS picks some by their tags.
+wheels: $(VENV)/has-wheels
+	VENV=$(VENV) packaging/wheels $(ARGS)
+
+# The kernels' random tests and the demo, on an emulated ARM processor. ARGS=--sample is shorter.
+test-arm: $(VENV)/has-test $(TOOLS)/ninja
+	VENV=$(VENV) .ci/arm $(ARGS)
+
+# The same tests, of kernels that clang has compiled.
+test-clang: $(VENV)/has-test $(TOOLS)/ninja
+	CXX=clang++ $(TOOLS)/cmake -S . -B build/clang -G Ninja --log-level=WARNING -DJPRIM_ISAS=$(ISAS) \
+	  -DCMAKE_BUILD_TYPE=Release -DCMAKE_MAKE_PROGRAM=$(TOOLS)/ninja -DPython_EXECUTABLE=$(TOOLS)/python
+	$(TOOLS)/cmake --build build/clang
+	$(BIN)/python -m tests.kernels.kernel_properties.elsewhere build/clang
 
 # ARGS=--inplace stores the outputs.
 notebooks: kernels $(VENV)/has-notebooks
@@ -97,21 +117,23 @@ BACKEND ?= $(if $(shell command -v nvidia-smi),cuda13,cpu)
 
 # JAX would otherwise take most of a GPU's memory, which it shares with PyTorch here.
 accelerator: export XLA_PYTHON_CLIENT_PREALLOCATE = false
-accelerator: kernels $(VENV)/has-test $(VENV)/has-torch
+accelerator: kernels $(VENV)/has-test $(VENV)/has-torch $(VENV)/has-peers
 	$(BIN)/python -m pip install --quiet "jax[$(BACKEND)]"
 	$(BIN)/python -c 'import jax; assert "$(BACKEND)" == "cpu" or jax.default_backend() != "cpu", "JAX found no $(BACKEND) device"'
 	$(BIN)/python -m pytest --accelerator; status=$$?; \
 	  $(BIN)/python -m benchmarks.accelerator || status=1; \
+	  $(BIN)/python -m benchmarks.gpu || status=1; \
 	  $(BIN)/python -m benchmarks $(ARGS) && exit $$status
 
 # The build directory is kept, so that only what changed is compiled. A library that is not built
 # again is removed, since it may be out of date. Without a compiler there are no kernels.
 kernels: $(VENV)/installed $(TOOLS)/ninja
 ifneq ($(shell command -v c++)$(JPRIM_REQUIRE_KERNELS),)
+	@test -d build/kernels || echo "Compiling the CPU kernels, which takes about a minute"
 	@$(TOOLS)/cmake -S . -B build/kernels -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
 	  -DCMAKE_MAKE_PROGRAM=$(TOOLS)/ninja -DPython_EXECUTABLE=$(TOOLS)/python \
 	  -DJPRIM_INCREMENTAL=ON -DJPRIM_ISAS=$(ISAS) > /dev/null
-	@NINJA_STATUS="Compiling the CPU kernels [%f/%t] " $(TOOLS)/cmake --build build/kernels -- -k 0
+	@NINJA_STATUS="Compiling the CPU kernels [%f/%t] " $(TOOLS)/cmake --build build/kernels
 	@rm -f jprim/kernels/cpu/*.so
 	@$(TOOLS)/cmake --install build/kernels --prefix . > /dev/null
 endif
@@ -122,12 +144,14 @@ REQUIREMENTS := $(PYTHON) -c 'import functools, sys, tomllib; \
 
 # The kernels are compiled against the oldest jaxlib, whichever $(VENV) has.
 $(TOOLS)/ninja:
-	$(PYTHON) -m venv build/tools
-	$(TOOLS)/python -m pip install --quiet --no-deps cmake ninja \
+	@echo "Installing CMake and XLA's headers into build/tools"
+	@$(PYTHON) -m venv build/tools
+	@$(TOOLS)/python -m pip install --quiet --no-deps cmake ninja \
 	  $$($(REQUIREMENTS) build-system requires | grep jaxlib)
 
 $(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+	@echo "Making the environment $(VENV)"
+	@$(PYTHON) -m venv $(VENV)
 
 # JAX, and a path file that lets any folder import the checkout.
 $(VENV)/installed: pyproject.toml | $(BIN)/python

@@ -7,12 +7,16 @@ import hypothesis
 import jax
 import pytest
 
+from jprim.kernels.cpu import library
 from tests import harness, optional
 
 jax.config.update("jax_num_cpu_devices", 4)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+# The tests expect the same kernels on every processor.
+library.multiplies_bfloat16 = lambda: False
 
 collect_ignore = [] if optional.HAS_NNX else ["jprim/nnx.py"]
 

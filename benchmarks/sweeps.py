@@ -87,17 +87,21 @@ def _of_images(op: Callable[..., Any], vectors: int = 0) -> dict[str, Sweep]:
     return {"elements": Sweep(_ELEMENTS, case)}
 
 
-def _of_products(op: Callable[..., Any], part: Callable[[Case], Case]) -> dict[str, Sweep]:
+def _of_products(op: Callable[..., Any], part: Callable[[Case], Case], fewest_rows: int = 1) -> dict[str, Sweep]:
     def case(rows: int, inputs: int, outputs: int) -> Case:
         return part(Case(op, _floats((rows, inputs)), _floats((inputs, outputs))))
 
     return {
-        "rows": Sweep(_doubling(1, 256), lambda rows: case(rows, 512, 512)),
+        "rows": Sweep(_doubling(fewest_rows, 256), lambda rows: case(rows, 512, 512)),
         "multiply_adds": Sweep(
             _doubling(2**14, 2**24), lambda work: case(256, *_factors(work // 256, 2))
         ),
         "features": Sweep(_doubling(1, 64), lambda features: case(1024, 256, features)),
     }
+
+
+def _few_rows(inputs: int, outputs: int) -> Case:
+    return Case(jprim.linear, _floats((8, inputs)), _floats((inputs, outputs)))
 
 
 def _add_grad(rows: int, run: int) -> Case:
@@ -190,7 +194,11 @@ SWEEPS: dict[str, dict[str, Sweep]] = {
     "gelu_exact": {"elements": Sweep(_ELEMENTS, lambda n: _gelu(n, False), has_neighbours=False)},
     "group_norm": _of_images(lambda x, *affine: jprim.group_norm(x, 4, *affine), vectors=2),
     "layer_norm": _of_rows(jprim.layer_norm, vectors=2),
-    "linear": _of_products(jprim.linear, lambda case: case),
+    "linear": _of_products(jprim.linear, lambda case: case, fewest_rows=64),
+    "linear_few_rows": {
+        "weights": Sweep(_doubling(2**8, 2**18), lambda weights: _few_rows(*_factors(weights, 2))),
+        "features": Sweep(_doubling(1, 64), lambda features: _few_rows(2**15 // features, features)),
+    },
     "linear_grad": _of_products(jprim.linear, _gradient),
     "matmul": _of_products(jprim.matmul, lambda case: case),
     "max_pool": _of_images(lambda x: jprim.max_pool2d(x, 3, stride=2, padding=1)),

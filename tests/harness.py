@@ -171,9 +171,9 @@ def has_kernel(kernels, name):
     return any(k.startswith(op) and k.endswith("_grad") == is_grad for k in kernels)
 
 
-def python(script, *args, cwd=None, **environment):
+def python(script, *args, cwd=None, command=None, **environment):
     """Runs a script in a fresh interpreter, which must succeed."""
-    command = [sys.executable, "-c", script, *map(str, args)]
+    command = [*(command or [sys.executable]), "-c", script, *map(str, args)]
     result = subprocess.run(
         command, env=os.environ | environment, cwd=cwd, capture_output=True, text=True
     )

@@ -1,12 +1,13 @@
 """A small transformer encoder that learns to fill the gaps in runs of consecutive numbers."""
 
-from types import ModuleType
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+from jprim._demo import plain
 
 VOCABULARY, LENGTH, BATCH = 64, 64, 32
 WIDTH, HEADS, LAYERS = 128, 4, 2
@@ -45,25 +46,24 @@ def initial_weights(rng: np.random.Generator) -> Weights:
     return jax.tree.map(lambda w: jnp.asarray(w, jnp.float32), weights)
 
 
-def loss(ops: ModuleType, weights: Weights, tokens: Array, targets: Array, key: Array) -> Array:
-    """The model, computed with `ops`: either jprim or its plain JAX twin."""
+def loss(weights: Weights, tokens: Array, targets: Array, key: Array) -> Array:
     keys = iter(jax.random.split(key, 3 * len(weights["layers"])))
 
     def dropped(x: Array) -> Array:
-        return ops.dropout(x, next(keys), DROPOUT)
+        return plain.dropout(x, next(keys), DROPOUT)
 
     def attention(x: Array, layer: Weights) -> Array:
-        heads = ops.linear(x, *layer["query_key_value"]).reshape(*x.shape[:2], 3, HEADS, -1)
-        mixed = ops.dot_product_attention(
+        heads = plain.linear(x, *layer["query_key_value"]).reshape(*x.shape[:2], 3, HEADS, -1)
+        mixed = plain.dot_product_attention(
             *jnp.unstack(heads, axis=2), dropout_rate=DROPOUT, dropout_key=next(keys)
         )
-        return ops.linear(mixed.reshape(x.shape), *layer["attention_out"])
+        return plain.linear(mixed.reshape(x.shape), *layer["attention_out"])
 
     def feed_forward(x: Array, layer: Weights) -> Array:
-        return ops.linear(ops.gelu(ops.linear(x, *layer["up"])), *layer["down"])
+        return plain.linear(jax.nn.gelu(plain.linear(x, *layer["up"])), *layer["down"])
 
-    x = ops.add(ops.embedding(tokens, weights["tokens"]), weights["positions"])
+    x = plain.embedding(tokens, weights["tokens"]) + weights["positions"]
     for layer in weights["layers"]:
-        x += dropped(attention(ops.layer_norm(x, *layer["attention_norm"]), layer))
-        x += dropped(feed_forward(ops.layer_norm(x, *layer["feed_forward_norm"]), layer))
-    return ops.cross_entropy(ops.linear(x, *weights["head"]), targets)
+        x += dropped(attention(plain.layer_norm(x, *layer["attention_norm"]), layer))
+        x += dropped(feed_forward(plain.layer_norm(x, *layer["feed_forward_norm"]), layer))
+    return plain.cross_entropy(plain.linear(x, *weights["head"]), targets)

@@ -17,7 +17,6 @@ from jprim.passes import cost, walk
 from jprim.passes.arranging import regions
 from jprim.passes.explanation import PLAIN_JAX, Explanation, Row
 from jprim.passes.matching import misses
-from jprim.passes.matching.equations import REGION
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
@@ -45,11 +44,10 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
 
 
 def _rows(
-    jaxpr: Jaxpr, placement: Placement, count: int, within: str | None = None, is_region: bool = False
+    jaxpr: Jaxpr, placement: Placement, count: int, within: str | None = None, partners: dict[int, str] | None = None
 ) -> Iterator[Row]:
-    partners = regions.fused_with(jaxpr, placement) if is_region else {}
     for equation in _compat.opened(jaxpr).eqns:
-        if (call := call_of(equation)) and id(equation) in partners:
+        if (call := call_of(equation)) and partners and id(equation) in partners:
             reason = f"it is fused with {partners[id(equation)]}"
             row = _row(equation, call.op.name, count, cost.bytes_moved(call), reason, within)
             yield dataclasses.replace(row, implementation="native")
@@ -72,8 +70,8 @@ def _rows(
                 partitioned=_is_partly_automatic(equation), devices=0
             )
         for inner in jaxprs.inner_jaxprs(equation):
-            times, is_region = count * cost.repetitions(equation), equation.primitive.name == REGION
-            yield from _rows(inner, inner_placement, times, within, is_region)
+            times, fused = count * cost.repetitions(equation), regions.fused_with(equation, placement)
+            yield from _rows(inner, inner_placement, times, within, fused)
 
 
 def _row(

@@ -14,6 +14,7 @@ from jax import Array
 from jprim.core import checks, dtypes
 from jprim.core.checks import Spec
 from jprim.kernels.cpu import batches, library, limits
+from jprim.kernels.cpu.layers import Activation
 from jprim.kernels.cpu.normalization import parameter
 from jprim.kernels.cpu.products import column_sums
 from jprim.lowering.batch import Coupled, current_shard
@@ -67,9 +68,8 @@ def _batch_norm(
     channel = checks.one_axis(x, channel_axis)
     x = jnp.moveaxis(x, channel, -1)
     if step not in MEASURING:
-        y = _normalize(
-            x, pooled or running_moments(running_mean, running_var), scale, bias, epsilon
-        )
+        terms = _terms(pooled or running_moments(running_mean, running_var), scale, bias, epsilon)
+        y = library.call("batch_norm", x, _as_rows(x), terms)
         return Normalized(jnp.moveaxis(y, -1, channel))
     moments = Moments(*library.call("batch_norm_moments", [_per_channel(x)] * 3, _as_rows(x)))
     if (shard := current_shard()).shards > 1:
@@ -84,13 +84,26 @@ def _batch_norm(
 @batch_norm.grad.def_kernel(
     fits=limits.of_forward(_fits), wins=limits.of_forward(_grad_wins), batch=_batch
 )
-def _batch_norm_grad(
-    grad: Normalized, x: Array, *others: Any, needs: Names, channel_axis: int, **options: Any
+def gradient(
+    grad: Normalized,
+    x: Array,
+    *others: Any,
+    needs: Names,
+    channel_axis: int,
+    gate: tuple[Activation, Array | None] | None = None,
+    **options: Any,
 ) -> Gradients:
+    """`gate` is an activation after the norm, whose gradient `grad.y` then is; and the norm's bias."""
     channel, shard = checks.one_axis(x, channel_axis), current_shard()
     x, grad_y = jax.tree.map(lambda array: jnp.moveaxis(array, channel, -1), (x, grad.y))
+    if gate:
+        terms = _terms(options["moments"], others[2], gate[1], options["epsilon"])
+        outputs = x, _per_channel(x), _per_channel(x)
+        grad_y, *sums = library.call("batch_norm_gated_grad", outputs, grad_y, x, terms, ending=gate[0].options())
 
     def take_sums(moments: Moments) -> tuple[Array, Array]:
+        if gate:
+            return sums[0], sums[1]
         operands = _as_rows(grad_y), _as_rows(x), *_origin_and_offset(moments)
         return shard.total(library.call("batch_norm_grad", (_per_channel(x),) * 2, *operands))
 
@@ -118,16 +131,13 @@ def _stored(*terms: Array) -> tuple[Array, ...]:
     return tuple(jnp.split(column_sums(row), len(terms)))
 
 
-def _normalize(
-    x: Array, moments: Moments, scale: Array | None, bias: Array | None, epsilon: float
-) -> Array:
+def _terms(moments: Moments, scale: Array | None, bias: Array | None, epsilon: float) -> Array:
     root = inverse_std(dtypes.cast(moments.variance, np.float32), epsilon)
     factor, shift = (
         root * parameter(scale, len(root), default=1),
         parameter(bias, len(root), default=0),
     )
-    terms = jnp.stack([*_origin_and_offset(moments), factor, shift])
-    return library.call("batch_norm", x, _as_rows(x), terms)
+    return jnp.stack([*_origin_and_offset(moments), factor, shift])
 
 
 def _origin_and_offset(moments: Moments) -> tuple[Array, Array]:

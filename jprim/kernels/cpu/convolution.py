@@ -83,22 +83,19 @@ class Convolution(NamedTuple):
         window = np.array(self.kernel.shape[:3], np.int64)
         return layers.call("conv_fused", shape, x, weights, ending, steps=steps, window=window)
 
-    def backward(self, grad: Array, x: Array) -> tuple[Array, Array]:
-        kernel = self.kernel
+    def backward(self, grad: Array, x: Array, is_x_needed: bool) -> tuple[Array, Array]:
+        kernel, name = self.kernel, "conv"
         if self.is_pointwise:
-            return products.dense_gradients("conv_pointwise_grad", grad, x, kernel[0, 0, 0])
+            return products.dense_gradients("conv_pointwise_grad", grad, x, kernel[0, 0, 0], is_x_needed)
         if self.is_depthwise:
             return self._call("conv_depthwise_grad", (x, kernel), grad, x, kernel)
         if self.takes_winograd(len(x), is_backward=True):
-            operands = x.shape, grad, Weights(kernel, grad.shape[-1]), Ending()
-            return (
-                layers.call("conv_winograd_input_grad", *operands, steps=self._steps()),
-                self._call("conv_winograd_kernel_grad", kernel, grad, x),
-            )
-        return (
-            self._call("conv_input_grad", x, grad, kernel),
-            self._call("conv_kernel_grad", kernel, grad, x),
-        )
+            name, operands = "conv_winograd", (grad, Weights(kernel, grad.shape[-1]), Ending())
+            grad_x = layers.call(f"{name}_input_grad", x.shape, *operands, steps=self._steps())
+        else:
+            grad_x = self._call("conv_input_grad", x, grad, kernel)
+        earlier = products.after(grad_x, is_x_needed)
+        return grad_x, self._call(f"{name}_kernel_grad", kernel, grad, x, *earlier)
 
     def transposed(self, x: Array) -> Array:
         sizes = _three([slide.size for slide in self.plan.slides], 1)
@@ -108,14 +105,13 @@ class Convolution(NamedTuple):
             return layers.call("conv_transpose_depthwise", *operands, steps=self._steps())
         return self._call("conv_transpose", Spec(shape, np.float32), x, self.kernel)
 
-    def transposed_backward(self, grad: Array, x: Array) -> tuple[Array, Array]:
+    def transposed_backward(self, grad: Array, x: Array, is_x_needed: bool) -> tuple[Array, Array]:
         kernel = self.kernel
         if self.is_depthwise:
             return self._call("conv_transpose_depthwise_grad", (x, kernel), grad, x, kernel)
-        return (
-            self._call("conv_transpose_input_grad", x, grad, kernel, wide(None)),
-            self._call("conv_transpose_kernel_grad", kernel, x, grad),
-        )
+        grad_x = self._call("conv_transpose_input_grad", x, grad, kernel, wide(None))
+        earlier = products.after(grad_x, is_x_needed)
+        return grad_x, self._call("conv_transpose_kernel_grad", kernel, x, grad, *earlier)
 
     def _shape(self, x: Array) -> tuple[int, ...]:
         positions = _three([slide.positions for slide in self.plan.slides], 1)
@@ -213,7 +209,7 @@ def _define_kernels(rank: int, is_transposed: bool) -> None:
         plan = plan_of(x, kernel, options)
         conv, grad = Convolution.of(kernel, plan, options["precision"]), as_images(grad, plan)
         differentiate = conv.transposed_backward if is_transposed else conv.backward
-        grad_x, grad_kernel = differentiate(grad, as_images(x, plan))
+        grad_x, grad_kernel = differentiate(grad, as_images(x, plan), "x" in needs)
         return {
             "x": from_images(grad_x, x.shape, plan),
             "kernel": from_taps(grad_kernel, kernel.shape, plan),

@@ -23,6 +23,11 @@ class Activation(NamedTuple):
     low: float = -math.inf
     high: float = math.inf
 
+    def options(self) -> dict[str, Any]:
+        """`EndingOptions` in ending.h."""
+        kind = np.int32(_ACTIVATIONS.index(self.name))
+        return {"activation": kind, "low": np.float32(self.low), "high": np.float32(self.high)}
+
 
 class Ending(NamedTuple):
     """`activation(y * scale + bias + residual)`. The first two have a value for each channel."""
@@ -62,15 +67,13 @@ def call(
     """Runs a kernel whose signature starts `WithEnding`."""
     if isinstance(weights, Weights):
         weights, rest = weights.values, {"layout": np.int32(_LAYOUTS.index(weights.layout)), **rest}
-    kind, low, high = ending.activation
-    options = {"activation": np.int32(_ACTIVATIONS.index(kind))}
     return library.call(
         name,
         Spec(shape, np.float32),
         wide(x),
         weights,
         *map(wide, ending[:3]),
-        ending=options | {"low": np.float32(low), "high": np.float32(high)},
+        ending=ending.activation.options(),
         **{"vmap_method": "sequential", **rest},
     )
 

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import re
 import sys
 import threading
 import warnings
@@ -61,6 +62,18 @@ def panel() -> int:
     return int(_load().library.jprim_panel())
 
 
+def threads() -> int:
+    """How many XLA gives the kernels."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        return int(call("threads", jax.ShapeDtypeStruct((), "int32")))
+
+
+def failure() -> str | None:
+    """As `unavailable`, but silent."""
+    with _lock:
+        return _load().failure
+
+
 def multiplies_bfloat16() -> bool:
     """Whether the processor has instructions for that. XLA uses them, and the kernels do not."""
     return instruction_set() == "avx512" and bool(_load().library.jprim_multiplies_bfloat16())
@@ -68,11 +81,10 @@ def multiplies_bfloat16() -> bool:
 
 def unavailable() -> str | None:
     """Why no kernel can run, if that is so. Every kernel asks this before it is chosen."""
-    with _lock:
-        failure = _load().failure
-        if failure:
-            _warn_once(failure)
-        return failure
+    if reason := failure():
+        with _lock:
+            _warn_once(reason)
+    return reason
 
 
 @functools.cache
@@ -86,19 +98,26 @@ def _warn_once(failure: str) -> None:
 
 def runnable() -> dict[str, Path]:
     """The installed libraries that this processor can run, the fastest first."""
-    # An editable install keeps the libraries apart from the sources, in a second folder.
-    folders = sys.modules["jprim.kernels.cpu"].__path__
-    installed = {
-        name: path
-        for name in _INSTRUCTION_SETS
-        for folder in folders
-        if (path := Path(folder, f"libjprim_{name}.so")).exists()
-    }
+    installed = {name: path for name in _INSTRUCTION_SETS if (path := _found(f"libjprim_{name}.so"))}
     if not installed:
         return {}
     can_run = ctypes.CDLL(str([*installed.values()][-1])).jprim_can_run
     can_run.restype = ctypes.c_bool
     return {name: path for name, path in installed.items() if can_run(name.encode())}
+
+
+def _found(name: str) -> Path | None:
+    # An editable install keeps what it builds apart from the sources, in a second folder.
+    paths = (Path(folder, name) for folder in sys.modules["jprim.kernels.cpu"].__path__)
+    return next((path for path in paths if path.exists()), None)
+
+
+def _why_not_built() -> str:
+    if (log := _found("build.log")) is None:
+        return ""
+    lines = log.read_text("utf-8", "replace").splitlines()
+    cause = next((x for x in lines if re.search(r"\berror:|Could not find|No CMAKE_CXX", x)), "")
+    return f" ({cause.strip() or 'the build failed'}; the whole log is {log})"
 
 
 def call(
@@ -115,7 +134,7 @@ def _load() -> _State:
     try:
         libraries = runnable()
         if not libraries:
-            return _State(failure=f"the CPU kernels are not built: {_FIX}")
+            return _State(failure=f"the CPU kernels are not built{_why_not_built()}: {_FIX}")
         name = os.environ.get("JPRIM_CPU_ISA") or next(iter(libraries))
         checks.one_of(libraries, JPRIM_CPU_ISA=name)
         _register(library := ctypes.CDLL(str(libraries[name])))

@@ -54,12 +54,21 @@ def dense(
 
 
 def dense_gradients(
-    name: str, grad: Array, x: Array, kernel: Array, transposed: bool = False
+    name: str, grad: Array, x: Array, kernel: Array, is_x_needed: bool, transposed: bool = False
 ) -> tuple[Array, Array]:
     grad, rows = _as_matrix(grad), _as_matrix(x)
     grad_x = _multiply(name, grad, kernel, b_transposed=not transposed)
     left, right = (grad, rows) if transposed else (rows, grad)
-    return grad_x.reshape(x.shape), _multiply(name, left, right, a_transposed=True)
+    earlier = after(grad_x, is_x_needed)
+    return grad_x.reshape(x.shape), _multiply(name, left, right, None, *earlier, a_transposed=True)
+
+
+def after(grad_x: Array, is_needed: bool) -> list[Array]:
+    """An operand that has a weight's gradient wait for the last product that reads the weight.
+
+    XLA then updates the weight in place. Otherwise it would copy it on every step.
+    """
+    return [grad_x.ravel()[:1]] if is_needed else []
 
 
 def _as_matrix(x: Array) -> Array:
@@ -71,7 +80,7 @@ def _multiply(
     a: Array,
     b: Array,
     bias: Array | None = None,
-    *,
+    *earlier: Array,
     a_transposed: bool = False,
     b_transposed: bool = False,
 ) -> Array:
@@ -81,6 +90,7 @@ def _multiply(
         name,
         Spec(shape, np.float32),
         *(lax.broadcast_to_rank(wide(x), len(shape)) for x in (a, b, bias)),
+        *earlier,
         vmap_method="expand_dims",
         a_transposed=a_transposed,
         b_transposed=b_transposed,
@@ -163,9 +173,9 @@ def _linear_in_place(
     takes="transposed",
 )
 def _linear_grad(
-    grad: Array, x: Array, kernel: Array, *_: Any, transposed: bool = False, **__: Any
+    grad: Array, x: Array, kernel: Array, *_: Any, needs: Names, transposed: bool = False, **__: Any
 ) -> Gradients:
-    grad_x, grad_kernel = dense_gradients("linear_grad", grad, x, kernel, transposed)
+    grad_x, grad_kernel = dense_gradients("linear_grad", grad, x, kernel, "x" in needs, transposed)
     return {"x": grad_x, "kernel": grad_kernel, "bias": column_sums(grad)}
 
 
@@ -201,5 +211,8 @@ def _matmul(a: Array, b: Array, *, preferred_element_type: Any, **_: Any) -> Arr
     fits=limits.of_forward(_matmul_fits), wins=limits.of_forward(_matmul_wins), batch=_matmul_batch
 )
 def _matmul_grad(grad: Array, a: Array, b: Array, *, needs: Names, **_: Any) -> Gradients:
-    grad_a, grad_b = (dense_gradients if b.ndim == 2 else _gradients)("matmul_grad", grad, a, b)
+    if b.ndim == 2:
+        grad_a, grad_b = dense_gradients("matmul_grad", grad, a, b, "a" in needs)
+    else:
+        grad_a, grad_b = _gradients("matmul_grad", grad, a, b)
     return {"a": grad_a, "b": grad_b}

@@ -6,7 +6,7 @@ A pass takes a graph whose ops are nodes, and puts new nodes in place of some wi
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jprim.passes.arranging import chains, look_ups, regions
+from jprim.passes.arranging import chains, gates, look_ups, regions
 from jprim.passes.matching.graph import Graph
 
 
@@ -19,5 +19,5 @@ class Pass(NamedTuple):
 
 PASSES = (
     Pass(frozenset({"jprim.embedding_grad"}), look_ups.merge_gradients),
-    Pass(chains.LAYERS | {"scan"}, regions.mark, regions.may_be_needed),
+    Pass(chains.LAYERS | {gates.GRADIENT, "scan"}, regions.mark, regions.may_be_needed),
 )

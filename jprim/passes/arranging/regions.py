@@ -1,6 +1,6 @@
 """A region is some equations that are lowered together, once the target is known.
 
-It is a chain, or a recurrent scan. On one CPU `staging` rearranges it. Anywhere else, and in an
+It is a chain, a gate or a recurrent scan. On one CPU it is rearranged. Anywhere else, and in an
 export, it is lowered as it was written. A transformation dissolves it, and marks its loops again.
 """
 
@@ -20,7 +20,7 @@ from jprim.core.jaxprs import Equation, Jaxpr, Parts
 from jprim.lowering import execution, naming
 from jprim.lowering.target import Placement
 from jprim.passes import cost, evaluation
-from jprim.passes.arranging import chains, fusion, recurrences
+from jprim.passes.arranging import chains, fusion, gates, recurrences
 from jprim.passes.arranging.fixed import Store, at_hand
 from jprim.passes.arranging.staging import Staging
 from jprim.passes.matching import equations
@@ -45,6 +45,8 @@ def mark(graph: Graph) -> None:
     _mark_loops(graph)
     for chain in _fused(graph, Placement(("cpu",))):
         _enclose(chain.with_copies(), chain.inputs, [chain.result])
+    for gate in gates.found_in(graph, Placement(("cpu",))):
+        _enclose(gate.nodes, gate.inputs, gate.nodes[-1].outputs, gate.kernel())
 
 
 def _fused(graph: Graph, placement: Placement) -> list[chains.Chain]:
@@ -52,9 +54,14 @@ def _fused(graph: Graph, placement: Placement) -> list[chains.Chain]:
     return [x for x in found if fusion.fits(x, placement) and fusion.wins(x, placement)]
 
 
-def fused_with(jaxpr: Jaxpr, placement: Placement) -> dict[int, str]:
-    """For the `id` of each op's equation that shares a kernel in a region, what with."""
-    partners = {}
+def fused_with(equation: Equation, placement: Placement) -> dict[int, str]:
+    """If an equation is a region: for the `id` of each inner one that shares a kernel, what with."""
+    if equation.primitive is not _REGION or not placement.is_one_cpu:
+        return {}
+    jaxpr, partners = equation.params["jaxpr"], {}
+    if equation.params["kernel"]:
+        gate, norm = _compat.opened(jaxpr).eqns
+        return {id(gate): "batch_norm_grad", id(norm): "its activation's gradient"}
     for chain in _fused(Graph(jaxpr), placement):
         names = {node: _name(node) for node in chain.nodes}
         for node in chain.nodes:
@@ -77,27 +84,28 @@ def _mark_loops(graph: Graph) -> None:
                 _enclose([node], list(dict.fromkeys(node.inputs)), node.outputs)
 
 
-def _enclose(nodes: list[Node], inputs: list[Value], outputs: list[Value]) -> None:
+def _enclose(nodes: list[Node], inputs: list[Value], outputs: list[Value], kernel: Any = None) -> None:
+    """`kernel` computes the outputs from the inputs. Without one, `staging` does."""
     # A number stays inside, where it can be seen to be a clamp's limit.
-    inputs = [x for x in inputs if x.given is None or x.shape]
+    inputs = [x for x in inputs if kernel or x.given is None or x.shape]
 
     def run(*operands: Any) -> list[Any]:
         evaluation.run_nodes(nodes, arrays := dict(zip(inputs, operands, strict=True)))
         return evaluation.read(outputs, arrays)
 
     jaxpr = jax.make_jaxpr(run)(*(x.aval for x in inputs))
-    graphs.replace(nodes[-1], functools.partial(_REGION.bind, jaxpr=jaxpr), inputs, outputs)
+    graphs.replace(nodes[-1], functools.partial(_REGION.bind, jaxpr=jaxpr, kernel=kernel), inputs, outputs)
 
 
 def _loop_in(jaxpr: Jaxpr) -> Equation | None:
     return next((x for x in _compat.opened(jaxpr).eqns if x.primitive.name == "scan"), None)
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, jaxpr: Jaxpr) -> Any:
+def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, jaxpr: Jaxpr, kernel: Any) -> Any:
     placement = execution.placement_of(ctx)
     if not placement.is_one_cpu:
         return mlir.lower_fun(jaxpr_as_fun(jaxpr))(ctx, *operands)
-    return naming.lower(ctx, "jprim.fused", functools.partial(_staged, jaxpr, placement), *operands)
+    return naming.lower(ctx, "jprim.fused", kernel or functools.partial(_staged, jaxpr, placement), *operands)
 
 
 def _staged(jaxpr: Jaxpr, placement: Placement, *inputs: Any) -> Sequence[Any]:
@@ -120,7 +128,7 @@ def _dissolved(fn: Callable[..., Sequence[Any]], *arrays: Any) -> tuple[list[Any
     return evaluation.function_of(graph)(*arrays), graph.outputs
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Jaxpr) -> Any:
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Jaxpr, **__: Any) -> Any:
     varies = [type(x) is not ad.Zero and x.dtype != jax.dtypes.float0 for x in tangents]
     is_float = [dtypes.is_inexact(aval.dtype) for aval in jaxpr.out_avals]
 
@@ -146,7 +154,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Jaxpr) -> An
     return results[: len(zeros)], spread(changes, is_float, zeros)
 
 
-def _transpose(cotangents: Sequence[Any], *operands: Any, jaxpr: Jaxpr) -> list[Any]:
+def _transpose(cotangents: Sequence[Any], *operands: Any, jaxpr: Jaxpr, **__: Any) -> list[Any]:
     linear = list(map(ad.is_undefined_primal, operands))
     known, reached = [not x for x in linear], [type(x) is not ad.Zero for x in cotangents]
 
@@ -161,9 +169,9 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, jaxpr: Jaxpr) -> list[
     return spread(results, linear)
 
 
-def _batch(axis: Any, operands: Sequence[Any], axes: Sequence[Any], *, jaxpr: Jaxpr) -> Any:
+def _batch(axis: Any, operands: Sequence[Any], axes: Sequence[Any], *, jaxpr: Jaxpr, kernel: Any) -> Any:
     if all(place is None for place in axes):
-        return _REGION.bind(*operands, jaxpr=jaxpr), [None] * len(jaxpr.out_avals)
+        return _REGION.bind(*operands, jaxpr=jaxpr, kernel=kernel), [None] * len(jaxpr.out_avals)
     are_mapped: list[bool] = []
 
     def example(*arrays: Any) -> tuple[list[Any], list[Any]]:
@@ -182,18 +190,18 @@ def _prune(used: list[bool], equation: Equation) -> tuple[list[bool], Equation |
     if not any(used):
         return [False] * len(equation.invars), None
     jaxpr = equation.params["jaxpr"]
-    if all(used):
+    if all(used) or _loop_in(jaxpr) is None:
         return [True] * len(equation.invars), equation
     body, needed = partial_eval.dce_jaxpr(_compat.opened(jaxpr), used)
     return needed, equation.replace(
         invars=pick(equation.invars, needed),
         outvars=pick(equation.outvars, used),
-        params={"jaxpr": ClosedJaxpr(body, _compat.constants(jaxpr))},
+        params={"kernel": None, "jaxpr": ClosedJaxpr(body, _compat.constants(jaxpr))},
     )
 
 
-_REGION.def_impl(lambda *operands, jaxpr: jaxpr_as_fun(jaxpr)(*operands))
-_REGION.def_abstract_eval(lambda *_, jaxpr: jaxpr.out_avals)
+_REGION.def_impl(lambda *operands, jaxpr, kernel: jaxpr_as_fun(jaxpr)(*operands))
+_REGION.def_abstract_eval(lambda *_, jaxpr, kernel: jaxpr.out_avals)
 mlir.register_lowering(_REGION, _lower)
 ad.primitive_jvps[_REGION] = _jvp
 ad.primitive_transposes[_REGION] = _transpose

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jprim.ops import indexing, linear_algebra
-from jprim.passes.matching.graph import Node
+from jprim.passes.matching.graph import Node, Value
 from jprim.passes.matching.layout import Axis, Layout, merged, of_source, require
 from jprim.passes.matching.pattern import Hole, either, parameter, replaces
 from jprim.passes.matching.site import Placed, Site
@@ -37,7 +37,8 @@ def linear(site: Site) -> tuple[Array, Layout]:
     require(product.outputs[0].shape and product.params["dimension_numbers"][0][0])
     require(any(_ends_with(operand, features) for operand in (x, kernel)))
     # The product is symmetric: without a bias to tell, the kernel is what less work went into.
-    require((outputs and "bias" in site.operands) or _effort(kernel) <= _effort(x))
+    is_as_stored = product.inputs[1].base is kernel.value.base and _is_from_storage(kernel.value)
+    require((outputs and "bias" in site.operands) or is_as_stored or _effort(kernel) <= _effort(x))
 
     rows = [axis for axis in x.layout if not axis or set(axis) - set(features)]
     rows = [tuple(factor for factor in axis if factor not in features) for axis in rows]
@@ -65,6 +66,17 @@ def _stored(operand: Placed) -> Axis:
 
 def _ends_with(operand: Placed, factors: Axis) -> bool:
     return set(operand.factors[len(operand.factors) - len(factors) :]) == set(factors)
+
+
+def _is_from_storage(value: Value) -> bool:
+    """Whether a matrix is only cut from inputs, joined from them, or scaled from their integers."""
+    node = value.base.node
+    if node is None or len(value.base.shape) != 2:
+        return False
+    if node.kind == "mul":
+        return any(x.base.kind == "convert_element_type" for x in node.inputs)
+    is_joined = node.kind in ("concatenate", "slice", "split", "convert_element_type")
+    return is_joined and len(value.views()) == 1 and all(x.base.node is None for x in node.inputs)
 
 
 def _effort(operand: Placed) -> tuple[int, bool]:

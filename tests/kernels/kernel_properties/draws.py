@@ -61,6 +61,9 @@ class Property(NamedTuple):
             units. The kernels do not, so it is run in float32.
         regroups: Whether the two ways multiply out a sum differently, as `a * (x - mean)` and
             `a * x - a * mean` do. With an infinite input, one may then give NaN for an infinity.
+        formula: For a kernel that is no op's, and has no gradient: from the drawn function, which
+            calls it, to one that does not.
+        spoils: The positions of the arguments that get NaN and infinities, if not all do.
     """
 
     draw: Callable
@@ -70,3 +73,5 @@ class Property(NamedTuple):
     skips_zeros: bool = False
     rounds_inside: bool = False
     regroups: bool = False
+    formula: Callable | None = None
+    spoils: tuple[int, ...] | None = None

@@ -7,6 +7,7 @@ import concurrent.futures
 import importlib
 import pickle
 import pkgutil
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -63,11 +64,15 @@ def run_one(name, number, implementation):
     fn, *args = entry.draw(draw)
     if entry.rounds_inside and implementation == "decomposition":
         fn = in_float32(fn, dtype)
+    if entry.formula and implementation == "decomposition":
+        fn = entry.formula(fn)
     if number % 5 == 2:
         fn = jax.vmap(fn)
         args = jax.tree.map(lambda x: np.stack([x, np.flip(x)]), args)
 
     def both_ways(grad, *args):
+        if entry.formula:
+            return [fn(*args)]
         y, pullback = jax.vjp(fn, *args)
         return [x for x in jax.tree.leaves((y, pullback(grad))) if harness.is_float(x)]
 
@@ -85,27 +90,31 @@ def run_one(name, number, implementation):
         with concurrent.futures.ThreadPoolExecutor(8) as pool:
             for again in pool.map(evaluate, [(grad, *args)] * 8):
                 assert_same_bits(again, ordinary, f"{name} {number}, from 8 threads")
-    arrays = ordinary + evaluate(jax.tree.map(lambda x: spoiled(draw, x), (grad, *args)))
+    grad, *bad = jax.tree.map(lambda x: spoiled(draw, x), (grad, *args))
+    bad = [x if i in (entry.spoils or [i]) else args[i] for i, x in enumerate(bad)]
+    arrays = ordinary + evaluate((grad, *bad))
     call = f"{name} {number}: {fn} on {jax.tree.map(jax.typeof, args)}"
     return Outcome(call, harness.kernels_in(compiled), arrays)
 
 
 def main():
-    implementation, first, last, path, *libraries = sys.argv[1:]
+    implementation, first, last, only, path, *libraries = sys.argv[1:]
     if libraries:
         jprim.kernels.cpu.__path__ = libraries
+    jprim.load_kernels()
     numbers = range(int(first), int(last))
-    outcomes = {name: [run_one(name, n, implementation) for n in numbers] for name in PROPERTIES}
+    names = [name for name in PROPERTIES if re.search(only, name)]
+    outcomes = {name: [run_one(name, n, implementation) for n in numbers] for name in names}
     Path(path).write_bytes(pickle.dumps((jprim.load_kernels(), outcomes)))
 
 
-def results(implementation, numbers, *libraries, **environment):
+def results(implementation, numbers, *libraries, only="", command=None, **environment):
     """The instruction set in use, and each property's outcomes for a range of draws."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "results")
         script = f"from {__name__} import main; main()"
-        arguments = implementation, numbers.start, numbers.stop, path, *libraries
-        harness.python(script, *arguments, cwd=ROOT, **environment)
+        arguments = implementation, numbers.start, numbers.stop, only, path, *libraries
+        harness.python(script, *arguments, cwd=ROOT, command=command, **environment)
         return pickle.loads(path.read_bytes())
 
 
@@ -113,9 +122,9 @@ def assert_same_bits(actual, desired, call):
     assert [x.tobytes() for x in actual] == [x.tobytes() for x in desired], call
 
 
-def assert_agree(name, native, decomposed):
-    entry = PROPERTIES[name]
-    assert set(entry.kernels) <= set().union(*(outcome.kernels for outcome in native))
+def assert_agree(name, native, decomposed, reach_all=True):
+    entry, reached = PROPERTIES[name], set().union(*(outcome.kernels for outcome in native))
+    assert set(entry.kernels) <= reached if reach_all else reached, (name, reached)
     for ours, theirs in zip(native, decomposed, strict=True):
         assert not theirs.kernels
         for position, (a, d) in enumerate(zip(ours.arrays, theirs.arrays, strict=True)):

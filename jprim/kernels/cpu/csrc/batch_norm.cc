@@ -1,7 +1,11 @@
 // The sums that batch norm takes over the rows of an x of shape [rows, channels], and the step that
 // applies its statistics. A mean is an origin, within rounding of it, plus a small offset.
 
+#include <cmath>
+
+#include "activation.h"
 #include "column_sums.h"
+#include "ending.h"
 
 namespace jprim {
 namespace {
@@ -155,6 +159,50 @@ ffi::Future GradientSums(ffi::ThreadPool pool, Reals dy_buffer, Reals x_buffer,
   });
 }
 
+// The same sums, where an activation follows the norm: `dy` is the gradient of that, and `dz`
+// becomes the gradient of the norm's result. That result is computed again, as in Normalize.
+ffi::Future GatedSums(ffi::ThreadPool pool, Floats dy_buffer, Floats x_buffer, Floats terms_buffer,
+                      EndingOptions options, FloatsOut dz_buffer, FloatsOut total, FloatsOut correlation) {
+  const int64_t rows = OuterSize(x_buffer, 1), n = AxisFromEnd(x_buffer, 0);
+  JPRIM_REQUIRE(HaveSize(Size(x_buffer), dy_buffer, *dz_buffer) && HaveSize(4 * n, terms_buffer));
+  JPRIM_REQUIRE(HaveSize(n, *total, *correlation));
+  const float *dy = dy_buffer.typed_data(), *x = x_buffer.typed_data(), *terms = terms_buffer.typed_data();
+  float* dz = dz_buffer->typed_data();
+
+  const auto run = [&](auto gate) {
+    const auto add_rows = [=](int64_t, int64_t first, int64_t end, std::array<float*, 2> sums) {
+      constexpr int64_t kAtOnce = 8;
+      for (; first < end; first += kAtOnce) {
+        const int64_t begin = first * n, stop = std::min(first + kAtOnce, end) * n;
+        ForEachVector(0, n, [=](auto at) JPRIM_BODY {
+          const Vec origin = at.Load(terms), offset = at.Load(terms + n);
+          const Vec factor = at.Load(terms + 2 * n), bias = at.Load(terms + 3 * n);
+          Vec own_total{}, own_correlation{};
+          for (int64_t row = begin; row < stop; row += n) {
+            at.Prefetch(x + row + kAtOnce * n);
+            at.Prefetch(dy + row + kAtOnce * n);
+            const Vec centered = at.Load(x + row) - origin - offset;
+            const Vec g = gate(at.Load(dy + row), centered * factor + bias);
+            at.Store(dz + row, g);
+            own_total += g;
+            own_correlation += g * centered;
+          }
+          at.AddShared(sums[0], own_total);
+          at.AddShared(sums[1], own_correlation);
+        });
+      }
+    };
+    return SumOverRows<2>(pool, {1, rows, n, 3 * n}, {total->typed_data(), correlation->typed_data()}, add_rows);
+  };
+  if (options.activation == kSilu) return run([](Vec g, Vec z) JPRIM_BODY { return g * Silu::Slope(z); });
+  JPRIM_REQUIRE(options.activation == kClamp);
+  // Without an upper limit, infinity passes too.
+  const float low = options.low, high = options.high < kInfinity ? options.high : std::nanf("");
+  return run([=](Vec g, Vec z) JPRIM_BODY { return (z > low) & ~(z >= high) ? g : Vec{}; });
+}
+
+JPRIM_KERNEL(batch_norm_gated_grad, GatedSums,
+             WithPool().Arg<Floats>().Arg<Floats>().Arg<Floats>().Attr<EndingOptions>("ending").Ret<Floats>().Ret<Floats>().Ret<Floats>());
 JPRIM_KERNEL(batch_norm_moments, Moments,
              WithPool().Arg<Reals>().Ret<Floats>().Ret<Floats>().Ret<Floats>());
 JPRIM_KERNEL(batch_norm, Normalize, WithPool().Arg<Reals>().Arg<Floats>().Ret<Reals>());

@@ -182,7 +182,7 @@ ffi::Future ConvInputGrad(ffi::ThreadPool pool, Floats dy, Floats kernel, Steps 
                    dx->typed_data());
 }
 
-ffi::Future ConvKernelGrad(ffi::ThreadPool pool, Floats dy_buffer, Floats x_buffer, Steps steps,
+ffi::Future ConvKernelGrad(ffi::ThreadPool pool, Floats dy_buffer, Floats x_buffer, RunsAfter, Steps steps,
                            FloatsOut dkernel) {
   JPRIM_REQUIRE(Stencil::Fits(x_buffer, *dkernel, dy_buffer, steps));
   const ConvChannels channels(x_buffer, *dkernel);
@@ -206,7 +206,7 @@ JPRIM_KERNEL(
 JPRIM_KERNEL(conv_input_grad, ConvInputGrad,
              WithPool().Arg<Floats>().Arg<Floats>().Attr<Steps>("steps").Ret<Floats>());
 JPRIM_KERNEL(conv_kernel_grad, ConvKernelGrad,
-             WithPool().Arg<Floats>().Arg<Floats>().Attr<Steps>("steps").Ret<Floats>());
+             WithPool().Arg<Floats>().Arg<Floats>().RemainingArgs().Attr<Steps>("steps").Ret<Floats>());
 
 // A transposed convolution is made of the same three.
 const Registration kTransposedNames[] = {

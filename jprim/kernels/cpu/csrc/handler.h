@@ -105,6 +105,9 @@ struct Registration {
 // The start of every kernel's signature.
 inline auto WithPool() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
 
+// Further operands, which a kernel does not read. They only say what it must run after.
+using RunsAfter = ffi::RemainingArgs;
+
 // Makes `function` the FFI target "jprim_<name>".
 #define JPRIM_KERNEL(name, function, signature)                \
   XLA_FFI_Error* name##_handler(XLA_FFI_CallFrame* frame) {    \

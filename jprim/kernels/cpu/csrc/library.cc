@@ -8,17 +8,48 @@
 #include <cpuid.h>
 #endif
 
+#if defined(_WIN32)
+#define JPRIM_EXPORT extern "C" __declspec(dllexport)
+#else
 #define JPRIM_EXPORT extern "C" __attribute__((visibility("default")))
+#endif
 
-JPRIM_EXPORT const jprim::Registration* jprim_first_kernel() { return jprim::Registration::first; }
+namespace jprim {
+namespace library {
 
-JPRIM_EXPORT int jprim_panel() { return jprim::kPanel; }
+#if defined(__x86_64__)
+// __builtin_cpu_supports needs a runtime that not every toolchain has.
+struct Features {
+  Features(unsigned leaf, unsigned subleaf) { __get_cpuid_count(leaf, subleaf, &a, &b, &c, &d); }
+  unsigned a = 0, b = 0, c = 0, d = 0;
+};
+
+bool HasAll(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+
+// Whether the operating system saves these groups of registers.
+bool AreSaved(unsigned registers) {
+  if (!HasAll(Features(1, 0).c, bit_OSXSAVE)) return false;
+  unsigned low, high;
+  asm volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+  return HasAll(low, registers);
+}
+#endif
+
+ffi::Error Threads(ffi::ThreadPool pool, ffi::ResultBufferR0<ffi::S32> count) {
+  *count->typed_data() = pool.num_threads();
+  return ffi::Error::Success();
+}
+
+JPRIM_KERNEL(threads, Threads, WithPool().Ret<ffi::BufferR0<ffi::S32>>());
+
+JPRIM_EXPORT const Registration* jprim_first_kernel() { return Registration::first; }
+
+JPRIM_EXPORT int jprim_panel() { return kPanel; }
 
 // AVX512-BF16, which every processor with AMX has too.
 JPRIM_EXPORT int jprim_multiplies_bfloat16() {
 #if defined(__x86_64__)
-  unsigned eax, ebx, ecx, edx;
-  return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & 1 << 5);
+  return HasAll(Features(7, 1).a, 1 << 5);
 #else
   return false;
 #endif
@@ -28,16 +59,16 @@ JPRIM_EXPORT int jprim_multiplies_bfloat16() {
 JPRIM_EXPORT bool jprim_can_run(const char* name) {
   const std::string_view isa = name;
 #if defined(__x86_64__)
+  const unsigned extended = Features(7, 0).b;
   if (isa == "avx2") {
-    // Older compilers have no name for F16C in __builtin_cpu_supports.
-    unsigned eax, ebx, ecx, edx;
-    const bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c;
+    return AreSaved(0x6) && HasAll(Features(1, 0).c, bit_FMA | bit_F16C) && HasAll(extended, bit_AVX2);
   }
   if (isa == "avx512") {
-    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    return AreSaved(0xe6) && HasAll(extended, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
   }
 #endif
   return isa == "baseline" || isa == "neon";
 }
+
+}  // namespace library
+}  // namespace jprim

@@ -5,7 +5,9 @@
 // Only a result is known to be XLA's. What lies beside it may be the user's, since Linux merges
 // neighbouring mappings, and so may an operand, which JAX can take from NumPy without a copy.
 
+#if defined(__linux__)
 #include <sys/mman.h>
+#endif
 
 #include <cstdlib>
 #include <string_view>

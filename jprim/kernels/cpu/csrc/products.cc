@@ -42,7 +42,7 @@ class BatchOf {
   std::vector<Axis> axes_;
 };
 
-ffi::Future Matmul(ffi::ThreadPool pool, Floats a, Floats b, Floats bias, bool a_transposed,
+ffi::Future Matmul(ffi::ThreadPool pool, Floats a, Floats b, Floats bias, RunsAfter, bool a_transposed,
                    bool b_transposed, FloatsOut c) {
   const int64_t m = AxisFromEnd(*c, 1), n = AxisFromEnd(*c, 0), k = AxisFromEnd(a, a_transposed);
   const bool has_bias = Size(bias) > 0;
@@ -69,6 +69,7 @@ JPRIM_KERNEL(matmul, Matmul,
                  .Arg<Floats>()
                  .Arg<Floats>()
                  .Arg<Floats>()
+                 .RemainingArgs()
                  .Attr<bool>("a_transposed")
                  .Attr<bool>("b_transposed")
                  .Ret<Floats>());

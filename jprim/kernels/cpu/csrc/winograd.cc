@@ -252,7 +252,7 @@ struct KernelGradient {
   }
 };
 
-ffi::Future KernelGrad(ffi::ThreadPool pool, Floats dy, Floats x, Steps steps, FloatsOut dkernel) {
+ffi::Future KernelGrad(ffi::ThreadPool pool, Floats dy, Floats x, RunsAfter, Steps steps, FloatsOut dkernel) {
   JPRIM_REQUIRE(Stencil::Fits(x, *dkernel, dy, steps));
   const Stencil stencil(dy, *dkernel, x, steps, true);
   const int64_t in = AxisFromEnd(x, 0), out = AxisFromEnd(dy, 0), size = Size(*dkernel);
@@ -295,7 +295,7 @@ auto WithLayoutAndSteps() { return WithEnding().Attr<int32_t>("layout").Attr<Ste
 
 JPRIM_KERNEL(conv_winograd, Convolve<true>, WithLayoutAndSteps());
 JPRIM_KERNEL(conv_winograd_input_grad, Convolve<false>, WithLayoutAndSteps());
-JPRIM_KERNEL(conv_winograd_kernel_grad, KernelGrad, WithPool().Arg<Floats>().Arg<Floats>().Attr<Steps>("steps").Ret<Floats>());
+JPRIM_KERNEL(conv_winograd_kernel_grad, KernelGrad, WithPool().Arg<Floats>().Arg<Floats>().RemainingArgs().Attr<Steps>("steps").Ret<Floats>());
 
 }  // namespace winograd
 }  // namespace jprim

@@ -1,0 +1,116 @@
+"""The kernels of whole layers, with weights in every type and layout, and every ending."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jprim
+from jprim.kernels.cpu import convolution, layers, library
+from jprim.kernels.cpu.layers import Activation, Ending, Weights
+from jprim.ops.convolution import BY_RANK, plan_of
+from tests.kernels.kernel_properties.draws import Property
+
+ACTIVATIONS = {
+    Activation(): lambda y: y,
+    Activation(low=0): jprim.relu,
+    Activation(low=0, high=6): jprim.relu6,
+    Activation("tanh gelu"): jprim.gelu,
+    Activation("exact gelu"): partial(jprim.gelu, approximate=False),
+    Activation("silu"): jprim.silu,
+    Activation("sigmoid"): jprim.sigmoid,
+    Activation("tanh"): jnp.tanh,
+}
+
+
+def _ended(activation, y, scale, bias, residual):
+    y = y * scale + sum(term for term in (bias, residual) if term is not None)
+    return ACTIVATIONS[activation](y)
+
+
+def _operands(draw, x_shape, kernel_shape, y_shape):
+    dtype = draw.choice(layers.WEIGHT_TYPES)
+    kernel = draw.integers(kernel_shape, -128, 128, dtype) if dtype == np.int8 else draw.floats(*kernel_shape, dtype=dtype)
+    # The scale keeps the sums near 1, where an activation does not hide their errors.
+    spread = (150 if dtype == np.int8 else 4) * np.sqrt(max(np.prod(kernel_shape[:-1]), 1))
+    scale = draw.floats(y_shape[-1]) / np.float32(2 * spread)
+    terms = (draw.choice([None, draw.floats(*shape)]) for shape in (y_shape[-1:], y_shape))
+    return draw.floats(*x_shape), kernel, scale, *terms
+
+
+def _weights(matrix, layout):
+    stored = {"rows": matrix, "columns": matrix.T, "panels": layers.packed(matrix, library.panel())}
+    return Weights(stored[layout], matrix.shape[1], layout)
+
+
+def _dense(layout, activation, x, kernel, *ending, in_lax=False):
+    if in_lax:
+        return _ended(activation, x @ kernel.astype(np.float32), *ending)
+    return layers.dense(x, _weights(kernel, layout), Ending(*ending, activation))
+
+
+def dense(draw):
+    rows, inputs, outputs = draw.shape(200, 700, 300, least=1)
+    rows = draw.choice([rows, draw.randint(1, 4)])
+    fn = partial(_dense, draw.choice(["rows", "columns", "panels"]), draw.choice(list(ACTIVATIONS)))
+    return fn, *_operands(draw, (rows, inputs), (inputs, outputs), (rows, outputs))
+
+
+def _conv(options, layout, activation, x, kernel, scale, bias, residual, in_lax=False):
+    wide = kernel.astype(np.float32)
+    if in_lax:
+        return _ended(activation, BY_RANK[x.ndim - 2](x, wide, **options), scale, bias, residual)
+    plan = plan_of(x.ndim - 2, x, kernel, **options)
+    conv = convolution.Convolution.of(wide, plan)
+    weights = _weights(kernel.reshape(-1, kernel.shape[-1]), layout)
+    y = conv.fused(convolution.as_images(x, plan), Ending(scale, bias, residual, activation), weights)
+    return y.reshape(len(x), *(slide.positions for slide in plan.slides), -1)
+
+
+def conv(form, draw):
+    rank = 2 if form == "winograd" else draw.choice([1, 2, 2, 3])
+    sizes = [draw.size([300, 20, 7][rank - 1], 1) for _ in range(rank)]
+    taps, stride, dilation = ([draw.choice(x) for _ in sizes] for x in ([2, 3, 5], [1, 2], [1, 1, 2]))
+    inputs, outputs, groups = draw.size(70, 1), draw.size(100, 2), 1
+    if form == "winograd":
+        sizes, taps, stride, dilation = [n + 11 for n in sizes], [3, 3], [1, 1], [1, 1]
+        inputs, outputs = inputs + 15, outputs + 15
+    elif form == "depthwise":
+        inputs, groups = 1, outputs
+    options = {"stride": stride, "padding": "SAME", "dilation": dilation, "groups": groups, "channel_axis": -1}
+    batch = draw.randint(1, 3) * (4 if draw.is_large else 1)
+    y_shape = batch, *(-(-n // step) for n, step in zip(sizes, stride, strict=True)), outputs
+    fn = partial(_conv, options, draw.choice(["rows", "panels"]), draw.choice(list(ACTIVATIONS)))
+    return fn, *_operands(draw, (batch, *sizes, inputs * groups), (*taps, inputs, outputs), y_shape)
+
+
+def _gated(name, x, scale, bias, grad, in_lax=False):
+    def layer(x, scale, bias):
+        return getattr(jax.nn, name)(jprim.batch_norm(x, bias, scale, scale, bias, training=True)[0])
+
+    def gradients(*operands):
+        return jnp.concatenate([g.ravel() for g in jax.vjp(layer, *operands[:3])[1](operands[3])])
+
+    with jprim.implementation("decomposition" if in_lax else "auto"):
+        return (gradients if in_lax else jprim.recompose(gradients))(x, scale, bias, grad)
+
+
+def gated(draw):
+    rows, channels = draw.shape(300, 70, least=1)
+    shapes = (rows + 300, channels), (channels,), (channels,), (rows + 300, channels)
+    return partial(_gated, draw.choice(["relu", "relu6", "silu"])), *(draw.floats(*x) for x in shapes)
+
+
+def _property(draw, kernel, **traits):
+    formula = lambda fn: partial(fn, in_lax=True)
+    return Property(draw, (kernel,), ("float32",), formula=formula, **traits)
+
+
+PROPERTIES = {
+    "fused linear": _property(dense, "linear_fused"),
+    "gated batch norm": _property(gated, "batch_norm_gated_grad", spoils=(3,), regroups=True),
+    "fused conv": _property(partial(conv, "direct"), "conv_fused"),
+    "fused winograd": _property(partial(conv, "winograd"), "conv_winograd", spoils=(0, 2, 3, 4)),
+    "fused depthwise": _property(partial(conv, "depthwise"), "conv_depthwise", spoils=(0, 2, 3, 4)),
+}
