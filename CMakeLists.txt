@@ -15,6 +15,8 @@ file(GLOB sources CONFIGURE_DEPENDS jprim/kernels/cpu/csrc/*.cc)
 
 set(avx2_flags -mavx2 -mfma -mf16c)
 set(avx512_flags -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+# GCC would move a tile's loads so early that its sums no longer fit the registers.
+set(neon_flags $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 
 # The instruction sets of this architecture, from the narrowest up.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)")

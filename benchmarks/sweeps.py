@@ -87,7 +87,9 @@ def _of_images(op: Callable[..., Any], vectors: int = 0) -> dict[str, Sweep]:
     return {"elements": Sweep(_ELEMENTS, case)}
 
 
-def _of_products(op: Callable[..., Any], part: Callable[[Case], Case], fewest_rows: int = 1) -> dict[str, Sweep]:
+def _of_products(
+    op: Callable[..., Any], part: Callable[[Case], Case], fewest_rows: int = 1
+) -> dict[str, Sweep]:
     def case(rows: int, inputs: int, outputs: int) -> Case:
         return part(Case(op, _floats((rows, inputs)), _floats((inputs, outputs))))
 
@@ -197,7 +199,9 @@ SWEEPS: dict[str, dict[str, Sweep]] = {
     "linear": _of_products(jprim.linear, lambda case: case, fewest_rows=64),
     "linear_few_rows": {
         "weights": Sweep(_doubling(2**8, 2**18), lambda weights: _few_rows(*_factors(weights, 2))),
-        "features": Sweep(_doubling(1, 64), lambda features: _few_rows(2**15 // features, features)),
+        "features": Sweep(
+            _doubling(1, 64), lambda features: _few_rows(2**15 // features, features)
+        ),
     },
     "linear_grad": _of_products(jprim.linear, _gradient),
     "matmul": _of_products(jprim.matmul, lambda case: case),

@@ -62,7 +62,11 @@ def frozen_step(
 
 
 def generate(
-    variables: Variables, config: Config, prompt: Sequence[int], max_tokens: int, weights: Any = None
+    variables: Variables,
+    config: Config,
+    prompt: Sequence[int],
+    max_tokens: int,
+    weights: Any = None,
 ) -> Iterator[int]:
     """Yields the likeliest next token, up to and including the one that ends the answer."""
     step = frozen_step(variables, config, weights)
@@ -82,7 +86,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("question", nargs="?", default="What is the capital of France?")
     parser.add_argument("--max-tokens", type=int, default=100, help="the longest answer")
-    parser.add_argument("--weights", choices=["float32", "bfloat16", "int8"], default="float32", help="their stored type")
+    parser.add_argument(
+        "--weights",
+        choices=["float32", "bfloat16", "int8"],
+        default="float32",
+        help="their stored type",
+    )
     args = parser.parse_args()
     if args.max_tokens < 1:
         parser.error(f"--max-tokens is {args.max_tokens}, but must be at least 1.")

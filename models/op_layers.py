@@ -71,7 +71,9 @@ class OpLayers:
         return self.ops.conv2d(self._cast(x), kernel, **options, channel_axis=self.channel_axis)
 
     def conv_transpose(self, name: str, x: Tensor, features: int, size: int) -> Tensor:
-        kernel = self._weight(name, "kernel", shape=(size, size, x.shape[self.channel_axis], features))
+        kernel = self._weight(
+            name, "kernel", shape=(size, size, x.shape[self.channel_axis], features)
+        )
         bias = self._weight(name, "bias", shape=(features,))
         # Flax stores the kernel that slides over the spread-out input.
         if self.channel_axis == -1:

@@ -41,7 +41,9 @@ def recurrent(name: str, torch_compile: bool) -> Race:
     """PyTorch's layers have weights of their own, and `torch.compile` does not enter them."""
     x, width = _normal(32, 100, 256), 256
     apply, params = NETWORKS[name](width, x)
-    steps, error = _in_jax(jax.grad(lambda params, x: jnp.square(apply(params, x)).mean()), params, x)
+    steps, error = _in_jax(
+        jax.grad(lambda params, x: jnp.square(apply(params, x)).mean()), params, x
+    )
     layers = getattr(torch.nn, name.split()[1])(x.shape[-1], width, 2, batch_first=True)
     inputs, weights = torch.tensor(x), list(layers.parameters())
     steps["PyTorch"] = lambda: torch.autograd.grad(layers(inputs)[0].square().mean(), weights)
@@ -63,8 +65,12 @@ def stacked_decoder(work: Work, size: llama.Size, torch_compile: bool) -> Race:
             return llama.block(OpLayers(ops, {"params": weights}), "layer", x, size)[0]
 
         net = OpLayers(ops, {"params": params[0]})
-        x = repeat(block, net.embed("embed_tokens", ids, size.vocab_size, size.hidden_size), params[1])
-        return ops.cross_entropy(llama.logits(net, net.rms_norm("norm", x, size.rms_norm_eps), size), labels)
+        x = repeat(
+            block, net.embed("embed_tokens", ids, size.vocab_size, size.hidden_size), params[1]
+        )
+        return ops.cross_entropy(
+            llama.logits(net, net.rms_norm("norm", x, size.rms_norm_eps), size), labels
+        )
 
     def scanned(block: Any, x: Any, weights: Any) -> Any:
         return lax.scan(jax.checkpoint(lambda *args: (block(*args), None)), x, weights)[0]
@@ -83,7 +89,9 @@ def stacked_decoder(work: Work, size: llama.Size, torch_compile: bool) -> Race:
     def evaluate() -> Any:
         return loss(torch_ops, looped, params, *batch)
 
-    forms = {"PyTorch": evaluate} | ({"torch.compile": torch.compile(evaluate)} if torch_compile else {})
+    forms = {"PyTorch": evaluate} | (
+        {"torch.compile": torch.compile(evaluate)} if torch_compile else {}
+    )
     for name, form in forms.items():
         steps[name] = lambda form=form: torch.autograd.grad(form(), leaves)
         shared, each = structure.unflatten(x.numpy() for x in steps[name]())
@@ -122,7 +130,10 @@ def per_example(torch_compile: bool) -> Race:
 def reinforcement(torch_compile: bool) -> Race:
     """A rollout of 128 steps in 16 toy worlds, and then 16 steps of SGD on what it saw."""
     sizes = (8, 64, 64, 8)
-    shapes = [{"kernel": np.empty(pair, "f4"), "bias": np.empty(pair[1], "f4")} for pair in zip(sizes, sizes[1:], strict=False)]
+    shapes = [
+        {"kernel": np.empty(pair, "f4"), "bias": np.empty(pair[1], "f4")}
+        for pair in zip(sizes, sizes[1:], strict=False)
+    ]
 
     def policy(params: Any, x: Any) -> Any:
         for layer in params:
@@ -138,7 +149,9 @@ def reinforcement(torch_compile: bool) -> Race:
             return (jnp.square(policy(params, states) - actions) * jnp.square(states)).mean()
 
         def learn(params: Any, batch: Any) -> Any:
-            return jax.tree.map(lambda w, g: w - 0.1 * g, params, jax.grad(loss)(params, *batch)), None
+            return jax.tree.map(
+                lambda w, g: w - 0.1 * g, params, jax.grad(loss)(params, *batch)
+            ), None
 
         _, seen = lax.scan(act, state, noise)
         learned, _ = lax.scan(learn, params, [x.reshape(16, -1, sizes[0]) for x in seen])

@@ -86,7 +86,9 @@ def contestants(work: Work, torch_compile: bool) -> tuple[dict[str, Any], float 
 # Each makes a row's contestants, given `torch_compile`.
 MODELS: dict[str, Callable[[bool], tuple[dict[str, Any], float | None]]] = {
     **{name: functools.partial(contestants, work) for name, work in WORK.items()},
-    "the same, by scan under remat": functools.partial(loops.stacked_decoder, on_tokens(2), DECODER),
+    "the same, by scan under remat": functools.partial(
+        loops.stacked_decoder, on_tokens(2), DECODER
+    ),
     # Each of the 8 sentences is encoded twice.
     "MiniLM, 16x128, with AdamW": functools.partial(finetuning.contestants, 8, 128),
     **{f"{name}, 32x100": functools.partial(loops.recurrent, name) for name in recurrent.NETWORKS},
@@ -175,7 +177,9 @@ def run_compiling(pattern: str = "") -> None:
 
     def rows() -> Iterator[Sequence[str]]:
         for name in matching(pattern, WORK):
-            ours, plain = (x.compile_seconds for x in (_recomposed(WORK[name]), JaxStep(WORK[name], plain_ops)))
+            ours, plain = (
+                x.compile_seconds for x in (_recomposed(WORK[name]), JaxStep(WORK[name], plain_ops))
+            )
             yield name, f"{ours:.1f}", f"{plain:.1f}", timing.ratio(ours, plain)
 
     columns = ["model", "jprim", "plain JAX", "ratio"]

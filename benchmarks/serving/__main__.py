@@ -26,4 +26,6 @@ allocator = timing.choose_allocator()
 timing.keep_compiled_programs()
 print(f"JAX {jax.__version__}, {timing.processor()}, {jprim.load_kernels()}, {allocator}")
 for module, function in map(SUITES.get, args.only):
-    getattr(importlib.import_module(f"benchmarks.serving.{module}"), function)(args.rounds, args.models)
+    getattr(importlib.import_module(f"benchmarks.serving.{module}"), function)(
+        args.rounds, args.models
+    )

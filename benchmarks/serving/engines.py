@@ -125,7 +125,9 @@ def _engines(model: Served) -> Iterator[Callable[[], np.ndarray]]:
     graph.reshape({name: list(x.shape) for name, x in feeds.items()})
     hints = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
     # Pinning would hold this thread, which all contestants share, to one core.
-    request = compiler.compile_model(graph, "CPU", hints | {"ENABLE_CPU_PINNING": False}).create_infer_request()
+    request = compiler.compile_model(
+        graph, "CPU", hints | {"ENABLE_CPU_PINNING": False}
+    ).create_infer_request()
     yield lambda: request.infer(feeds, share_inputs=True, share_outputs=True)[0]
 
 

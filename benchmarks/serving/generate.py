@@ -30,7 +30,10 @@ def run(rounds: int, pattern: str) -> None:
 
     programs = {
         "plain JAX": (functools.partial(timing.compiled_call, generate, params, ids), 4),
-        "recompose": (functools.partial(timing.compiled_call, jprim.recompose(generate), params, ids), 4),
+        "recompose": (
+            functools.partial(timing.compiled_call, jprim.recompose(generate), params, ids),
+            4,
+        ),
         "freeze": (functools.partial(frozen, None), 4),
         "freeze, bfloat16": (functools.partial(frozen, "bfloat16"), 2),
         "freeze, int8": (functools.partial(frozen, "int8"), 1),
@@ -48,4 +51,6 @@ def run(rounds: int, pattern: str) -> None:
         ]
         for name, (_, width) in programs.items()
     )
-    timing.print_table("GPT-2 generate", ["run by", "ms a token", "over plain JAX", "in reads"], rows)
+    timing.print_table(
+        "GPT-2 generate", ["run by", "ms a token", "over plain JAX", "in reads"], rows
+    )

@@ -77,7 +77,10 @@ def _llama_cpp(file: Path) -> list[float]:
 
 
 def _ours(step: Any, size: network.Size) -> dict[str, Any]:
-    ids, state = np.arange(PROMPT, dtype=np.int32)[None], {"cache": network.empty_cache(size, 1, 1024)}
+    ids, state = (
+        np.arange(PROMPT, dtype=np.int32)[None],
+        {"cache": network.empty_cache(size, 1, 1024)},
+    )
 
     def read(ids: np.ndarray, start: int) -> np.ndarray:
         best, state["cache"] = step(ids, state["cache"], start)
@@ -100,9 +103,23 @@ def run(rounds: int, pattern: str) -> None:
             calls, turns = _ours(step, size) | reading.readers(count * width), []
             for _ in range(min(rounds, 3)):
                 found = timing.race(calls, 2)
-                theirs = _llama_cpp(_gguf(variables, size, kind)) if shutil.which("llama-bench") else [np.nan] * 2
-                turns.append([found["answer"] / ANSWER, reading.fastest(found), theirs[1], found["prompt"], theirs[0]])
-            token, read, their_token, prompt, their_prompt = map(statistics.median, zip(*turns, strict=True))
+                theirs = (
+                    _llama_cpp(_gguf(variables, size, kind))
+                    if shutil.which("llama-bench")
+                    else [np.nan] * 2
+                )
+                turns.append(
+                    [
+                        found["answer"] / ANSWER,
+                        reading.fastest(found),
+                        theirs[1],
+                        found["prompt"],
+                        theirs[0],
+                    ]
+                )
+            token, read, their_token, prompt, their_prompt = map(
+                statistics.median, zip(*turns, strict=True)
+            )
             yield [
                 f"{weights or 'float32'}, {kind}",
                 *map(timing.milliseconds, (token, read)),
@@ -113,7 +130,14 @@ def run(rounds: int, pattern: str) -> None:
                 timing.ratio(their_prompt, prompt),
             ]
 
-    columns = ["weights: ours, llama.cpp's", "a token", "one read", "in reads", "llama.cpp", "over it"]
+    columns = [
+        "weights: ours, llama.cpp's",
+        "a token",
+        "one read",
+        "in reads",
+        "llama.cpp",
+        "over it",
+    ]
     columns += [f"{PROMPT} tokens of prompt", "llama.cpp", "over it"]
     timing.print_table("SmolLM2-135M, ms", columns, rows())
 
@@ -154,5 +178,11 @@ def run_accuracy(rounds: int, pattern: str) -> None:
             figures = f"{np.exp(np.mean(losses)):.3f}", f"{(vectors * exact).sum(-1).min():.5f}"
             yield [weights or "float32", *figures, decoder_holds, encoder_holds]
 
-    columns = ["weights", "SmolLM2's perplexity", "MiniLM's least cosine", "SmolLM2 holds", "MiniLM holds"]
+    columns = [
+        "weights",
+        "SmolLM2's perplexity",
+        "MiniLM's least cosine",
+        "SmolLM2 holds",
+        "MiniLM holds",
+    ]
     timing.print_table("Narrow weights", columns, rows())

@@ -15,9 +15,7 @@ from jprim._demo import encoder
 _LEARNING_RATE = 0.1
 
 
-def _train_step(
-    weights: encoder.Weights, *batch: Any
-) -> tuple[encoder.Weights, Array]:
+def _train_step(weights: encoder.Weights, *batch: Any) -> tuple[encoder.Weights, Array]:
     loss, gradients = jax.value_and_grad(encoder.loss)(weights, *batch)
     return jax.tree.map(lambda w, g: w - _LEARNING_RATE * g, weights, gradients), loss
 
@@ -49,7 +47,10 @@ def run(steps: int) -> None:
     kernels = jprim.load_kernels() or "none"
     versions = f"jprim {jprim.__version__}, JAX {jax.__version__}"
     print(f"{versions} on {jax.default_backend()}, CPU kernels: {kernels}")
-    print("\nWhat recompose finds in a training step of a small encoder, written in plain JAX:\n", flush=True)
+    print(
+        "\nWhat recompose finds in a training step of a small encoder, written in plain JAX:\n",
+        flush=True,
+    )
     recomposed = jprim.recompose(_train_step)
     print(jprim.explain(recomposed, weights, *first_batch))
 
@@ -67,4 +68,6 @@ def run(steps: int) -> None:
     print(f"\n{'':10} {'ms per step':>11} {'final loss':>11}")
     for name, runner in (("recompose", ours), ("plain JAX", theirs)):
         print(f"{name:10} {runner.milliseconds:11.1f} {runner.loss:11.4f}")
-    print(f"\nUnder recompose it ran at {theirs.milliseconds / ours.milliseconds:.2f}x the speed of plain JAX.")
+    print(
+        f"\nUnder recompose it ran at {theirs.milliseconds / ours.milliseconds:.2f}x the speed of plain JAX."
+    )

@@ -7,7 +7,6 @@ from typing import Any, TypeAlias
 
 from jax.extend import source_info_util
 
-from jprim.core.jaxprs import Equation
 from jprim.passes import walk
 from jprim.passes.matching.graph import Graph, Node, Value, ancestors
 

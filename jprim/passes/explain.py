@@ -44,7 +44,11 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
 
 
 def _rows(
-    jaxpr: Jaxpr, placement: Placement, count: int, within: str | None = None, partners: dict[int, str] | None = None
+    jaxpr: Jaxpr,
+    placement: Placement,
+    count: int,
+    within: str | None = None,
+    partners: dict[int, str] | None = None,
 ) -> Iterator[Row]:
     for equation in _compat.opened(jaxpr).eqns:
         if (call := call_of(equation)) and partners and id(equation) in partners:
@@ -70,7 +74,10 @@ def _rows(
                 partitioned=_is_partly_automatic(equation), devices=0
             )
         for inner in jaxprs.inner_jaxprs(equation):
-            times, fused = count * cost.repetitions(equation), regions.fused_with(equation, placement)
+            times, fused = (
+                count * cost.repetitions(equation),
+                regions.fused_with(equation, placement),
+            )
             yield from _rows(inner, inner_placement, times, within, fused)
 
 

@@ -57,9 +57,13 @@ def freeze(
             raise TypeError(f"fn is {fn!r}, but must be a function.")
         name = weights if weights is None or isinstance(weights, str) else _name_of(weights)
         checks.one_of(_WEIGHTS, weights=name)
-        donated = tuple(donate_argnums) if isinstance(donate_argnums, Iterable) else (donate_argnums,)
+        donated = (
+            tuple(donate_argnums) if isinstance(donate_argnums, Iterable) else (donate_argnums,)
+        )
         if not all(type(place) is int and place >= 0 for place in donated):
-            raise ValueError(f"donate_argnums is {donate_argnums!r}, but must hold positions from 0.")
+            raise ValueError(
+                f"donate_argnums is {donate_argnums!r}, but must hold positions from 0."
+            )
         return _Frozen(*_with_model_first(fn, fixed), _WEIGHTS[name], donated)
 
 
@@ -71,7 +75,9 @@ def _with_model_first(fn: Any, fixed: tuple[Any, ...]) -> tuple[Callable[..., An
     """A model's own arrays are fixed too."""
     if not jax.tree_util.treedef_is_leaf(jax.tree.structure(fn)):
         return (lambda model, *args, **kwargs: model(*args, **kwargs)), (fn, *fixed)
-    if hasattr(fn, "__func__") and not jax.tree_util.treedef_is_leaf(jax.tree.structure(fn.__self__)):
+    if hasattr(fn, "__func__") and not jax.tree_util.treedef_is_leaf(
+        jax.tree.structure(fn.__self__)
+    ):
         return fn.__func__, (fn.__self__, *fixed)
     return fn, fixed
 
@@ -83,7 +89,9 @@ class _Program(NamedTuple):
 
 
 class _Frozen:
-    def __init__(self, fn: Callable[..., Any], fixed: Any, weights: Any, donated: tuple[int, ...]) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], fixed: Any, weights: Any, donated: tuple[int, ...]
+    ) -> None:
         self._fn, self._weights, self._donated = fn, weights, donated
         self._lock, self._programs = threading.RLock(), dict[Hashable, _Program]()
         leaves, self._structure = jax.tree.flatten(fixed)
@@ -98,7 +106,10 @@ class _Frozen:
         with jax.core.eval_context():
             self._store = Store()
             # NumPy's arrays are copied, since their owner may write to them.
-            own = {id(x): x if isinstance(x, jax.Array) else jnp.array(x) for x in pick(leaves, self._is_array)}
+            own = {
+                id(x): x if isinstance(x, jax.Array) else jnp.array(x)
+                for x in pick(leaves, self._is_array)
+            }
         arrays = {key: self._store.array(x) for key, x in own.items()}
         self._arrays = [arrays[id(x)] for x in pick(leaves, self._is_array)]
         self._specs = [_spec(x.value) for x in self._arrays]
@@ -126,7 +137,9 @@ class _Frozen:
             )
         program = self._trace(args, kwargs)
         placement = Placement.of_arrays([*self._specs, *specs, *_compat.constants(program.jaxpr)])
-        staging = Staging(self._store, placement, self._weights, tied_shapes(program.jaxpr, placement))
+        staging = Staging(
+            self._store, placement, self._weights, tied_shapes(program.jaxpr, placement)
+        )
         staged = jax.make_jaxpr(functools.partial(staging.arrays, program.jaxpr, *self._arrays))
         jaxpr = jaxprs.without_dead_code(staged(*specs))
         with jax.core.eval_context():
@@ -134,14 +147,21 @@ class _Frozen:
         self._store.release(self._arrays)
 
         # The arrays of each argument, counting from 1.
-        owners = [place for place, x in enumerate(args) for leaf in jax.tree.leaves(x) if isinstance(leaf, jax.ShapeDtypeStruct)]
+        owners = [
+            place
+            for place, x in enumerate(args)
+            for leaf in jax.tree.leaves(x)
+            if isinstance(leaf, jax.ShapeDtypeStruct)
+        ]
         donated = [i for i, place in enumerate(owners, 1) if place in self._donated]
         run = functools.partial(_evaluated, _compat.opened(jaxpr))
         return _Program(jax.jit(run, donate_argnums=donated), constants, program.rebuild_result)
 
     def _trace(self, args: Any, kwargs: Any) -> walk.Program:
         def whole(arrays: list[Any], args: Any, kwargs: Any) -> Any:
-            fixed = jax.tree.unflatten(self._structure, spread(arrays, self._is_array, self._others))
+            fixed = jax.tree.unflatten(
+                self._structure, spread(arrays, self._is_array, self._others)
+            )
             have_changed = walk.watch(*fixed, *args, *kwargs.values())
             result = recompose(self._fn)(*fixed, *args, **kwargs)
             if have_changed():

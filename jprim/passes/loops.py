@@ -4,8 +4,8 @@ Its backward pass is a second scan, which reads inner values that the first has 
 bodies are joined and raised as one graph, which is then cut in two again.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -74,11 +74,17 @@ class _Pair:
         """One step of both scans, from the operands of both bodies. Each body is a jit call."""
         forward, backward = self.forward, self.backward
         bodies = [scan.params["jaxpr"] for scan in (forward, backward)]
-        count, fixed = len(forward.inputs), len(Parts.of(backward.equation, backward.inputs).constants)
+        count, fixed = (
+            len(forward.inputs),
+            len(Parts.of(backward.equation, backward.inputs).constants),
+        )
 
         def both(*arrays: Any) -> list[Any]:
             outputs = jax.jit(jaxpr_as_fun(bodies[0]))(*arrays[:count])
-            values, first = Parts.of(forward.equation, forward.inputs), Parts.of(forward.equation, arrays[:count])
+            values, first = (
+                Parts.of(forward.equation, forward.inputs),
+                Parts.of(forward.equation, arrays[:count]),
+            )
             constants = dict(zip(values.constants, first.constants, strict=True))
             per_step = dict(
                 zip(

@@ -34,4 +34,6 @@ def efficientnet_b0(net: Layers, images: Tensor, classes: int = 1000) -> Tensor:
             y = silu(conv_and_norm(f"{name}.depthwise", y, hidden, size, stride, groups=hidden))
             y = conv_and_norm(f"{name}.project", excited(name, y, inputs // 4), features, 1)
             x = x + y if x.shape == y.shape else y
-    return net.dense("classifier", global_average(net, silu(conv_and_norm("head", x, 1280, 1))), classes)
+    return net.dense(
+        "classifier", global_average(net, silu(conv_and_norm("head", x, 1280, 1))), classes
+    )

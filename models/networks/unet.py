@@ -10,7 +10,12 @@ WIDTHS = (32, 64, 128, 256)
 
 
 def unet(
-    net: Layers, images: Tensor, classes: int, widths: Sequence[int] = WIDTHS, up_size: int = 2, resized: Sequence[int] = ()
+    net: Layers,
+    images: Tensor,
+    classes: int,
+    widths: Sequence[int] = WIDTHS,
+    up_size: int = 2,
+    resized: Sequence[int] = (),
 ) -> Tensor:
     """Logits for each pixel. `up_size` is the window of the transposed convolutions.
 

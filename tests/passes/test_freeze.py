@@ -115,12 +115,16 @@ def test_a_linen_cnn_runs_on_fused_kernels():
     model = work.linen.clone(training=False)
     variables = programs.filled(jax.eval_shape(model.init, jax.random.key(0), work.inputs))
     predict = jprim.freeze(model.apply, variables)
-    programs.assert_same(predict(work.inputs), programs.evaluated(model.apply, variables, work.inputs), 1e-4)
+    programs.assert_same(
+        predict(work.inputs), programs.evaluated(model.apply, variables, work.inputs), 1e-4
+    )
     assert kernels_of(predict, work.inputs) == {"conv_fused", "conv_depthwise", "linear_fused"}
 
 
 def test_nnx_models_are_frozen_as_they_were():
-    build = lambda: nnx.Sequential(nnx.Linear(8, 16, rngs=nnx.Rngs(0)), nnx.BatchNorm(16, rngs=nnx.Rngs(0)))
+    build = lambda: nnx.Sequential(
+        nnx.Linear(8, 16, rngs=nnx.Rngs(0)), nnx.BatchNorm(16, rngs=nnx.Rngs(0))
+    )
     model, x = initialized(nnx.eval_shape(build)), normal(4, 8)
     for fn, *fixed in [(model,), (lambda x: model(x),), (lambda model, x: model(x), model)]:
         with pytest.raises(ValueError, match="freeze: fn changes its state.*evaluation mode"):
@@ -144,7 +148,11 @@ def test_ids_out_of_range_and_padding_in_a_packed_table(weights):
         return rows, rows @ table.T
 
     table, ids = normal(40, 16), np.array([0, 1, 39, 40, -1], np.int32)
-    programs.assert_same(jprim.freeze(fn, table, weights=weights)(ids), jax.jit(fn)(table, ids), 0.02 if weights else 2e-5)
+    programs.assert_same(
+        jprim.freeze(fn, table, weights=weights)(ids),
+        jax.jit(fn)(table, ids),
+        0.02 if weights else 2e-5,
+    )
 
 
 def test_narrow_weights_without_kernels():

@@ -99,7 +99,9 @@ def gradient(
     if gate:
         terms = _terms(options["moments"], others[2], gate[1], options["epsilon"])
         outputs = x, _per_channel(x), _per_channel(x)
-        grad_y, *sums = library.call("batch_norm_gated_grad", outputs, grad_y, x, terms, ending=gate[0].options())
+        grad_y, *sums = library.call(
+            "batch_norm_gated_grad", outputs, grad_y, x, terms, ending=gate[0].options()
+        )
 
     def take_sums(moments: Moments) -> tuple[Array, Array]:
         if gate:

@@ -86,7 +86,9 @@ class Convolution(NamedTuple):
     def backward(self, grad: Array, x: Array, is_x_needed: bool) -> tuple[Array, Array]:
         kernel, name = self.kernel, "conv"
         if self.is_pointwise:
-            return products.dense_gradients("conv_pointwise_grad", grad, x, kernel[0, 0, 0], is_x_needed)
+            return products.dense_gradients(
+                "conv_pointwise_grad", grad, x, kernel[0, 0, 0], is_x_needed
+            )
         if self.is_depthwise:
             return self._call("conv_depthwise_grad", (x, kernel), grad, x, kernel)
         if self.takes_winograd(len(x), is_backward=True):

@@ -62,7 +62,12 @@ def unpacked(panels: Array, columns: int) -> Array:
 
 
 def call(
-    name: str, shape: tuple[int, ...], x: Array, weights: Array | Weights, ending: Ending, **rest: Any
+    name: str,
+    shape: tuple[int, ...],
+    x: Array,
+    weights: Array | Weights,
+    ending: Ending,
+    **rest: Any,
 ) -> Array:
     """Runs a kernel whose signature starts `WithEnding`."""
     if isinstance(weights, Weights):

@@ -98,7 +98,9 @@ def _warn_once(failure: str) -> None:
 
 def runnable() -> dict[str, Path]:
     """The installed libraries that this processor can run, the fastest first."""
-    installed = {name: path for name in _INSTRUCTION_SETS if (path := _found(f"libjprim_{name}.so"))}
+    installed = {
+        name: path for name in _INSTRUCTION_SETS if (path := _found(f"libjprim_{name}.so"))
+    }
     if not installed:
         return {}
     can_run = ctypes.CDLL(str([*installed.values()][-1])).jprim_can_run
@@ -121,7 +123,11 @@ def _why_not_built() -> str:
 
 
 def call(
-    name: str, outputs: Any, *operands: Any, vmap_method: str | None = "broadcast_all", **attributes: Any
+    name: str,
+    outputs: Any,
+    *operands: Any,
+    vmap_method: str | None = "broadcast_all",
+    **attributes: Any,
 ) -> Any:
     """Runs the kernel `jprim_<name>`. `outputs` gives the shapes and dtypes of its results."""
     specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), outputs)

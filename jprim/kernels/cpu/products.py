@@ -162,7 +162,9 @@ def _linear_in_place(
 ) -> Array:
     """Reads the weights where they lie, in their own type."""
     dtype = jnp.result_type(x, kernel, *([] if bias is None else [bias]))
-    weights = Weights(kernel, len(kernel), "columns") if transposed else Weights(kernel, kernel.shape[1])
+    weights = (
+        Weights(kernel, len(kernel), "columns") if transposed else Weights(kernel, kernel.shape[1])
+    )
     return dtypes.cast(layers.dense(x, weights, Ending(bias=bias), vmap_method=None), dtype)
 
 

@@ -33,15 +33,24 @@ class Gate(NamedTuple):
     def inputs(self) -> list[Value]:
         """The operands of `kernel`, and then those that only the nodes read."""
         gate, norm = self.nodes
-        return [self.grad, *norm.inputs[1:], *self.bias, *(x for x in gate.inputs if x is not self.grad)]
+        return [
+            self.grad,
+            *norm.inputs[1:],
+            *self.bias,
+            *(x for x in gate.inputs if x is not self.grad),
+        ]
 
     def kernel(self) -> Any:
-        return functools.partial(_run, self.nodes[1].params["call"], self.activation, len(self.bias))
+        return functools.partial(
+            _run, self.nodes[1].params["call"], self.activation, len(self.bias)
+        )
 
 
 def _run(call: Any, activation: Activation, biases: int, *inputs: Any) -> list[Any]:
     count = len(call.in_avals)
-    fn = functools.partial(batch_norm.gradient, gate=(activation, inputs[count] if biases else None))
+    fn = functools.partial(
+        batch_norm.gradient, gate=(activation, inputs[count] if biases else None)
+    )
     return kernel_function(call, Kernel(fn, "cpu", None))(*inputs[:count])
 
 
@@ -50,7 +59,11 @@ def found_in(graph: Graph, placement: Placement) -> Iterator[Gate]:
         call, gated = node.params["call"], node.inputs[0]
         if gated.node is None or len(gated.live_users) > 1 or gated.dtype != np.float32:
             continue
-        if (found := _gate(gated.node)) is None or call.mapped or not gated.aval.sharding.mesh.empty:
+        if (
+            (found := _gate(gated.node)) is None
+            or call.mapped
+            or not gated.aval.sharding.mesh.empty
+        ):
             continue
         grad, z, activation = found
         # The gradient's last operand is the variance that its own forward pass measured.
@@ -58,7 +71,9 @@ def found_in(graph: Graph, placement: Placement) -> Iterator[Gate]:
         if norm and norm is z.node and z is norm.outputs[0] and plain_call(norm):
             given = arguments_of(norm)
             if given["step"] == "train" and choose(call, placement).kernel:
-                yield Gate([gated.node, node], grad, activation, [given["bias"]] if given["bias"] else [])
+                yield Gate(
+                    [gated.node, node], grad, activation, [given["bias"]] if given["bias"] else []
+                )
 
 
 def _gate(node: Node) -> tuple[Value, Value, Activation] | None:

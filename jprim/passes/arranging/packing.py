@@ -57,7 +57,9 @@ class Packed(NamedTuple):
         factor = self.scale.kept() if self.scale else jnp.ones(outputs, np.float32)
         factor = look_up(ids, factor[:, None])
         panel, place = jnp.divmod(jnp.clip(ids.astype(np.int32), 0, outputs - 1), panels.shape[-1])
-        rows = embedding(panel, panels[..., 0]) if panels.shape[-1] == 1 else panels[panel, :, place]
+        rows = (
+            embedding(panel, panels[..., 0]) if panels.shape[-1] == 1 else panels[panel, :, place]
+        )
         return jnp.where(factor == 0, 0, rows.astype(np.float32) * factor).astype(self.matrix.dtype)
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
@@ -27,7 +28,7 @@ from jprim.passes.matching.graph import Graph, Node, Value, ancestors
 
 # The rows of a run's products, and the fewest steps that make a run.
 _ROWS, _FEWEST_STEPS = 256, 4
-_PRODUCT, _GRADIENT = "jprim.linear", "jprim.linear_grad"
+_PRODUCT, _TANGENT, _GRADIENT = (f"jprim.linear{end}" for end in ("", "_jvp", "_grad"))
 _SUMS = ("add", "add_any")
 # Each is linear in its one operand.
 _COPIES = ("convert_element_type", "reshape", "slice", "split", "squeeze", "transpose")
@@ -51,6 +52,9 @@ class _Body:
         """Whether a node multiplies a few rows by weights that the loop does not change."""
         if node.kind == _PRODUCT and plain_call(node):
             rows, weights = node.inputs[:1], node.inputs[1:]
+        elif node.kind == _TANGENT and not node.params["call"].mapped:
+            # It stays where it is, but its loop is about to be transposed.
+            rows, weights = node.inputs[:1], node.inputs[1:2]
         elif node.kind == _GRADIENT and _by_rule(node):
             rows, weights = node.inputs[:2], node.inputs[2:]
         else:
@@ -63,7 +67,9 @@ class _Body:
 
 def _by_rule(node: Node) -> bool:
     call = call_of(node.equation)
-    return bool(call and call.convention and call.derivation and call.derivation.primal is call.original)
+    return bool(
+        call and call.convention and call.derivation and call.derivation.primal is call.original
+    )
 
 
 def _rows(layer: Node) -> Any:
@@ -130,6 +136,11 @@ def _gradients_of_weights(call: Call, grad: Any, x: Any, kernel: Any) -> list[An
     return jaxpr_as_fun(jaxpr)(*jax.tree.leaves((grad, x, given)))
 
 
+def _summed_over_rows(x: Any, grad: Any, *, precision: Any) -> Any:
+    kernel = jnp.zeros((x.shape[-1], grad.shape[-1]), x.dtype)
+    return jax.vjp(lambda kernel: linear(x, kernel, precision=precision), kernel)[1](grad)[0]
+
+
 class _Loop:
     """Attributes:
 
@@ -153,11 +164,11 @@ class _Loop:
         self.kept, self.moved = [], []
         for carried, output in zip(body.inputs.carried, outputs, strict=False):
             terms = _terms(output) if len(carried.live_users) == 1 else []
-            moved = [x for x in terms if carried in terms and self._is_gradient(_original(x))]
+            moved = [x for x in terms if carried in terms and self._gradients_in(x)]
             self.kept.append([x for x in terms if x not in moved] if moved else [output])
             self.moved.append(moved)
-        sources = (_original(x).node for terms in self.moved for x in terms)
-        self.gradients = list(dict.fromkeys(filter(None, sources)))
+        sources = (node for terms in self.moved for x in terms for node in self._gradients_in(x))
+        self.gradients = list(dict.fromkeys(sources))
 
         kept = (x.node for terms in self.kept for x in terms if x.node)
         self.in_step = ancestors(kept) | {x.node for x in self.early}
@@ -166,8 +177,31 @@ class _Loop:
         saved = [x for y in self.late for x in needs[y]]
         self.saved = list(dict.fromkeys(saved + [x for g in self.gradients for x in g.inputs[:2]]))
 
-    def _is_gradient(self, value: Value) -> bool:
-        return value.node in self.body.layers and value.kind == _GRADIENT
+    def _gradients_in(self, term: Value) -> list[Node]:
+        """The gradients of weights that a term is put together from, if it holds nothing else."""
+        if (node := term.node) is None:
+            return []
+        if (node.kind == _GRADIENT and node in self.body.layers) or self._sums_over_rows(node):
+            return [node]
+        if node.kind not in (*_COPIES, *_SUMS, "concatenate", "pad"):
+            return []
+        parts = [
+            self._gradients_in(x) for x in node.inputs if x.constant is None or x.constant != 0
+        ]
+        return [node for part in parts for node in part] if all(parts) else []
+
+    def _sums_over_rows(self, node: Node) -> bool:
+        """Whether a node is a kernel's gradient in plain JAX, whose layer was not found."""
+        if node.kind != "dot_general" or node.params["dimension_numbers"] != (
+            ((0,), (0,)),
+            ((), ()),
+        ):
+            return False
+        is_plain = all(
+            len(x.shape) == 2 and x.dtype == np.float32 for x in (*node.inputs, *node.outputs)
+        )
+        are_few = is_plain and 0 < _rows(node) * _FEWEST_STEPS <= _ROWS
+        return are_few and all(map(self.body.varies, node.inputs))
 
     def _needs_if_late(self, output: Value) -> list[Value]:
         """What an output is made from by sums and products that no step needs, if by any product."""
@@ -186,7 +220,7 @@ class _Loop:
 
     def run(self, *operands: Any) -> list[Any]:
         given, length = Parts.of(self.scan, operands), self.scan.params["length"]
-        longest = min(length, _ROWS // max(map(_rows, self.body.layers)))
+        longest = min(length, _ROWS // max(map(_rows, [*self.body.layers, *self.gradients])))
         # A last, shorter run would be compiled on its own.
         divisors = (size for size in range(longest, longest // 2, -1) if length % size == 0)
         size, is_reversed = next(divisors, longest), self.scan.params["reverse"]
@@ -197,7 +231,9 @@ class _Loop:
             state = run(size, state, rest * is_reversed)
         else:
             starts = size * lax.iota("int32", runs) + rest * is_reversed
-            state, _ = lax.scan(lambda *xs: (run(size, *xs), None), state, starts, reverse=is_reversed)
+            state, _ = lax.scan(
+                lambda *xs: (run(size, *xs), None), state, starts, reverse=is_reversed
+            )
         if rest:
             state = run(rest, state, 0 if is_reversed else length - rest)
         return [*state[0], *state[1]]
@@ -205,7 +241,10 @@ class _Loop:
     def _run(self, given: Parts, size: int, state: Any, start: Any) -> Any:
         constants = dict(zip(self.inputs.constants, given.constants, strict=True))
         stacked = dict(zip(self.inputs.stacked, given.stacked, strict=True))
-        in_run = {x: lax.dynamic_slice_in_dim(array, start, size, **_NO_WRAP) for x, array in stacked.items()}
+        in_run = {
+            x: lax.dynamic_slice_in_dim(array, start, size, **_NO_WRAP)
+            for x, array in stacked.items()
+        }
         saved = [x for x in self.saved if x not in stacked]
         each_step = [place for place, y in enumerate(self.stacks) if y not in self.late]
 
@@ -217,14 +256,19 @@ class _Loop:
 
         def step(state: Any, slices: Any) -> Any:
             (carry, stacks), (index, early) = state, slices
-            arrays = {x: lax.dynamic_index_in_dim(y, index, 0, False, **_NO_WRAP) for x, y in stacked.items()}
+            arrays = {
+                x: lax.dynamic_index_in_dim(y, index, 0, False, **_NO_WRAP)
+                for x, y in stacked.items()
+            }
             arrays |= zip([*self.inputs.carried, *self.early], [*carry, *early], strict=True)
             wanted = [*(x for terms in self.kept for x in terms), *saved]
             wanted += [self.stacks[place] for place in each_step]
             results = dict(zip(wanted, computed(wanted, constants | arrays), strict=True))
             for place in each_step:
                 row = jnp.asarray(results[self.stacks[place]], stacks[place].dtype)
-                stacks[place] = lax.dynamic_update_index_in_dim(stacks[place], row, index, 0, **_NO_WRAP)
+                stacks[place] = lax.dynamic_update_index_in_dim(
+                    stacks[place], row, index, 0, **_NO_WRAP
+                )
             carry = [functools.reduce(lax.add, map(results.get, terms)) for terms in self.kept]
             return (carry, stacks), [results[x] for x in saved]
 
@@ -235,11 +279,17 @@ class _Loop:
         in_run |= zip(saved, results, strict=True)
         for y, rows in zip(self.late, for_run(self.late, in_run), strict=True):
             for place in (place for place, other in enumerate(self.stacks) if other is y):
-                stacks[place] = lax.dynamic_update_slice_in_dim(stacks[place], rows, start, 0, **_NO_WRAP)
+                stacks[place] = lax.dynamic_update_slice_in_dim(
+                    stacks[place], rows, start, 0, **_NO_WRAP
+                )
         sums = dict(constants)
         for node in self.gradients:
             operands = *map(in_run.get, node.inputs[:2]), *computed(node.inputs[2:], constants)
-            sums |= zip(node.outputs, _gradients_of_weights(node.params["call"], *operands), strict=True)
+            if node.kind == _GRADIENT:
+                results = _gradients_of_weights(node.params["call"], *operands)
+            else:
+                results = [_summed_over_rows(*operands, precision=node.params["precision"])]
+            sums |= zip(node.outputs, results, strict=True)
         totals = zip(carry, (computed(terms, sums) for terms in self.moved), strict=True)
         return [functools.reduce(lax.add, terms, total) for total, terms in totals], stacks
 

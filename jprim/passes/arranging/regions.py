@@ -66,7 +66,9 @@ def fused_with(equation: Equation, placement: Placement) -> dict[int, str]:
         names = {node: _name(node) for node in chain.nodes}
         for node in chain.nodes:
             others = [name for other, name in names.items() if other is not node]
-            widening = [f"{chain.weights.dtype} weights"] * (chain.weights.dtype != chain.kernel.dtype)
+            widening = [f"{chain.weights.dtype} weights"] * (
+                chain.weights.dtype != chain.kernel.dtype
+            )
             partners[id(node.equation)] = ", ".join(dict.fromkeys([*widening, *others]))
     return partners
 
@@ -84,7 +86,9 @@ def _mark_loops(graph: Graph) -> None:
                 _enclose([node], list(dict.fromkeys(node.inputs)), node.outputs)
 
 
-def _enclose(nodes: list[Node], inputs: list[Value], outputs: list[Value], kernel: Any = None) -> None:
+def _enclose(
+    nodes: list[Node], inputs: list[Value], outputs: list[Value], kernel: Any = None
+) -> None:
     """`kernel` computes the outputs from the inputs. Without one, `staging` does."""
     # A number stays inside, where it can be seen to be a clamp's limit.
     inputs = [x for x in inputs if kernel or x.given is None or x.shape]
@@ -94,7 +98,9 @@ def _enclose(nodes: list[Node], inputs: list[Value], outputs: list[Value], kerne
         return evaluation.read(outputs, arrays)
 
     jaxpr = jax.make_jaxpr(run)(*(x.aval for x in inputs))
-    graphs.replace(nodes[-1], functools.partial(_REGION.bind, jaxpr=jaxpr, kernel=kernel), inputs, outputs)
+    graphs.replace(
+        nodes[-1], functools.partial(_REGION.bind, jaxpr=jaxpr, kernel=kernel), inputs, outputs
+    )
 
 
 def _loop_in(jaxpr: Jaxpr) -> Equation | None:
@@ -105,7 +111,9 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, jaxpr: Jaxpr, kernel: 
     placement = execution.placement_of(ctx)
     if not placement.is_one_cpu:
         return mlir.lower_fun(jaxpr_as_fun(jaxpr))(ctx, *operands)
-    return naming.lower(ctx, "jprim.fused", kernel or functools.partial(_staged, jaxpr, placement), *operands)
+    return naming.lower(
+        ctx, "jprim.fused", kernel or functools.partial(_staged, jaxpr, placement), *operands
+    )
 
 
 def _staged(jaxpr: Jaxpr, placement: Placement, *inputs: Any) -> Sequence[Any]:
@@ -118,7 +126,9 @@ def _staged(jaxpr: Jaxpr, placement: Placement, *inputs: Any) -> Sequence[Any]:
     if cost.size_in_bytes(x.aval for x in recurrences.weights_of(loop)) <= _MOST_PACKED:
         constants = [staging.store.array(jax.numpy.asarray(x)) for x in constants]
     outputs = staging.scan(loop, [*constants, *carried, *stacked])
-    return evaluation.read(graph.outputs, arrays | dict(zip(node.outputs, map(at_hand, outputs), strict=True)))
+    return evaluation.read(
+        graph.outputs, arrays | dict(zip(node.outputs, map(at_hand, outputs), strict=True))
+    )
 
 
 def _dissolved(fn: Callable[..., Sequence[Any]], *arrays: Any) -> tuple[list[Any], list[Value]]:
@@ -169,7 +179,9 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, jaxpr: Jaxpr, **__: An
     return spread(results, linear)
 
 
-def _batch(axis: Any, operands: Sequence[Any], axes: Sequence[Any], *, jaxpr: Jaxpr, kernel: Any) -> Any:
+def _batch(
+    axis: Any, operands: Sequence[Any], axes: Sequence[Any], *, jaxpr: Jaxpr, kernel: Any
+) -> Any:
     if all(place is None for place in axes):
         return _REGION.bind(*operands, jaxpr=jaxpr, kernel=kernel), [None] * len(jaxpr.out_avals)
     are_mapped: list[bool] = []

@@ -101,7 +101,9 @@ class Staging:
                 list(map(at_hand, operands[second:])),
             )
         if node.kind == "cond" and not params.get("branches_platforms"):
-            branches = [functools.partial(self.arrays, x, *operands[1:]) for x in params["branches"]]
+            branches = [
+                functools.partial(self.arrays, x, *operands[1:]) for x in params["branches"]
+            ]
             return lax.switch(at_hand(operands[0]), branches)
         if node.kind in _compat.WRAPPERS and node.kind != "jit":
             return self._evaluate(params[_compat.WRAPPERS[node.kind]], *operands)

@@ -189,4 +189,16 @@ def _port(hole: Hole, uses: Sequence[Value], dtype: np.dtype[Any]) -> Value:
         if (port.node and port.node.is_hidden) or is_repeated or is_widened:
             port = source
     require(not (port.node and port.node.is_hidden))
-    return port
+    return _before_repeating(port) if hole.may_be_repeated and len(uses) == 1 else port
+
+
+def _before_repeating(port: Value) -> Value:
+    """What a view is a repeated copy of, if nothing else reads that copy, as a backward pass would."""
+    chain = port.views()
+    first = next(
+        (place for place, view in enumerate(chain) if view.kind not in ("squeeze", "transpose")), 0
+    )
+    if [view.kind for view in chain[first : first + 2]] != ["reshape", "broadcast_in_dim"]:
+        return port
+    passed, source = chain[: first + 2], chain[first + 1].source
+    return source if source and all(len(view.live_users) == 1 for view in passed) else port

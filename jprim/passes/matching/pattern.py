@@ -46,11 +46,13 @@ class Hole(NamedTuple):
         takes: An "array" is taken as the pattern reads it, and a "parameter" from before any
             broadcast. A "constant" is a number that is known while tracing, and a "scalar" may be
             either that or traced.
+        may_be_repeated: Whether the op can take the array from before a `jnp.repeat`.
     """
 
     axes: str = ""
     dtype: Any = float
     takes: Literal["array", "parameter", "constant", "scalar"] = "array"
+    may_be_repeated: bool = False
 
 
 def parameter(axes: str, dtype: Any = float) -> Hole:

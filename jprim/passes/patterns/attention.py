@@ -15,11 +15,11 @@ from jprim.ops.attention import attention_op
 from jprim.ops.dropout import Rate
 from jprim.passes.matching.layout import Axis, Layout, merged, require, size_of
 from jprim.passes.matching.members import each_member
-from jprim.passes.matching.pattern import CONSTANT, either, key, named, parameter, replaces
+from jprim.passes.matching.pattern import CONSTANT, Hole, either, key, named, parameter, replaces
 from jprim.passes.matching.site import Site
 from jprim.passes.patterns.activations import unmasked_softmax
 from jprim.passes.patterns.dropout import drawn_axes, dropped
-from jprim.passes.patterns.layers import precision_of
+from jprim.passes.patterns.layers import as_stored, precision_of
 
 # What `jax.nn` asks for with half types, and what the op always does with them.
 _ACCUMULATED_IN_FLOAT32 = {
@@ -72,8 +72,8 @@ _NUMBERS = ("query_scale", "key_scale", "scale", "cap", "fill", "keep")
     _attention,
     "exp",
     query="hqgd",
-    key="hkd",
-    value="hke",
+    key=Hole("hkd", may_be_repeated=True),
+    value=Hole("hke", may_be_repeated=True),
     **dict.fromkeys(("bias", "second_bias", "penalty"), parameter("hqgk")),
     mask=parameter("hqgk", bool),
     dropout_key=key("h"),
@@ -116,7 +116,8 @@ def dot_product_attention(site: Site) -> tuple[Array, Layout]:
 
 def _axes(site: Site) -> tuple[Layout, Axis, Axis, Axis, Axis]:
     """The batch, the key's heads, the query heads for each of those, the queries and the keys."""
-    keys, order = merged(site.part("key", "k")), site.operands["key"].factors
+    # In the order of the stored keys, XLA cancels the program's transposes against the op's.
+    keys, order = merged(site.part("key", "k")), as_stored(site.operands["key"])
     require(keys)
     shared = site.part("key", "h")
     batch = [axis for axis in shared if order.index(axis[0]) < order.index(keys[0])]

@@ -37,13 +37,13 @@ def linear(site: Site) -> tuple[Array, Layout]:
     require(product.outputs[0].shape and product.params["dimension_numbers"][0][0])
     require(any(_ends_with(operand, features) for operand in (x, kernel)))
     # The product is symmetric: without a bias to tell, the kernel is what less work went into.
-    is_as_stored = product.inputs[1].base is kernel.value.base and _is_from_storage(kernel.value)
-    require((outputs and "bias" in site.operands) or is_as_stored or _effort(kernel) <= _effort(x))
+    is_weights = product.inputs[1].base is kernel.value.base and _is_from_storage(kernel.value)
+    require((outputs and "bias" in site.operands) or is_weights or _effort(kernel) <= _effort(x))
 
     rows = [axis for axis in x.layout if not axis or set(axis) - set(features)]
     rows = [tuple(factor for factor in axis if factor not in features) for axis in rows]
     # A kernel that is stored as [out, in] is read that way, and not copied.
-    transposed = bool(features and outputs) and _stored(kernel) == (*outputs, *features)
+    transposed = bool(features and outputs) and as_stored(kernel) == (*outputs, *features)
     operands = (
         site.whole("x", [*rows, features]),
         site.whole("kernel", [outputs, features] if transposed else [features, outputs]),
@@ -56,10 +56,10 @@ def linear(site: Site) -> tuple[Array, Layout]:
     return y, [*rows, outputs]
 
 
-def _stored(operand: Placed) -> Axis:
+def as_stored(operand: Placed) -> Axis:
     """The factors of an operand before its transposes, which XLA cancels against the op's."""
     value, layout = operand
-    while value.source and value.kind in ("convert_element_type", "transpose"):
+    while value.source and value.kind in ("convert_element_type", "squeeze", "transpose"):
         value, layout = value.source, of_source(value, layout)
     return merged(layout)
 

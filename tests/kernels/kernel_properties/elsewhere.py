@@ -27,13 +27,22 @@ def main():
     parser.add_argument("--draws", type=int, default=5)
     args = parser.parse_args()
 
-    draws, environment = range(FIRST, FIRST + args.draws), with_sanitizers() if args.sanitizers else {}
+    draws, environment = (
+        range(FIRST, FIRST + args.draws),
+        with_sanitizers() if args.sanitizers else {},
+    )
     _, decomposed = runner.results("decomposition", draws, only=args.only)
     built = [path.stem.removeprefix("libjprim_") for path in args.folder.glob("libjprim_*.so")]
     assert built and decomposed
     for isa in built:
         loaded, native = runner.results(
-            "native", draws, args.folder.resolve(), only=args.only, command=args.python, JPRIM_CPU_ISA=isa, **environment
+            "native",
+            draws,
+            args.folder.resolve(),
+            only=args.only,
+            command=args.python,
+            JPRIM_CPU_ISA=isa,
+            **environment,
         )
         assert loaded == isa
         for name in decomposed:

@@ -31,7 +31,11 @@ def _ended(activation, y, scale, bias, residual):
 
 def _operands(draw, x_shape, kernel_shape, y_shape):
     dtype = draw.choice(layers.WEIGHT_TYPES)
-    kernel = draw.integers(kernel_shape, -128, 128, dtype) if dtype == np.int8 else draw.floats(*kernel_shape, dtype=dtype)
+    kernel = (
+        draw.integers(kernel_shape, -128, 128, dtype)
+        if dtype == np.int8
+        else draw.floats(*kernel_shape, dtype=dtype)
+    )
     # The scale keeps the sums near 1, where an activation does not hide their errors.
     spread = (150 if dtype == np.int8 else 4) * np.sqrt(max(np.prod(kernel_shape[:-1]), 1))
     scale = draw.floats(y_shape[-1]) / np.float32(2 * spread)
@@ -64,21 +68,31 @@ def _conv(options, layout, activation, x, kernel, scale, bias, residual, in_lax=
     plan = plan_of(x.ndim - 2, x, kernel, **options)
     conv = convolution.Convolution.of(wide, plan)
     weights = _weights(kernel.reshape(-1, kernel.shape[-1]), layout)
-    y = conv.fused(convolution.as_images(x, plan), Ending(scale, bias, residual, activation), weights)
+    y = conv.fused(
+        convolution.as_images(x, plan), Ending(scale, bias, residual, activation), weights
+    )
     return y.reshape(len(x), *(slide.positions for slide in plan.slides), -1)
 
 
 def conv(form, draw):
     rank = 2 if form == "winograd" else draw.choice([1, 2, 2, 3])
     sizes = [draw.size([300, 20, 7][rank - 1], 1) for _ in range(rank)]
-    taps, stride, dilation = ([draw.choice(x) for _ in sizes] for x in ([2, 3, 5], [1, 2], [1, 1, 2]))
+    taps, stride, dilation = (
+        [draw.choice(x) for _ in sizes] for x in ([2, 3, 5], [1, 2], [1, 1, 2])
+    )
     inputs, outputs, groups = draw.size(70, 1), draw.size(100, 2), 1
     if form == "winograd":
         sizes, taps, stride, dilation = [n + 11 for n in sizes], [3, 3], [1, 1], [1, 1]
         inputs, outputs = inputs + 15, outputs + 15
     elif form == "depthwise":
         inputs, groups = 1, outputs
-    options = {"stride": stride, "padding": "SAME", "dilation": dilation, "groups": groups, "channel_axis": -1}
+    options = {
+        "stride": stride,
+        "padding": "SAME",
+        "dilation": dilation,
+        "groups": groups,
+        "channel_axis": -1,
+    }
     batch = draw.randint(1, 3) * (4 if draw.is_large else 1)
     y_shape = batch, *(-(-n // step) for n, step in zip(sizes, stride, strict=True)), outputs
     fn = partial(_conv, options, draw.choice(["rows", "panels"]), draw.choice(list(ACTIVATIONS)))
@@ -87,7 +101,9 @@ def conv(form, draw):
 
 def _gated(name, x, scale, bias, grad, in_lax=False):
     def layer(x, scale, bias):
-        return getattr(jax.nn, name)(jprim.batch_norm(x, bias, scale, scale, bias, training=True)[0])
+        return getattr(jax.nn, name)(
+            jprim.batch_norm(x, bias, scale, scale, bias, training=True)[0]
+        )
 
     def gradients(*operands):
         return jnp.concatenate([g.ravel() for g in jax.vjp(layer, *operands[:3])[1](operands[3])])
@@ -99,7 +115,9 @@ def _gated(name, x, scale, bias, grad, in_lax=False):
 def gated(draw):
     rows, channels = draw.shape(300, 70, least=1)
     shapes = (rows + 300, channels), (channels,), (channels,), (rows + 300, channels)
-    return partial(_gated, draw.choice(["relu", "relu6", "silu"])), *(draw.floats(*x) for x in shapes)
+    return partial(_gated, draw.choice(["relu", "relu6", "silu"])), *(
+        draw.floats(*x) for x in shapes
+    )
 
 
 def _property(draw, kernel, **traits):

@@ -68,11 +68,20 @@ def transposed_convolution(draw):
 
 
 def winograd(draw):
-    batch, height, width = draw.randint(1, 12 if draw.is_large else 3), draw.randint(14, 30), draw.randint(14, 30)
+    batch, height, width = (
+        draw.randint(1, 12 if draw.is_large else 3),
+        draw.randint(14, 30),
+        draw.randint(14, 30),
+    )
     inputs, outputs = (15 + draw.size(200, 1) for _ in "io")
     padding = [(draw.randrange(4), draw.randrange(4)) for _ in "hw"]
     x, kernel = draw.floats(batch, height, width, inputs), draw.floats(3, 3, inputs, outputs)
-    return partial(jprim.conv2d, padding=padding), x, kernel, draw.choice([None, draw.floats(outputs)])
+    return (
+        partial(jprim.conv2d, padding=padding),
+        x,
+        kernel,
+        draw.choice([None, draw.floats(outputs)]),
+    )
 
 
 def _of_convolution(form, *kernels):
@@ -82,7 +91,11 @@ def _of_convolution(form, *kernels):
 PROPERTIES = {
     "linear": Property(linear, ("linear", "linear_grad")),
     "linear of few rows": Property(partial(linear, most_rows=8), ("linear_fused",)),
-    "winograd": Property(winograd, tuple(f"conv_winograd{x}" for x in ("", "_input_grad", "_kernel_grad")), skips_zeros=True),
+    "winograd": Property(
+        winograd,
+        tuple(f"conv_winograd{x}" for x in ("", "_input_grad", "_kernel_grad")),
+        skips_zeros=True,
+    ),
     "matmul": Property(matmul, ("matmul", "matmul_grad")),
     "conv": _of_convolution("dense", "conv", "conv_input_grad", "conv_kernel_grad"),
     "depthwise conv": _of_convolution("depthwise", "conv_depthwise", "conv_depthwise_grad"),

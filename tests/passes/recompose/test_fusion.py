@@ -29,7 +29,9 @@ def fused(fn, *args):
     found, kernels = harness.run(jprim.recompose(fn), *args)
     programs.assert_same(found, programs.evaluated(fn, *args))
     rows = jprim.explain(jprim.recompose(fn), *args).rows
-    return kernels, {x.op: x.reason.removeprefix("it is fused with ") for x in rows if "fused" in x.reason}
+    return kernels, {
+        x.op: x.reason.removeprefix("it is fused with ") for x in rows if "fused" in x.reason
+    }
 
 
 ENDINGS = {
@@ -64,7 +66,12 @@ NARROW = {
     "float16, transposed": (lambda w, s: w.astype("f4").T, KERNEL.T.astype("f2"), BIAS, True),
     "int8": (lambda w, s: w.astype("f4") * s, INT8, BIAS / 500, True),
     "int8, transposed": (lambda w, s: (s[:, None] * w.astype("f4")).T, INT8.T, BIAS / 500, True),
-    "int8 with a scale for each input": (lambda w, s: w.astype("f4") * s, INT8, X[:1].T / 500, False),
+    "int8 with a scale for each input": (
+        lambda w, s: w.astype("f4") * s,
+        INT8,
+        X[:1].T / 500,
+        False,
+    ),
     "uint8": (lambda w, s: w.astype("f4") * s, INT8.view("u1"), BIAS / 500, False),
 }
 
@@ -92,7 +99,9 @@ def test_a_convolution_takes_its_norm_residual_and_activation(stride, groups, ch
     def block(x, taps, mean, variance):
         options = {"stride": stride, "padding": 1, "groups": groups, "channel_axis": channel_axis}
         y = plain_ops.conv2d(x, taps, **options)
-        y = plain_ops.batch_norm(y, mean, variance, mean, variance, training=False, channel_axis=channel_axis)[0]
+        y = plain_ops.batch_norm(
+            y, mean, variance, mean, variance, training=False, channel_axis=channel_axis
+        )[0]
         return jax.nn.silu(y + jnp.cos(x[:, :, ::2, ::2] if stride > 1 else x))
 
     x, taps = IMAGES, TAPS[:, :, ::groups]
@@ -128,7 +137,9 @@ def test_exports_and_decompose_see_only_the_parts():
     ids=["vmap", "jvp", "hessian", "checkpoint"],
 )
 def test_a_fused_layer_can_be_transformed(transform):
-    found, wanted = (programs.evaluated(transform(fn), X, KERNEL) for fn in (jprim.recompose(dense), dense))
+    found, wanted = (
+        programs.evaluated(transform(fn), X, KERNEL) for fn in (jprim.recompose(dense), dense)
+    )
     programs.assert_same(found, wanted)
 
 
@@ -154,19 +165,27 @@ def test_a_batch_norms_gradient_takes_its_activations(activation, is_fused):
 
 def test_winograd_is_close_to_float64_and_left_out_at_the_highest_precision():
     x, taps = normal(2, 24, 24, 64), normal(3, 3, 64, 64)
-    layer = lambda precision: programs.with_gradient(lambda *xs: jprim.conv2d(*xs, padding=1, precision=precision))
+    layer = lambda precision: programs.with_gradient(
+        lambda *xs: jprim.conv2d(*xs, padding=1, precision=precision)
+    )
     found, kernels = harness.run(layer(None), x, taps)
     assert kernels == {f"conv_winograd{end}" for end in ("", "_input_grad", "_kernel_grad")}
     assert not any("winograd" in name for name in harness.run(layer("highest"), x, taps)[1])
     with jax.enable_x64():
-        direct = lambda *xs: lax.conv_general_dilated(*xs, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"))
+        direct = lambda *xs: lax.conv_general_dilated(
+            *xs, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC")
+        )
         exact = programs.evaluated(programs.with_gradient(direct), np.float64(x), np.float64(taps))
-    for ours, wanted in zip(*map(harness.as_float64, map(jax.tree.leaves, (found, exact))), strict=True):
+    for ours, wanted in zip(
+        *map(harness.as_float64, map(jax.tree.leaves, (found, exact))), strict=True
+    ):
         assert np.abs(ours - wanted).max() < 2e-5 * wanted.std()
 
 
 def test_bfloat16_products_are_left_to_a_processor_that_has_them(monkeypatch):
     monkeypatch.setattr(library, "multiplies_bfloat16", lambda: True)
     kernel = jax.ShapeDtypeStruct((512, 512), jnp.bfloat16)
-    many, few = (jprim.explain(jprim.linear, kernel.update(shape=(n, 512)), kernel).rows[0] for n in (512, 2))
+    many, few = (
+        jprim.explain(jprim.linear, kernel.update(shape=(n, 512)), kernel).rows[0] for n in (512, 2)
+    )
     assert "own instructions" in many.reason and few.implementation == "native"

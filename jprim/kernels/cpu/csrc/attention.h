@@ -94,11 +94,14 @@ struct Attention {
   bool IsMasked() const { return bounds.IsPresent() || bias.IsPresent() || mask.IsPresent(); }
   // A logit costs its products, and its softmax about as much as 64 multiplications more. Streaming
   // a float costs about as much as 16.
-  int64_t Cost() const { return batch * heads * (queries + kFewRows) * keys * (dim + value_dim + 64) / 16; }
+  int64_t Cost() const {
+    return batch * heads * (queries + kFewRows) * keys * (dim + value_dim + 64) / 16;
+  }
   // A product with the keys or the values. Packing those does not pay for a few queries.
   void MultiplyByKeys(const Product& p) const {
     if (queries > kFewRows) return Multiply(p);
-    const Weights b{p.b.stored.data, ffi::F32, p.b.transposed ? Weights::kColumns : Weights::kRows, p.b.stored.stride};
+    const Weights b{p.b.stored.data, ffi::F32, p.b.transposed ? Weights::kColumns : Weights::kRows,
+                    p.b.stored.stride};
     MultiplyWeights({p.m, p.n, p.k, p.a.stored, b, p.c, false, true});
   }
   // Rows of weights do not start a power of two apart, where they would evict each other.

@@ -45,8 +45,8 @@ void Block::MultiplyQueriesAndKeys(RowsOf<float> products) {
   }
   span_ = begin < end ? Range{begin, end - begin} : Range{0, 0};
   all_.MultiplyByKeys({Count(), span_.size, all_.dim, Factor{OfQueries(all_.query, all_.dim)},
-            Factor{OfKeys(all_.key, all_.dim).From(span_.begin, 0), true},
-            products.From(0, span_.begin)});
+                       Factor{OfKeys(all_.key, all_.dim).From(span_.begin, 0), true},
+                       products.From(0, span_.begin)});
 }
 
 // Turns the products of a run into logits, and returns the largest. It is not inlined, so that both

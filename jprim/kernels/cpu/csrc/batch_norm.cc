@@ -97,7 +97,8 @@ ffi::Future Moments(ffi::ThreadPool pool, Reals x_buffer, FloatsOut origin_buffe
         offsets[i] = mean - (double{origins[i]} - *first);
       }
     };
-    return RunTasks(pool, groups * parts, tally_part, InRanges(groups * channels, 32 * parts, merge));
+    return RunTasks(pool, groups * parts, tally_part,
+                    InRanges(groups * channels, 32 * parts, merge));
   });
 }
 
@@ -119,8 +120,8 @@ ffi::Future Normalize(ffi::ThreadPool pool, Reals x_buffer, Floats terms_buffer,
 }
 
 template <int kCount, typename T>
-void AddTerms(const T* dy, const T* x, const float* origin, const float* offset,
-                 int64_t channels, std::array<float*, 2> sums) {
+void AddTerms(const T* dy, const T* x, const float* origin, const float* offset, int64_t channels,
+              std::array<float*, 2> sums) {
   ForEachVector(0, channels, [=](auto at) JPRIM_BODY {
     Vec total{}, correlation{};
     for (int i = 0; i < kCount; ++i) {
@@ -162,11 +163,13 @@ ffi::Future GradientSums(ffi::ThreadPool pool, Reals dy_buffer, Reals x_buffer,
 // The same sums, where an activation follows the norm: `dy` is the gradient of that, and `dz`
 // becomes the gradient of the norm's result. That result is computed again, as in Normalize.
 ffi::Future GatedSums(ffi::ThreadPool pool, Floats dy_buffer, Floats x_buffer, Floats terms_buffer,
-                      EndingOptions options, FloatsOut dz_buffer, FloatsOut total, FloatsOut correlation) {
+                      EndingOptions options, FloatsOut dz_buffer, FloatsOut total,
+                      FloatsOut correlation) {
   const int64_t rows = OuterSize(x_buffer, 1), n = AxisFromEnd(x_buffer, 0);
   JPRIM_REQUIRE(HaveSize(Size(x_buffer), dy_buffer, *dz_buffer) && HaveSize(4 * n, terms_buffer));
   JPRIM_REQUIRE(HaveSize(n, *total, *correlation));
-  const float *dy = dy_buffer.typed_data(), *x = x_buffer.typed_data(), *terms = terms_buffer.typed_data();
+  const float *dy = dy_buffer.typed_data(), *x = x_buffer.typed_data(),
+              *terms = terms_buffer.typed_data();
   float* dz = dz_buffer->typed_data();
 
   const auto run = [&](auto gate) {
@@ -192,9 +195,11 @@ ffi::Future GatedSums(ffi::ThreadPool pool, Floats dy_buffer, Floats x_buffer, F
         });
       }
     };
-    return SumOverRows<2>(pool, {1, rows, n, 3 * n}, {total->typed_data(), correlation->typed_data()}, add_rows);
+    return SumOverRows<2>(pool, {1, rows, n, 3 * n},
+                          {total->typed_data(), correlation->typed_data()}, add_rows);
   };
-  if (options.activation == kSilu) return run([](Vec g, Vec z) JPRIM_BODY { return g * Silu::Slope(z); });
+  if (options.activation == kSilu)
+    return run([](Vec g, Vec z) JPRIM_BODY { return g * Silu::Slope(z); });
   JPRIM_REQUIRE(options.activation == kClamp);
   // Without an upper limit, infinity passes too.
   const float low = options.low, high = options.high < kInfinity ? options.high : std::nanf("");
@@ -202,7 +207,14 @@ ffi::Future GatedSums(ffi::ThreadPool pool, Floats dy_buffer, Floats x_buffer, F
 }
 
 JPRIM_KERNEL(batch_norm_gated_grad, GatedSums,
-             WithPool().Arg<Floats>().Arg<Floats>().Arg<Floats>().Attr<EndingOptions>("ending").Ret<Floats>().Ret<Floats>().Ret<Floats>());
+             WithPool()
+                 .Arg<Floats>()
+                 .Arg<Floats>()
+                 .Arg<Floats>()
+                 .Attr<EndingOptions>("ending")
+                 .Ret<Floats>()
+                 .Ret<Floats>()
+                 .Ret<Floats>());
 JPRIM_KERNEL(batch_norm_moments, Moments,
              WithPool().Arg<Reals>().Ret<Floats>().Ret<Floats>().Ret<Floats>());
 JPRIM_KERNEL(batch_norm, Normalize, WithPool().Arg<Reals>().Arg<Floats>().Ret<Reals>());

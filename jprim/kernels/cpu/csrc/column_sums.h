@@ -66,7 +66,8 @@ ffi::Future SumOverRows(ffi::ThreadPool& pool, RowGroups shape, std::array<float
     return sums;
   };
   const auto merge = [=](std::array<float*, N> totals, std::array<float*, N> terms, Range piece) {
-    for (size_t k = 0; k < N; ++k) AddInto(totals[k] + piece.begin, terms[k] + piece.begin, piece.size);
+    for (size_t k = 0; k < N; ++k)
+      AddInto(totals[k] + piece.begin, terms[k] + piece.begin, piece.size);
   };
 
   const auto task = [=](int64_t i) {

@@ -161,8 +161,8 @@ ffi::Future Conv(ffi::ThreadPool pool, Floats x, Floats kernel, Floats bias, Ste
   JPRIM_REQUIRE(channels.FormGroups() && (Size(bias) == 0 || Size(bias) == channels.out));
   const Stencil stencil(*y, kernel, x, steps, true);
   // Patches hold the padding as zeros, which would turn an infinity into NaN. Pairs pass over it.
-  const bool by_patches =
-      SharesProducts(channels, stencil.Taps()) && AreFinite({kernel.typed_data(), 0}, 1, Size(kernel));
+  const bool by_patches = SharesProducts(channels, stencil.Taps()) &&
+                          AreFinite({kernel.typed_data(), 0}, 1, Size(kernel));
   const auto convolve = by_patches ? MultiplyPatches : Correlate;
   return convolve(pool, stencil, channels, x.typed_data(), kernel.typed_data(),
                   Size(bias) > 0 ? bias.typed_data() : nullptr, y->typed_data());
@@ -182,8 +182,8 @@ ffi::Future ConvInputGrad(ffi::ThreadPool pool, Floats dy, Floats kernel, Steps 
                    dx->typed_data());
 }
 
-ffi::Future ConvKernelGrad(ffi::ThreadPool pool, Floats dy_buffer, Floats x_buffer, RunsAfter, Steps steps,
-                           FloatsOut dkernel) {
+ffi::Future ConvKernelGrad(ffi::ThreadPool pool, Floats dy_buffer, Floats x_buffer, RunsAfter,
+                           Steps steps, FloatsOut dkernel) {
   JPRIM_REQUIRE(Stencil::Fits(x_buffer, *dkernel, dy_buffer, steps));
   const ConvChannels channels(x_buffer, *dkernel);
   JPRIM_REQUIRE(channels.FormGroups());
@@ -205,8 +205,9 @@ JPRIM_KERNEL(
     WithPool().Arg<Floats>().Arg<Floats>().Arg<Floats>().Attr<Steps>("steps").Ret<Floats>());
 JPRIM_KERNEL(conv_input_grad, ConvInputGrad,
              WithPool().Arg<Floats>().Arg<Floats>().Attr<Steps>("steps").Ret<Floats>());
-JPRIM_KERNEL(conv_kernel_grad, ConvKernelGrad,
-             WithPool().Arg<Floats>().Arg<Floats>().RemainingArgs().Attr<Steps>("steps").Ret<Floats>());
+JPRIM_KERNEL(
+    conv_kernel_grad, ConvKernelGrad,
+    WithPool().Arg<Floats>().Arg<Floats>().RemainingArgs().Attr<Steps>("steps").Ret<Floats>());
 
 // A transposed convolution is made of the same three.
 const Registration kTransposedNames[] = {

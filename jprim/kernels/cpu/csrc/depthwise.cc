@@ -266,10 +266,12 @@ auto WithThreeArrays() {
   return WithPool().Arg<Floats>().Arg<Floats>().Arg<Floats>().Attr<Steps>("steps");
 }
 
-JPRIM_KERNEL(conv_depthwise, Depthwise<false>, WithEnding<Floats>().Attr<Steps>("steps").Ret<Floats>());
+JPRIM_KERNEL(conv_depthwise, Depthwise<false>,
+             WithEnding<Floats>().Attr<Steps>("steps").Ret<Floats>());
 JPRIM_KERNEL(conv_depthwise_grad, DepthwiseGrad<false>,
              WithThreeArrays().Ret<Floats>().Ret<Floats>());
-JPRIM_KERNEL(conv_transpose_depthwise, Depthwise<true>, WithEnding<Floats>().Attr<Steps>("steps").Ret<Floats>());
+JPRIM_KERNEL(conv_transpose_depthwise, Depthwise<true>,
+             WithEnding<Floats>().Attr<Steps>("steps").Ret<Floats>());
 JPRIM_KERNEL(conv_transpose_depthwise_grad, DepthwiseGrad<true>,
              WithThreeArrays().Ret<Floats>().Ret<Floats>());
 

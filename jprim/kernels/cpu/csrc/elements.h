@@ -22,7 +22,8 @@ constexpr bool kIsHalf = std::is_same_v<T, BFloat16> || std::is_same_v<T, Float1
 
 // An element, and a vector of them, as they lie in memory.
 template <typename T>
-using Raw = std::conditional_t<kIsHalf<T>, uint16_t, std::conditional_t<std::is_same_v<T, Int8>, int8_t, T>>;
+using Raw = std::conditional_t<kIsHalf<T>, uint16_t,
+                               std::conditional_t<std::is_same_v<T, Int8>, int8_t, T>>;
 template <typename T>
 using Packed = typename VectorOf<Raw<T>, kLanes>::type;
 using Halves = Packed<Float16>;
@@ -86,6 +87,16 @@ JPRIM_INLINE Halves ToFloat16(Vec x) {
 #endif
 }
 
+JPRIM_INLINE Vec FromBFloat16(Halves x) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // One shuffle within each half of the register, in which a byte of 0x80 picks a zero.
+  const Bits picks = Bits{0, 2, 4, 6, 8, 10, 12, 14} * 0x01010000 + 0x01008080;
+  return (Vec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)x), (__m256i)picks);
+#else
+  return (Vec)(Extended(x) << 16);
+#endif
+}
+
 JPRIM_INLINE Vec FromInt8(Packed<Int8> x) {
 #if defined(__AVX512F__)
   const Ints whole = (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, (__m128i)x);
@@ -102,7 +113,7 @@ JPRIM_INLINE Vec FromInt8(Packed<Int8> x) {
 template <typename T>
 JPRIM_INLINE auto Widen(Packed<T> x) {
   if constexpr (std::is_same_v<T, BFloat16>) {
-    return (Vec)(Extended(x) << 16);
+    return FromBFloat16(x);
   } else if constexpr (std::is_same_v<T, Float16>) {
     return FromFloat16(x);
   } else if constexpr (std::is_same_v<T, Int8>) {

@@ -22,30 +22,38 @@ void Ending::ApplyWith(Range rows, Range columns, Function activate) const {
   const float *scale = scale_, *bias = bias_;
   for (int64_t row = rows.begin; row < rows.begin + rows.size; ++row) {
     const float* residual = residual_ ? residual_ + row * width_ : nullptr;
-    ForEachVector(columns.begin, columns.begin + columns.size, [=, y = y_ + row * width_, later = 4 * width_](auto at) JPRIM_BODY {
-      Vec value = at.Load(y);
-      if (scale) value *= at.Load(scale);
-      if (bias) value += at.Load(bias);
-      if (residual) {
-        at.Prefetch(residual + later);
-        value += at.Load(residual);
-      }
-      at.Store(y, activate(value));
-    });
+    ForEachVector(columns.begin, columns.begin + columns.size,
+                  [=, y = y_ + row * width_, later = 4 * width_](auto at) JPRIM_BODY {
+                    Vec value = at.Load(y);
+                    if (scale) value *= at.Load(scale);
+                    if (bias) value += at.Load(bias);
+                    if (residual) {
+                      at.Prefetch(residual + later);
+                      value += at.Load(residual);
+                    }
+                    at.Store(y, activate(value));
+                  });
   }
 }
 
 void Ending::Apply(Range rows, Range columns) const {
   switch (options_.activation) {
-    case kTanhGelu: return ApplyWith(rows, columns, [](Vec x) JPRIM_BODY { return TanhGelu::Value(x); });
-    case kExactGelu: return ApplyWith(rows, columns, [](Vec x) JPRIM_BODY { return ExactGelu::Value(x); });
-    case kSilu: return ApplyWith(rows, columns, [](Vec x) JPRIM_BODY { return Silu::Value(x); });
-    case kSigmoid: return ApplyWith(rows, columns, [](Vec x) JPRIM_BODY { return Sigmoid(x); });
-    case kTanh: return ApplyWith(rows, columns, [](Vec x) JPRIM_BODY { return Tanh(x); });
+    case kTanhGelu:
+      return ApplyWith(rows, columns, [](Vec x) JPRIM_BODY { return TanhGelu::Value(x); });
+    case kExactGelu:
+      return ApplyWith(rows, columns, [](Vec x) JPRIM_BODY { return ExactGelu::Value(x); });
+    case kSilu:
+      return ApplyWith(rows, columns, [](Vec x) JPRIM_BODY { return Silu::Value(x); });
+    case kSigmoid:
+      return ApplyWith(rows, columns, [](Vec x) JPRIM_BODY { return Sigmoid(x); });
+    case kTanh:
+      return ApplyWith(rows, columns, [](Vec x) JPRIM_BODY { return Tanh(x); });
   }
   const bool is_limited = options_.low > -kInfinity || options_.high < kInfinity;
   if (!scale_ && !bias_ && !residual_ && !is_limited) return;
-  ApplyWith(rows, columns, [low = Splat(options_.low), high = Splat(options_.high)](Vec x) JPRIM_BODY { return AtMost(AtLeast(x, low), high); });
+  ApplyWith(rows, columns,
+            [low = Splat(options_.low), high = Splat(options_.high)](Vec x)
+                JPRIM_BODY { return AtMost(AtLeast(x, low), high); });
 }
 
 }  // namespace jprim

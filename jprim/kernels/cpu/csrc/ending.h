@@ -39,7 +39,13 @@ class Ending {
 // The start of the signature of a layer: x, its weights, and then what makes its Ending.
 template <typename Kernel = ffi::AnyBuffer>
 auto WithEnding() {
-  return WithPool().Arg<Floats>().Arg<Kernel>().template Arg<Floats>().template Arg<Floats>().template Arg<Floats>().template Attr<EndingOptions>("ending");
+  return WithPool()
+      .Arg<Floats>()
+      .Arg<Kernel>()
+      .template Arg<Floats>()
+      .template Arg<Floats>()
+      .template Arg<Floats>()
+      .template Attr<EndingOptions>("ending");
 }
 
 }  // namespace jprim

@@ -94,7 +94,8 @@ __attribute__((noinline)) void Sweep(const Product& block, Workspace& space) {
 
 // A product whose b fits in the workspace.
 void MultiplyBlock(const Product& block, Workspace& space) {
-  (block.b.transposed ? PackColumns<float> : PackRows<kPanel, float>)(block.b.stored, block.k, block.n, space.b);
+  (block.b.transposed ? PackColumns<float> : PackRows<kPanel, float>)(block.b.stored, block.k,
+                                                                      block.n, space.b);
   if (!block.a.transposed) return Sweep<1>(block, space);
   for (int64_t first = 0; first < block.m; first += kStrip) {
     Product strip = block;
@@ -123,8 +124,10 @@ void Multiply(const Product& whole) {
   }
 }
 
-Tasks::Tasks(const ffi::ThreadPool& pool, int64_t count, int64_t m, int64_t n, int64_t k, std::optional<int64_t> terms)
-    : pool_(pool), count_(count),
+Tasks::Tasks(const ffi::ThreadPool& pool, int64_t count, int64_t m, int64_t n, int64_t k,
+             std::optional<int64_t> terms)
+    : pool_(pool),
+      count_(count),
       m_(m),
       n_(n),
       k_(k),

@@ -42,7 +42,8 @@ class Tasks {
   };
 
   // A result may be the sum of several products, its `terms`. Then k is left whole.
-  Tasks(const ffi::ThreadPool& pool, int64_t count, int64_t m, int64_t n, int64_t k, std::optional<int64_t> terms = {});
+  Tasks(const ffi::ThreadPool& pool, int64_t count, int64_t m, int64_t n, int64_t k,
+        std::optional<int64_t> terms = {});
 
   // Runs `body(task, results)`. That must set the task's block, in an array laid out like
   // `results`.

@@ -13,13 +13,17 @@ constexpr int64_t kBlockRows = 144;
 // How a result of [m, n] is cut. That does not change its bits.
 struct Blocks {
   Blocks(int64_t m, int64_t n, int64_t k, int64_t threads)
-      : m(m), n(n), rows(EvenStep(m, kBlockRows, kTileRows)),
+      : m(m),
+        n(n),
+        rows(EvenStep(m, kBlockRows, kTileRows)),
         columns(EvenStep(n, m <= kFewRows ? 3072 : 384, kPanel)) {
     // Reading a weight takes as long as a few rows' products with it.
     const auto cost = [&] { return (std::min(rows, m) + kFewRows) * columns * (k + 8) / 16; };
-    static const int64_t kCut = atoi(getenv("CUT") ?: "4"), kPer = atoi(getenv("PER") ?: "4");
-    const auto is_uneven = [&] { return Count() < (Count() % threads == 0 && m <= kFewRows ? 0 : kPer * threads); };
-    while (threads > 1 && is_uneven() && cost() > kElementsPerTask / kCut) {
+    // Streams of weights take equally long, so one for each thread will do.
+    const auto is_uneven = [&] {
+      return Count() < 4 * threads && (m > kFewRows || Count() % threads != 0);
+    };
+    while (threads > 1 && is_uneven() && cost() > kElementsPerTask / 4) {
       if (columns >= 2 * kPanel && (columns > rows || rows < 4 * kTileRows)) {
         columns = RoundUp(CeilDiv(columns, 2), kPanel);
       } else if (rows >= 4 * kTileRows) {
@@ -47,22 +51,16 @@ ffi::Future Run(ffi::ThreadPool& pool, Left left, int64_t k, int64_t deepest, We
                 Ending ending, const Floats& y) {
   const Blocks blocks(OuterSize(y, 1), AxisFromEnd(y, 0), k, pool.num_threads());
   const RowsOf<float> result{y.typed_data(), blocks.n};
-  // Where the weights stay in the cache, a few rows at a time are finished while they do too.
-  const bool are_small = weights.layout == Weights::kPanels && k * blocks.columns <= 1 << 14;
-  const int64_t height = are_small ? 4 * kTileRows : blocks.rows;
   const int64_t step = EvenStep(k, deepest, kLanes);
   return RunTasks(pool, blocks.Count(), [=](int64_t task) {
-    const auto [all_rows, columns] = blocks.At(task);
-    for (int64_t i = 0; i * height < all_rows.size; ++i) {
-      const Range rows = PieceOf(all_rows, i, height);
-      for (int64_t j = 0; j == 0 || j * step < k; ++j) {
-        const Range depth = Piece(j, step, k);
-        MultiplyWeights({rows.size, columns.size, depth.size, left(rows, depth),
-                  weights.From(depth.begin, columns.begin), result.From(rows.begin, columns.begin),
-                  j > 0, blocks.m <= kFewRows});
-      }
-      ending.Apply(rows, columns);
+    const auto [rows, columns] = blocks.At(task);
+    for (int64_t i = 0; i == 0 || i * step < k; ++i) {
+      const Range depth = Piece(i, step, k);
+      MultiplyWeights({rows.size, columns.size, depth.size, left(rows, depth),
+                       weights.From(depth.begin, columns.begin),
+                       result.From(rows.begin, columns.begin), i > 0, blocks.m <= kFewRows});
     }
+    ending.Apply(rows, columns);
   });
 }
 
@@ -93,23 +91,26 @@ RowsOf<const float> GatherPatches(const Stencil& stencil, const float* x, int64_
   for (int64_t index = depth.begin / run; index * run < end; ++index) {
     const int64_t first = std::max(depth.begin, index * run), tap = index * run_taps;
     const int64_t size = std::min(end, (index + 1) * run) - first;
-    const int64_t shift = (tap % last.taps * last.dilation - last.before) * channels + first - index * run;
-    stencil.ForEachLine(pixels.begin, pixels.size, [=, &stencil](int64_t line, int64_t i, int64_t stop) {
-      const int64_t partner = stencil.PartnerLine(line, tap / last.taps);
-      for (; i < stop; ++i) {
-        float* patch = block + (line * last.own + i - pixels.begin) * kStride + first - depth.begin;
-        const int64_t start = i * last.stride * channels + shift;
-        const int64_t low = partner < 0 ? size : std::clamp<int64_t>(-start, 0, size);
-        const int64_t high = std::clamp(line_length - start, low, size);
-        std::fill(patch, patch + low, 0.0f);
-        if (low < high) {
-          ForEachVector(0, high - low, [to = patch + low, from = x + partner * line_length + start + low](auto at) JPRIM_BODY {
-            Full{at.offset}.Store(to, at.Load(from));
-          });
-        }
-        std::fill(patch + high, patch + size, 0.0f);
-      }
-    });
+    const int64_t shift =
+        (tap % last.taps * last.dilation - last.before) * channels + first - index * run;
+    stencil.ForEachLine(
+        pixels.begin, pixels.size, [=, &stencil](int64_t line, int64_t i, int64_t stop) {
+          const int64_t partner = stencil.PartnerLine(line, tap / last.taps);
+          for (; i < stop; ++i) {
+            float* patch =
+                block + (line * last.own + i - pixels.begin) * kStride + first - depth.begin;
+            const int64_t start = i * last.stride * channels + shift;
+            const int64_t low = partner < 0 ? size : std::clamp<int64_t>(-start, 0, size);
+            const int64_t high = std::clamp(line_length - start, low, size);
+            std::fill(patch, patch + low, 0.0f);
+            if (low < high) {
+              ForEachVector(0, high - low,
+                            [to = patch + low, from = x + partner * line_length + start + low](
+                                auto at) JPRIM_BODY { Full{at.offset}.Store(to, at.Load(from)); });
+            }
+            std::fill(patch + high, patch + size, 0.0f);
+          }
+        });
   }
   return {block, kStride};
 }
@@ -130,7 +131,9 @@ ffi::Future Conv(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer kernel, Floats s
 }
 
 JPRIM_KERNEL(linear_fused, Dense, WithEnding().Attr<int32_t>("layout").Ret<Floats>());
-JPRIM_KERNEL(conv_fused, Conv, WithEnding().Attr<int32_t>("layout").Attr<Steps>("steps").Attr<Steps>("window").Ret<Floats>());
+JPRIM_KERNEL(
+    conv_fused, Conv,
+    WithEnding().Attr<int32_t>("layout").Attr<Steps>("steps").Attr<Steps>("window").Ret<Floats>());
 
 }  // namespace layers
 }  // namespace jprim

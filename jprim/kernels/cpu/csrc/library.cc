@@ -61,10 +61,12 @@ JPRIM_EXPORT bool jprim_can_run(const char* name) {
 #if defined(__x86_64__)
   const unsigned extended = Features(7, 0).b;
   if (isa == "avx2") {
-    return AreSaved(0x6) && HasAll(Features(1, 0).c, bit_FMA | bit_F16C) && HasAll(extended, bit_AVX2);
+    return AreSaved(0x6) && HasAll(Features(1, 0).c, bit_FMA | bit_F16C) &&
+           HasAll(extended, bit_AVX2);
   }
   if (isa == "avx512") {
-    return AreSaved(0xe6) && HasAll(extended, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
+    return AreSaved(0xe6) &&
+           HasAll(extended, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
   }
 #endif
   return isa == "baseline" || isa == "neon";

@@ -46,8 +46,10 @@ constexpr Range PieceOf(Range whole, int64_t i, int64_t step) {
 // Work that is worth waking a thread for is cut finer than that, so that many can share it.
 constexpr int64_t ItemsPerTask(int64_t count, int64_t item_size) {
   const int64_t total = count * item_size;
-  const int64_t elements = total <= kElementsPerTask ? kElementsPerTask
-      : std::clamp(total / kEnoughTasks, kElementsPerTask / 4, kElementsPerTask);
+  const int64_t elements =
+      total <= kElementsPerTask
+          ? kElementsPerTask
+          : std::clamp(total / kEnoughTasks, kElementsPerTask / 4, kElementsPerTask);
   return CeilDiv(elements, std::max<int64_t>(item_size, 1));
 }
 
@@ -73,7 +75,8 @@ struct Phase {
 template <typename Body>
 Phase InRanges(int64_t count, int64_t item_size, Body body) {
   const int64_t step = ItemsPerTask(count, item_size);
-  return {CeilDiv(count, step), [=](int64_t i) { body(i * step, std::min(count, (i + 1) * step)); }};
+  return {CeilDiv(count, step),
+          [=](int64_t i) { body(i * step, std::min(count, (i + 1) * step)); }};
 }
 
 // Runs `task(i)` for each i below `count`, and when all are done the tasks of `finish`. Both must
@@ -84,9 +87,8 @@ Phase InRanges(int64_t count, int64_t item_size, Body body) {
 //
 // It is no template, so that a task is compiled once. Inlined copies for the calling thread and for
 // the others could differ in which multiplies and adds are fused, and so in their last bits.
-ffi::Future RunTasks(
-    ffi::ThreadPool& pool, int64_t count, std::function<void(int64_t)> task,
-    Phase finish = {});
+ffi::Future RunTasks(ffi::ThreadPool& pool, int64_t count, std::function<void(int64_t)> task,
+                     Phase finish = {});
 
 // Runs `task(i, scratch)` for each i below `count`. Each thread has `floats` of scratch to itself.
 // All the tasks together take about as long as streaming `cost` floats.

@@ -42,8 +42,8 @@ class BatchOf {
   std::vector<Axis> axes_;
 };
 
-ffi::Future Matmul(ffi::ThreadPool pool, Floats a, Floats b, Floats bias, RunsAfter, bool a_transposed,
-                   bool b_transposed, FloatsOut c) {
+ffi::Future Matmul(ffi::ThreadPool pool, Floats a, Floats b, Floats bias, RunsAfter,
+                   bool a_transposed, bool b_transposed, FloatsOut c) {
   const int64_t m = AxisFromEnd(*c, 1), n = AxisFromEnd(*c, 0), k = AxisFromEnd(a, a_transposed);
   const bool has_bias = Size(bias) > 0;
   const BatchOf as(a, *c), bs(b, *c), biases(bias, *c);

@@ -56,13 +56,8 @@ class Stencil {
   Stencil(const Floats& own, Steps window, const Floats& other, Steps steps, bool forward)
       : images_(own.dimensions()[0]) {
     for (int a = 0; a < 3; ++a) {
-      axes[a] = {own.dimensions()[a + 1],
-                 other.dimensions()[a + 1],
-                 window[a],
-                 steps[3 * a],
-                 steps[3 * a + 1],
-                 steps[3 * a + 2],
-                 forward};
+      axes[a] = {own.dimensions()[a + 1], other.dimensions()[a + 1], window[a], steps[3 * a],
+                 steps[3 * a + 1],        steps[3 * a + 2],          forward};
     }
   }
 

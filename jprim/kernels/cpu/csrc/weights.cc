@@ -51,7 +51,8 @@ __attribute__((noinline)) void Tile(const WeightProduct& p, Ahead ahead) {
   for (int v = 0; v < kVectors - 1; ++v) finish(Full{v * kLanes}, v);
   constexpr int kLast = (kVectors - 1) * kLanes;
   // Only float32 panels may end inside a vector.
-  if (!std::is_same_v<T, float> || p.n == kVectors * kLanes) return finish(Full{kLast}, kVectors - 1);
+  if (!std::is_same_v<T, float> || p.n == kVectors * kLanes)
+    return finish(Full{kLast}, kVectors - 1);
   finish(Tail{kLast, static_cast<int>(p.n) - kLast}, kVectors - 1);
 }
 
@@ -88,26 +89,28 @@ void MultiplyBlocks(const WeightProduct& whole) {
 template <typename T>
 void Stream(const WeightProduct& whole, const T* b) {
   // Of a matrix in rows, a few are read side by side.
-  static const int64_t kStreams = atoi(getenv("STREAMS") ?: "16"), kBytesAhead = atoi(getenv("AHEAD") ?: "2048");
+  constexpr int64_t kStreams = 16, kBytesAhead = 1024;
   const bool is_packed = whole.b.layout == Weights::kPanels;
   const int64_t depth = is_packed ? 8 * kBlockDepth : kStreams;
   const int64_t row_step = is_packed ? kPanel : whole.b.stride, row_bytes = row_step * sizeof(T);
   WeightProduct tile = whole;
   tile.n = kPanel;
+  const int64_t panels = whole.n / kPanel, panel_step = is_packed ? whole.b.stride : kPanel;
   for (int64_t p = 0; p == 0 || p < whole.k; p += depth) {
     tile.k = std::min(depth, whole.k - p);
     tile.a.data = whole.a.data + p * whole.a_step;
     tile.accumulates = whole.accumulates || p > 0;
-    const T* panel = b + p * row_step;
-    for (int64_t column = 0; column < whole.n; column += kPanel) {
+    for (int64_t i = 0; i < panels; ++i) {
+      const T* panel = b + p * row_step + i * panel_step;
       tile.b.data = panel;
-      tile.c.data = whole.c.data + column;
-      const Ahead ahead{reinterpret_cast<const char*>(panel) + (is_packed ? kBytesAhead : depth * row_bytes), row_bytes};
+      tile.c.data = whole.c.data + i * kPanel;
+      const Ahead ahead{
+          reinterpret_cast<const char*>(panel) + (is_packed ? kBytesAhead : depth * row_bytes),
+          row_bytes};
       if (whole.m == 1) Tile<1, kTileVectors, 4, T>(tile, ahead);
       if (whole.m == 2) Tile<2, kTileVectors, 2, T>(tile, ahead);
       if (whole.m == 3) Tile<3, kTileVectors, 1, T>(tile, ahead);
       if (whole.m == 4) Tile<4, kTileVectors, 1, T>(tile, ahead);
-      panel += is_packed ? whole.b.stride : kPanel;
     }
   }
 }
@@ -142,7 +145,8 @@ void Dots(const WeightProduct& p, const T* b) {
 
 bool Weights::Fit(const ffi::AnyBuffer& buffer, int32_t layout, int64_t k, int64_t n) {
   const ffi::DataType type = buffer.element_type();
-  const bool is_known = type == ffi::F32 || type == ffi::BF16 || type == ffi::F16 || type == ffi::S8;
+  const bool is_known =
+      type == ffi::F32 || type == ffi::BF16 || type == ffi::F16 || type == ffi::S8;
   if (layout == kPanels) {
     return is_known && AxisFromEnd(buffer, 0) == kPanel && Size(buffer) == k * RoundUp(n, kPanel);
   }

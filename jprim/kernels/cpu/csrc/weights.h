@@ -33,10 +33,14 @@ struct Weights {
                            : layout == kColumns ? column * stride + row
                                                 : column / kPanel * stride + row * kPanel;
     switch (type) {
-      case ffi::BF16: return body(static_cast<const BFloat16*>(data) + offset);
-      case ffi::F16: return body(static_cast<const Float16*>(data) + offset);
-      case ffi::S8: return body(static_cast<const Int8*>(data) + offset);
-      default: return body(static_cast<const float*>(data) + offset);
+      case ffi::BF16:
+        return body(static_cast<const BFloat16*>(data) + offset);
+      case ffi::F16:
+        return body(static_cast<const Float16*>(data) + offset);
+      case ffi::S8:
+        return body(static_cast<const Int8*>(data) + offset);
+      default:
+        return body(static_cast<const float*>(data) + offset);
     }
   }
 

@@ -16,14 +16,17 @@ namespace winograd {
 constexpr float kPadding[128] = {};
 
 template <size_t N>
-JPRIM_INLINE std::array<const float*, N> RowsAt(const std::array<int64_t, N>& pixels, RowsOf<const float> image) {
+JPRIM_INLINE std::array<const float*, N> RowsAt(const std::array<int64_t, N>& pixels,
+                                                RowsOf<const float> image) {
   std::array<const float*, N> rows;
-  for (size_t i = 0; i < N; ++i) rows[i] = pixels[i] < 0 ? kPadding : image.data + pixels[i] * image.stride;
+  for (size_t i = 0; i < N; ++i)
+    rows[i] = pixels[i] < 0 ? kPadding : image.data + pixels[i] * image.stride;
   return rows;
 }
 
 // Transforms `count` channels of a square of `x`, into a row of each matrix.
-void TransformInputs(const std::array<int64_t, kPoints>& pixels, RowsOf<const float> x, int64_t count, Stack into, int64_t offset) {
+void TransformInputs(const std::array<int64_t, kPoints>& pixels, RowsOf<const float> x,
+                     int64_t count, Stack into, int64_t offset) {
   const auto rows = RowsAt(pixels, x);
   ForEachVector(0, count, [&, later = kTile * x.stride](auto at) JPRIM_BODY {
     BothWays<kSide, kSide, FromInputs>(
@@ -31,7 +34,8 @@ void TransformInputs(const std::array<int64_t, kPoints>& pixels, RowsOf<const fl
           at.Prefetch(rows[i] + later);
           return at.Load(rows[i]);
         },
-        [&](int point, Vec value) JPRIM_BODY { Full{offset + at.offset}.Store(into[point], value); });
+        [&](int point, Vec value)
+            JPRIM_BODY { Full{offset + at.offset}.Store(into[point], value); });
   });
 }
 
@@ -50,15 +54,18 @@ struct Convolution {
 
   int64_t InputsSize() const { return Stack::Size(height * depth); }
   int64_t ScratchSize() const {
-    return CeilDiv(k, depth) * InputsSize() + Stack::Size(height * kPanel) + Stack::Size(depth * kPanel) + kTaps * depth * kPanel;
+    return CeilDiv(k, depth) * InputsSize() + Stack::Size(height * kPanel) +
+           Stack::Size(depth * kPanel) + kTaps * depth * kPanel;
   }
 
   void TransformWeights(Range channels, Range columns, float* room, Stack into) const {
     const float* panels[kTaps];
     for (int i = 0; i < kTaps; ++i) {
       // Going back, the window is turned round.
-      const Weights tap = taps[stencil.axes[2].forward ? i : kTaps - 1 - i].From(channels.begin, columns.begin);
-      panels[i] = static_cast<const float*>(tap.AsPanels(channels.size, columns.size, room + i * depth * kPanel).data);
+      const Weights tap =
+          taps[stencil.axes[2].forward ? i : kTaps - 1 - i].From(channels.begin, columns.begin);
+      panels[i] = static_cast<const float*>(
+          tap.AsPanels(channels.size, columns.size, room + i * depth * kPanel).data);
     }
     for (int64_t row = 0; row < channels.size; ++row) {
       for (int64_t column = 0; column < columns.size; column += kLanes) {
@@ -78,14 +85,14 @@ struct Convolution {
     const auto pixels = tiling.Own(tile);
     Vec zeros{};
     ForEachVector(0, columns.size, [&, first = result + columns.begin, n = n](auto at) JPRIM_BODY {
-      BothWays<kSide, kTile, ToOutputs>(
-          [&](int point) JPRIM_BODY { return at.Load(sums[point] + offset); },
-          [&](int i, Vec value) JPRIM_BODY {
-            if (pixels[i] < 0) return;
-            zeros += value * 0;
-            at.Prefetch(first + (pixels[i] + kTile) * n);
-            at.Store(first + pixels[i] * n, value);
-          });
+      BothWays<kSide, kTile, ToOutputs>([&](int point)
+                                            JPRIM_BODY { return at.Load(sums[point] + offset); },
+                                        [&](int i, Vec value) JPRIM_BODY {
+                                          if (pixels[i] < 0) return;
+                                          zeros += value * 0;
+                                          at.Prefetch(first + (pixels[i] + kTile) * n);
+                                          at.Store(first + pixels[i] * n, value);
+                                        });
     });
     return AreAllZero(zeros);
   }
@@ -100,21 +107,31 @@ struct Convolution {
         const int64_t line = stencil.PartnerLine(pixel / last.own, tap / kWindow);
         const int64_t place = last.Partner(pixel % last.own, tap % kWindow);
         if (line < 0 || place < 0) continue;
-        MultiplyWeights({1, columns.size, k, {source + (line * last.other + place) * k, 0},
-                  taps[tap].From(0, columns.begin), sums, true, true});
+        MultiplyWeights({1,
+                         columns.size,
+                         k,
+                         {source + (line * last.other + place) * k, 0},
+                         taps[tap].From(0, columns.begin),
+                         sums,
+                         true,
+                         true});
       }
     }
   }
 
   void Run(Range tiles, Range all_columns, float* scratch) const {
     const int64_t blocks = CeilDiv(k, depth);
-    const auto inputs = [&](int64_t block) { return Stack(scratch + block * InputsSize(), height * depth); };
-    const Stack sums(scratch + blocks * InputsSize(), height * kPanel), weights(sums.End(), depth * kPanel);
+    const auto inputs = [&](int64_t block) {
+      return Stack(scratch + block * InputsSize(), height * depth);
+    };
+    const Stack sums(scratch + blocks * InputsSize(), height * kPanel),
+        weights(sums.End(), depth * kPanel);
     for (int64_t i = 0; i < tiles.size; ++i) {
       const auto pixels = tiling.Other(tiles.begin + i);
       for (int64_t block = 0; block < blocks; ++block) {
         const Range channels = Piece(block, depth, k);
-        TransformInputs(pixels, {source + channels.begin, k}, channels.size, inputs(block), i * depth);
+        TransformInputs(pixels, {source + channels.begin, k}, channels.size, inputs(block),
+                        i * depth);
       }
     }
     for (int64_t panel = 0; panel * kPanel < all_columns.size; ++panel) {
@@ -123,26 +140,36 @@ struct Convolution {
         const Range channels = Piece(block, depth, k);
         TransformWeights(channels, columns, weights.End(), weights);
         for (int point = 0; point < kPoints; ++point) {
-          MultiplyPanels({tiles.size, columns.size, channels.size, {inputs(block)[point], depth},
-                    {weights[point], ffi::F32, Weights::kPanels, weights.stride}, {sums[point], kPanel}, block > 0});
+          MultiplyPanels({tiles.size,
+                          columns.size,
+                          channels.size,
+                          {inputs(block)[point], depth},
+                          {weights[point], ffi::F32, Weights::kPanels, weights.stride},
+                          {sums[point], kPanel},
+                          block > 0});
         }
       }
       for (int64_t i = 0; i < tiles.size; ++i) {
-        if (!StoreOutputs(sums, i * kPanel, tiles.begin + i, columns)) SumDirectly(tiles.begin + i, columns);
+        if (!StoreOutputs(sums, i * kPanel, tiles.begin + i, columns))
+          SumDirectly(tiles.begin + i, columns);
       }
     }
     for (int64_t i = 0; i < tiles.size; ++i) {
       const auto pixels = tiling.Own(tiles.begin + i);
-      const int64_t length = std::count_if(&pixels[0], &pixels[kTile], [](int64_t pixel) { return pixel >= 0; });
-      for (int row = 0; row < kTile && pixels[row * kTile] >= 0; ++row) ending.Apply({pixels[row * kTile], length}, all_columns);
+      const int64_t length =
+          std::count_if(&pixels[0], &pixels[kTile], [](int64_t pixel) { return pixel >= 0; });
+      for (int row = 0; row < kTile && pixels[row * kTile] >= 0; ++row)
+        ending.Apply({pixels[row * kTile], length}, all_columns);
     }
   }
 };
 
-// The weights are [9 * in, out]. Going back they lie in rows, and `source` is the output's gradient.
+// The weights are [9 * in, out]. Going back they lie in rows, and `source` is the output's
+// gradient.
 template <bool kForward>
-ffi::Future Convolve(ffi::ThreadPool pool, Floats source, ffi::AnyBuffer kernel, Floats scale, Floats bias,
-                     Floats residual, EndingOptions options, int32_t layout, Steps steps, FloatsOut result) {
+ffi::Future Convolve(ffi::ThreadPool pool, Floats source, ffi::AnyBuffer kernel, Floats scale,
+                     Floats bias, Floats residual, EndingOptions options, int32_t layout,
+                     Steps steps, FloatsOut result) {
   static constexpr int64_t kSizes[] = {1, kWindow, kWindow};
   const Steps window(kSizes, 3);
   const Ending ending(scale, bias, residual, options, *result);
@@ -153,7 +180,8 @@ ffi::Future Convolve(ffi::ThreadPool pool, Floats source, ffi::AnyBuffer kernel,
   JPRIM_REQUIRE(Tiling::Fits(stencil) && Weights::Fit(kernel, layout, kTaps * in, out));
   JPRIM_REQUIRE(kForward || layout == Weights::kRows);
 
-  Convolution conv{stencil, Tiling(stencil), k, n, source.typed_data(), result->typed_data(), {}, ending};
+  Convolution conv{stencil, Tiling(stencil), k, n, source.typed_data(), result->typed_data(),
+                   {},      ending};
   for (int tap = 0; tap < kTaps; ++tap) {
     conv.taps[tap] = Weights::In(kernel, layout, kTaps * in, out).From(tap * in, 0);
     if (!kForward) conv.taps[tap].layout = Weights::kColumns;
@@ -212,7 +240,8 @@ struct KernelGradient {
       const auto other = tiling.Other(tile);
       for (int i = 0; i < kTile * kTile; ++i) {
         for (int tap = 0; own[i] >= 0 && tap < kTaps; ++tap) {
-          const int64_t partner = other[(i / kTile + tap / kWindow) * kSide + i % kTile + tap % kWindow];
+          const int64_t partner =
+              other[(i / kTile + tap / kWindow) * kSide + i % kTile + tap % kWindow];
           if (partner >= 0) sums[tap] += x[partner * in + channel] * at.Load(dy + own[i] * out);
         }
       }
@@ -221,16 +250,25 @@ struct KernelGradient {
   }
 
   void Run(Range all_tiles, Range channels, Range columns, float* dkernel, float* scratch) const {
-    const Stack inputs(scratch, depth * height), outputs(inputs.End(), depth * width), sums(outputs.End(), height * width);
+    const Stack inputs(scratch, depth * height), outputs(inputs.End(), depth * width),
+        sums(outputs.End(), height * width);
     for (int64_t block = 0; block * depth < all_tiles.size; ++block) {
       const Range tiles = PieceOf(all_tiles, block, depth);
       for (int64_t i = 0; i < tiles.size; ++i) {
-        TransformInputs(tiling.Other(tiles.begin + i), {x + channels.begin, in}, channels.size, inputs, i * height);
+        TransformInputs(tiling.Other(tiles.begin + i), {x + channels.begin, in}, channels.size,
+                        inputs, i * height);
         TransformOutputs(tiles.begin + i, columns, outputs, i);
       }
       for (int point = 0; point < kPoints; ++point) {
-        MultiplyPanels({channels.size, columns.size, tiles.size, {inputs[point], 1},
-                  {outputs[point], ffi::F32, Weights::kPanels, depth * kPanel}, {sums[point], width}, block > 0, false, height});
+        MultiplyPanels({channels.size,
+                        columns.size,
+                        tiles.size,
+                        {inputs[point], 1},
+                        {outputs[point], ffi::F32, Weights::kPanels, depth * kPanel},
+                        {sums[point], width},
+                        block > 0,
+                        false,
+                        height});
       }
     }
     for (int64_t i = 0; i < channels.size; ++i) {
@@ -252,7 +290,8 @@ struct KernelGradient {
   }
 };
 
-ffi::Future KernelGrad(ffi::ThreadPool pool, Floats dy, Floats x, RunsAfter, Steps steps, FloatsOut dkernel) {
+ffi::Future KernelGrad(ffi::ThreadPool pool, Floats dy, Floats x, RunsAfter, Steps steps,
+                       FloatsOut dkernel) {
   JPRIM_REQUIRE(Stencil::Fits(x, *dkernel, dy, steps));
   const Stencil stencil(dy, *dkernel, x, steps, true);
   const int64_t in = AxisFromEnd(x, 0), out = AxisFromEnd(dy, 0), size = Size(*dkernel);
@@ -266,11 +305,13 @@ ffi::Future KernelGrad(ffi::ThreadPool pool, Floats dy, Floats x, RunsAfter, Ste
   // Cutting the tiles into parts changes the bits, so the number of threads has no say in it.
   constexpr int64_t kFewestTiles = 128;
   const int64_t tiles = gradient.tiling.Count();
-  const int64_t most_parts = std::clamp<int64_t>(tiles / kFewestTiles, 1, CeilDiv(kEnoughTasks, 2 * blocks()));
+  const int64_t most_parts =
+      std::clamp<int64_t>(tiles / kFewestTiles, 1, CeilDiv(kEnoughTasks, 2 * blocks()));
   const int64_t step = CeilDiv(tiles, most_parts), parts = CeilDiv(tiles, step);
   gradient.depth = EvenStep(step, kTilesAtOnce, 1);
   while (blocks() * parts < pool.num_threads()) {
-    if (gradient.width >= 2 * kPanel && (gradient.width > gradient.height || gradient.height < 2 * kLanes)) {
+    if (gradient.width >= 2 * kPanel &&
+        (gradient.width > gradient.height || gradient.height < 2 * kLanes)) {
       gradient.width = RoundUp(gradient.width / 2, kPanel);
     } else if (gradient.height >= 2 * kLanes) {
       gradient.height = RoundUp(gradient.height / 2, kLanes);
@@ -282,20 +323,27 @@ ffi::Future KernelGrad(ffi::ThreadPool pool, Floats dy, Floats x, RunsAfter, Ste
   const auto partials = Allocate((parts - 1) * size);
   if (!partials) return OutOfMemory();
   float* total = dkernel->typed_data();
-  const auto task = [=, blocks = blocks(), across = CeilDiv(out, gradient.width)](int64_t i, float* scratch) {
+  const auto task = [=, blocks = blocks(), across = CeilDiv(out, gradient.width)](int64_t i,
+                                                                                  float* scratch) {
     const int64_t part = i / blocks, block = i % blocks;
-    gradient.Run(Piece(part, step, tiles), Piece(block / across, gradient.height, in), Piece(block % across, gradient.width, out),
+    gradient.Run(Piece(part, step, tiles), Piece(block / across, gradient.height, in),
+                 Piece(block % across, gradient.width, out),
                  part == 0 ? total : partials.get() + (part - 1) * size, scratch);
   };
-  return RunWithScratch(pool, parts * blocks(), (tiles + 4) * kPoints * in * out / 8, gradient.ScratchSize(), task,
+  return RunWithScratch(pool, parts * blocks(), (tiles + 4) * kPoints * in * out / 8,
+                        gradient.ScratchSize(), task,
                         AddingParts(total, partials, parts - 1, size));
 }
 
-auto WithLayoutAndSteps() { return WithEnding().Attr<int32_t>("layout").Attr<Steps>("steps").Ret<Floats>(); }
+auto WithLayoutAndSteps() {
+  return WithEnding().Attr<int32_t>("layout").Attr<Steps>("steps").Ret<Floats>();
+}
 
 JPRIM_KERNEL(conv_winograd, Convolve<true>, WithLayoutAndSteps());
 JPRIM_KERNEL(conv_winograd_input_grad, Convolve<false>, WithLayoutAndSteps());
-JPRIM_KERNEL(conv_winograd_kernel_grad, KernelGrad, WithPool().Arg<Floats>().Arg<Floats>().RemainingArgs().Attr<Steps>("steps").Ret<Floats>());
+JPRIM_KERNEL(
+    conv_winograd_kernel_grad, KernelGrad,
+    WithPool().Arg<Floats>().Arg<Floats>().RemainingArgs().Attr<Steps>("steps").Ret<Floats>());
 
 }  // namespace winograd
 }  // namespace jprim

@@ -1,7 +1,8 @@
 // Winograd's minimal filtering, F(4, 3), in the nested form of Lavin and Gray (2016). A window of
 // 3x3 makes a tile of 4x4 from a square of 6x6 with 36 products, where the direct sum takes 144.
 //
-// The polynomials are evaluated at 0, ±kA, ±kB and infinity. These lose fewer digits than ±1 and ±2.
+// The polynomials are evaluated at 0, ±kA, ±kB and infinity. These lose fewer digits than ±1 and
+// ±2.
 #pragma once
 
 #include "stencil.h"
@@ -13,7 +14,8 @@ namespace winograd {
 constexpr int kWindow = 3, kTaps = kWindow * kWindow, kTile = 4, kSide = 6, kPoints = kSide * kSide;
 constexpr float kA = 0.625f, kB = 1.5f, kA2 = kA * kA, kB2 = kB * kB;
 // The weights of the finite points in Lagrange's formula.
-constexpr float kAtZero = 1 / (kA2 * kB2), kAtA = 0.5f / (kA2 * (kA2 - kB2)), kAtB = 0.5f / (kB2 * (kB2 - kA2));
+constexpr float kAtZero = 1 / (kA2 * kB2), kAtA = 0.5f / (kA2 * (kA2 - kB2)),
+                kAtB = 0.5f / (kB2 * (kB2 - kA2));
 
 template <size_t N>
 using Line = std::array<Vec, N>;
@@ -23,37 +25,47 @@ using Line = std::array<Vec, N>;
 JPRIM_INLINE Line<6> FromInputs(const Line<6>& d) {
   const Vec even_a = d[4] - kB2 * d[2], odd_a = d[3] - kB2 * d[1];
   const Vec even_b = d[4] - kA2 * d[2], odd_b = d[3] - kA2 * d[1];
-  return {kA2 * kB2 * d[0] + (even_a - kA2 * d[2]), even_a + kA * odd_a, even_a - kA * odd_a,
-          even_b + kB * odd_b, even_b - kB * odd_b, kA2 * kB2 * d[1] + (d[5] - (kA2 + kB2) * d[3])};
+  return {kA2 * kB2 * d[0] + (even_a - kA2 * d[2]),
+          even_a + kA * odd_a,
+          even_a - kA * odd_a,
+          even_b + kB * odd_b,
+          even_b - kB * odd_b,
+          kA2 * kB2 * d[1] + (d[5] - (kA2 + kB2) * d[3])};
 }
 
 JPRIM_INLINE Line<6> FromTaps(const Line<3>& g) {
   const Vec even_a = g[0] + kA2 * g[2], even_b = g[0] + kB2 * g[2];
-  return {g[0], even_a + kA * g[1], even_a - kA * g[1], even_b + kB * g[1], even_b - kB * g[1], g[2]};
+  return {g[0], even_a + kA * g[1], even_a - kA * g[1], even_b + kB * g[1], even_b - kB * g[1],
+          g[2]};
 }
 
 JPRIM_INLINE Line<4> ToOutputs(const Line<6>& m) {
   const Vec even_a = m[1] + m[2], odd_a = m[1] - m[2], even_b = m[3] + m[4], odd_b = m[3] - m[4];
-  return {kAtZero * m[0] + kAtA * even_a + kAtB * even_b,
-          kAtA * kA * odd_a + kAtB * kB * odd_b,
+  return {kAtZero * m[0] + kAtA * even_a + kAtB * even_b, kAtA * kA * odd_a + kAtB * kB * odd_b,
           kAtA * kA2 * even_a + kAtB * kB2 * even_b,
           kAtA * kA2 * kA * odd_a + (kAtB * kB2 * kB * odd_b + m[5])};
 }
 
 JPRIM_INLINE Line<3> ToTaps(const Line<6>& m) {
   const Vec even_a = m[1] + m[2], even_b = m[3] + m[4];
-  return {m[0] + even_a + even_b, kA * (m[1] - m[2]) + kB * (m[3] - m[4]), kA2 * even_a + (kB2 * even_b + m[5])};
+  return {m[0] + even_a + even_b, kA * (m[1] - m[2]) + kB * (m[3] - m[4]),
+          kA2 * even_a + (kB2 * even_b + m[5])};
 }
 
 JPRIM_INLINE Line<6> FromOutputs(const Line<4>& y) {
   const Vec even_a = kAtA * (y[0] + kA2 * y[2]), odd_a = y[1] + kA2 * y[3];
   const Vec even_b = kAtB * (y[0] + kB2 * y[2]), odd_b = y[1] + kB2 * y[3];
-  return {kAtZero * y[0], even_a + kAtA * kA * odd_a, even_a - kAtA * kA * odd_a,
-          even_b + kAtB * kB * odd_b, even_b - kAtB * kB * odd_b, y[3]};
+  return {kAtZero * y[0],
+          even_a + kAtA * kA * odd_a,
+          even_a - kAtA * kA * odd_a,
+          even_b + kAtB * kB * odd_b,
+          even_b - kAtB * kB * odd_b,
+          y[3]};
 }
 
 // Transforms a square along both axes. `load(i)` and `store(i, value)` count its places by rows.
-template <size_t kIn, size_t kOut, Line<kOut> (*kTransform)(const Line<kIn>&), typename Load, typename Store>
+template <size_t kIn, size_t kOut, Line<kOut> (*kTransform)(const Line<kIn>&), typename Load,
+          typename Store>
 JPRIM_INLINE void BothWays(Load load, Store store) {
   Line<kIn> half[kOut];
 #pragma GCC unroll 1
@@ -73,7 +85,8 @@ JPRIM_INLINE void BothWays(Load load, Store store) {
   }
 }
 
-// A matrix for each point. They do not start a power of two apart, where they would evict each other.
+// A matrix for each point. They do not start a power of two apart, where they would evict each
+// other.
 struct Stack {
   Stack(float* data, int64_t size) : data(data), stride(Stride(size)) {}
   static constexpr int64_t Stride(int64_t size) { return (CeilDiv(size, 16) | 1) * 16; }
@@ -93,12 +106,16 @@ class Tiling {
       return axis.taps == kWindow && axis.stride == 1 && axis.dilation == 1;
     };
     const Stencil::Axis first = stencil.axes[0];
-    return first.own * first.other * first.taps == 1 && first.before == 0 && is_plain(stencil.axes[1]) && is_plain(stencil.axes[2]);
+    return first.own * first.other * first.taps == 1 && first.before == 0 &&
+           is_plain(stencil.axes[1]) && is_plain(stencil.axes[2]);
   }
 
   explicit Tiling(const Stencil& stencil)
-      : rows_(stencil.axes[1]), columns_(stencil.axes[2]), down_(CeilDiv(rows_.own, kTile)),
-        across_(CeilDiv(columns_.own, kTile)), count_(stencil.Lines() / rows_.own * down_ * across_) {}
+      : rows_(stencil.axes[1]),
+        columns_(stencil.axes[2]),
+        down_(CeilDiv(rows_.own, kTile)),
+        across_(CeilDiv(columns_.own, kTile)),
+        count_(stencil.Lines() / rows_.own * down_ * across_) {}
 
   int64_t Count() const { return count_; }
 
@@ -116,7 +133,8 @@ class Tiling {
   }
 
   template <int kSize>
-  std::array<int64_t, kSize * kSize> Square(int64_t tile, int64_t height, int64_t width, int64_t above, int64_t before) const {
+  std::array<int64_t, kSize * kSize> Square(int64_t tile, int64_t height, int64_t width,
+                                            int64_t above, int64_t before) const {
     const int64_t line = tile / across_, image = line / down_;
     const int64_t top = line % down_ * kTile - above, left = tile % across_ * kTile - before;
     std::array<int64_t, kSize * kSize> pixels;
