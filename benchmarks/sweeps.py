@@ -199,9 +199,6 @@ SWEEPS: dict[str, dict[str, Sweep]] = {
     "linear": _of_products(jprim.linear, lambda case: case, fewest_rows=64),
     "linear_few_rows": {
         "weights": Sweep(_doubling(2**8, 2**18), lambda weights: _few_rows(*_factors(weights, 2))),
-        "features": Sweep(
-            _doubling(1, 64), lambda features: _few_rows(2**15 // features, features)
-        ),
     },
     "linear_grad": _of_products(jprim.linear, _gradient),
     "matmul": _of_products(jprim.matmul, lambda case: case),

@@ -62,7 +62,7 @@ from jprim.passes.explain import explain
 from jprim.passes.freeze import freeze
 from jprim.passes.recompose import recompose
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if typing.TYPE_CHECKING:
     from jprim import keras as keras

@@ -57,7 +57,7 @@ WORK = {
 }
 
 
-def _recomposed(work: Work, channel_axis: int = -1) -> JaxStep:
+def recomposed(work: Work, channel_axis: int = -1) -> JaxStep:
     return JaxStep(work, plain_ops, jprim.recompose, channel_axis)
 
 
@@ -74,7 +74,7 @@ def _check(work: Work, steps: dict[str, Any]) -> float | None:
 
 def contestants(work: Work, torch_compile: bool) -> tuple[dict[str, Any], float | None]:
     """The steps, compiled and checked, and the largest error of a gradient."""
-    steps: dict[str, Any] = {"jprim": _recomposed(work), "plain JAX": JaxStep(work, plain_ops)}
+    steps: dict[str, Any] = {"jprim": recomposed(work), "plain JAX": JaxStep(work, plain_ops)}
     if any("depthwise" in layer for layer in steps["jprim"].variables["params"]):
         steps["plain JAX, best form"] = JaxStep(work, best_ops)
     steps["PyTorch"] = TorchStep(work)
@@ -143,7 +143,7 @@ def run_layouts(rounds: int, pattern: str = "") -> None:
     def rows() -> Iterator[Sequence[str]]:
         for name in matching(pattern, WORK):
             if (work := WORK[name]).has_images:
-                steps = {"last": _recomposed(work), "first": _recomposed(work, 1)}
+                steps = {"last": recomposed(work), "first": recomposed(work, 1)}
                 steps["plain JAX"] = JaxStep(work, plain_ops, channel_axis=1)
                 _check(work, steps)
                 found = timing.measure(steps, rounds, RACING).values()
@@ -161,7 +161,7 @@ def run_bfloat16(rounds: int, pattern: str = "") -> None:
     def rows() -> Iterator[Sequence[str]]:
         for name in matching(pattern, WORK):
             half = WORK[name]._replace(dtype="bfloat16")
-            steps = {"half": _recomposed(half), "single": _recomposed(WORK[name])}
+            steps = {"half": recomposed(half), "single": recomposed(WORK[name])}
             steps["plain JAX"] = JaxStep(half, plain_ops)
             losses = [step.first_results()[0] for step in steps.values()]
             timing.check_agreement(name, losses[:1] * 2, losses[1:], 0.05)
@@ -178,7 +178,7 @@ def run_compiling(pattern: str = "") -> None:
     def rows() -> Iterator[Sequence[str]]:
         for name in matching(pattern, WORK):
             ours, plain = (
-                x.compile_seconds for x in (_recomposed(WORK[name]), JaxStep(WORK[name], plain_ops))
+                x.compile_seconds for x in (recomposed(WORK[name]), JaxStep(WORK[name], plain_ops))
             )
             yield name, f"{ours:.1f}", f"{plain:.1f}", timing.ratio(ours, plain)
 
@@ -197,12 +197,12 @@ def _attention_step(length: int) -> timing.CompiledCall:
 
 def run_scaling(rounds: int, pattern: str = "") -> None:
     def step_of(network: Any) -> Any:
-        return lambda batch: _recomposed(on_images(network, batch))
+        return lambda batch: recomposed(on_images(network, batch))
 
     growing = {
         "MobileNetV2 training, batch": (step_of(mobilenet_v2), (8, 80)),
         "ResNet-18 training, batch": (step_of(resnet18), (8, 80)),
-        "decoder training, batch": (lambda batch: _recomposed(on_tokens(batch)), (1, 10)),
+        "decoder training, batch": (lambda batch: recomposed(on_tokens(batch)), (1, 10)),
         "causal attention, 4 heads of 64, length": (_attention_step, (1024, 8192)),
     }
 

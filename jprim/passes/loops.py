@@ -147,13 +147,20 @@ class _Halves:
         self.first_nodes, later = graph.nodes[: mark.position], graph.nodes[mark.position + 1 :]
 
         # What is the same on every step is computed again, and so is a view of what is stacked.
+        # So is arithmetic on what is stacked anyway, such as a sigmoid's slope.
+        needed = [*self.second_outputs, *(x for node in later for x in node.inputs)]
         constant, free = set(self.first_inputs.constants), set(self.first_inputs.stacked)
+        at_hand = {*needed, *free}
         for node in self.first_nodes:
             if all(x in constant or x.given is not None for x in node.inputs):
                 constant.update(node.outputs)
             elif node.kind in ("broadcast_in_dim", "reshape", "squeeze", "transpose"):
                 free.update(node.outputs)
-        needed = [*self.second_outputs, *(x for node in later for x in node.inputs)]
+            elif node.kind in ("add", "mul", "neg", "sub") and all(
+                x in at_hand or x in constant or x.given is not None for x in node.inputs
+            ):
+                free.update(node.outputs)
+                at_hand.update(node.outputs)
         first = {
             *self.first_inputs.carried,
             *(x for node in self.first_nodes for x in node.outputs),

@@ -26,6 +26,8 @@ from jprim.ops._windows import input_shape, output_shape
 _MANY_OUTPUTS = 32
 # A product with fewer rows or columns leaves most of each tile empty.
 _THIN = 4
+# With the channels first, XLA transposes a kernel with fewer weights than this.
+_LARGE_KERNEL = 2**12
 # The side of the tile that Winograd's algorithm makes at once, and the products that it takes.
 _TILE, _POINTS = 4, 36
 
@@ -39,7 +41,13 @@ class Convolution(NamedTuple):
 
     @classmethod
     def of(cls, kernel: Array, plan: Plan, precision: Any = None) -> "Convolution":
-        return cls(wide(as_taps(kernel, plan)), plan, precision)
+        if plan.layout.channels_last or kernel.size < _LARGE_KERNEL:
+            return cls(wide(as_taps(kernel, plan)), plan, precision)
+        taps = Spec((*_three(list(kernel.shape[2:]), 1), *kernel.shape[1::-1]), np.float32)
+        flat = wide(kernel).reshape(*kernel.shape[:2], -1)
+        return cls(
+            library.call("conv_to_taps", taps, flat, vmap_method="sequential"), plan, precision
+        )
 
     @property
     def is_depthwise(self) -> bool:
@@ -146,7 +154,10 @@ def as_taps(kernel: Array, plan: Plan) -> Array:
 
 def from_taps(kernel: Array, shape: Sequence[int], plan: Plan) -> Array:
     """A kernel in the op's layout. XLA would copy it twice if it were reshaped first."""
-    if not plan.layout.channels_last:
+    if not plan.layout.channels_last and kernel.size >= _LARGE_KERNEL:
+        flat = Spec((*shape[:2], math.prod(shape[2:])), np.float32)
+        kernel = library.call("conv_from_taps_grad", flat, kernel, vmap_method="sequential")
+    elif not plan.layout.channels_last:
         kernel = jnp.moveaxis(kernel, (-1, -2), (0, 1))
     return kernel.reshape(shape)
 

@@ -152,8 +152,10 @@ def _has_few_rows(x: Spec, *others: Any, **options: Any) -> str | None:
 
 
 def few_rows_win(x: Spec, kernel: Spec, *_: Any, target: Target, **__: Any) -> str | None:
-    amounts = {"weights": kernel.size, "features": min(kernel.shape)}
-    return crossovers.reached(target, "linear_few_rows", **amounts)
+    # XLA widens narrow weights first, which takes several times as long as its product.
+    weights = kernel.size * (1 if kernel.dtype == np.float32 else 4)
+    is_thin = crossovers.reached(target, "linear", features=min(kernel.shape))
+    return is_thin or crossovers.reached(target, "linear_few_rows", weights=weights)
 
 
 @linear.def_kernel(fits=_has_few_rows, wins=few_rows_win, batch=_linear_batch, takes="transposed")

@@ -21,12 +21,14 @@ from jprim.ops._moments import inverse_std
 from jprim.ops.convolution import plan_of
 from jprim.passes.arranging import packing
 from jprim.passes.arranging.chains import DENSE, Chain, arguments_of
-from jprim.passes.arranging.fixed import applied, at_hand
+from jprim.passes.arranging.fixed import Fixed, applied, at_hand
 from jprim.passes.arranging.packing import Matrix
 from jprim.passes.matching.graph import Value
 
 # With fewer outputs, most of a panel would be padding.
 _NARROW = 8
+# With fewer inputs or outputs, a tile's start and end outweigh its sums.
+_WIDE = 64
 
 
 def fits(chain: Chain, placement: Placement) -> bool:
@@ -41,12 +43,16 @@ def fits(chain: Chain, placement: Placement) -> bool:
 
 def wins(chain: Chain, placement: Placement) -> bool:
     """Whether the kernel beats the chain's parts, with the weights as they lie."""
+    if choose(chain.layer.params["call"], placement).kernel:
+        return True
     if chain.layer.kind not in DENSE:
-        return choose(chain.layer.params["call"], placement).kernel is not None
-    x, kernel = spec_of(chain.x.aval), spec_of(chain.kernel.aval)
-    if math.prod(x.shape[:-1]) > products.FEW_ROWS and products.has_own_instructions(x, kernel):
         return False
-    return products.few_rows_win(x, kernel, target=placement.target) is None
+    x, kernel = spec_of(chain.x.aval), spec_of(chain.kernel.aval)
+    if math.prod(x.shape[:-1]) <= products.FEW_ROWS:
+        weights = kernel.update(dtype=chain.weights.dtype)
+        return products.few_rows_win(x, weights, target=placement.target) is None
+    # A product that is only as fast as XLA's still saves a pass over its result.
+    return min(kernel.shape) >= _WIDE and not products.has_own_instructions(x, kernel)
 
 
 def is_worth_packing(chain: Chain, dtype: Any) -> bool:
@@ -75,7 +81,9 @@ def run(chain: Chain, arrays: Mapping[Value, Any], packed: packing.Packed | None
         return dtypes.cast(layers.dense(x, weights, ending), chain.result.dtype)
 
     plan, conv = _plan(chain), _shaped(chain)
-    if weights is None:
+    if weights is None and not isinstance(arrays[chain.weights], Fixed):
+        conv = convolution.Convolution.of(arrays[chain.weights], plan, conv.precision)
+    elif weights is None:
         as_taps = functools.partial(convolution.as_taps, plan=plan)
         taps = applied(("taps", plan.axes), lambda x: wide(as_taps(x)), arrays[chain.weights])
         conv = conv._replace(kernel=at_hand(taps))

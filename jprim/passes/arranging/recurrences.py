@@ -26,8 +26,8 @@ from jprim.passes.arranging.chains import plain_call
 from jprim.passes.evaluation import computed
 from jprim.passes.matching.graph import Graph, Node, Value, ancestors
 
-# The rows of a run's products, and the fewest steps that make a run.
-_ROWS, _FEWEST_STEPS = 256, 4
+# The most rows of a step's products and of a run's, and the fewest steps that make a run.
+_FEW_ROWS, _ROWS, _FEWEST_STEPS = 64, 512, 4
 _PRODUCT, _TANGENT, _GRADIENT = (f"jprim.linear{end}" for end in ("", "_jvp", "_grad"))
 _SUMS = ("add", "add_any")
 # Each is linear in its one operand.
@@ -60,7 +60,7 @@ class _Body:
         else:
             return False
         is_plain = node.params["call"].original.convention.options["out_sharding"] is None
-        are_few = type(count := _rows(node)) is int and 0 < count * _FEWEST_STEPS <= _ROWS
+        are_few = type(count := _rows(node)) is int and 0 < count <= _FEW_ROWS
         is_recurrent = all(map(self.varies, rows)) and not any(map(self.varies, weights))
         return node.is_live and is_plain and are_few and is_recurrent
 
@@ -200,7 +200,7 @@ class _Loop:
         is_plain = all(
             len(x.shape) == 2 and x.dtype == np.float32 for x in (*node.inputs, *node.outputs)
         )
-        are_few = is_plain and 0 < _rows(node) * _FEWEST_STEPS <= _ROWS
+        are_few = is_plain and 0 < _rows(node) <= _FEW_ROWS
         return are_few and all(map(self.body.varies, node.inputs))
 
     def _needs_if_late(self, output: Value) -> list[Value]:

@@ -76,8 +76,10 @@ def winograd(draw):
     inputs, outputs = (15 + draw.size(200, 1) for _ in "io")
     padding = [(draw.randrange(4), draw.randrange(4)) for _ in "hw"]
     x, kernel = draw.floats(batch, height, width, inputs), draw.floats(3, 3, inputs, outputs)
+    if (channel_axis := draw.choice([-1, 1])) == 1:
+        x, kernel = x.transpose(0, 3, 1, 2), kernel.transpose(3, 2, 0, 1)
     return (
-        partial(jprim.conv2d, padding=padding),
+        partial(jprim.conv2d, padding=padding, channel_axis=channel_axis),
         x,
         kernel,
         draw.choice([None, draw.floats(outputs)]),

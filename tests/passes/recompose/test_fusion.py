@@ -19,7 +19,7 @@ def normal(*shape):
     return RNG.standard_normal(shape, np.float32)
 
 
-X, KERNEL, BIAS, OTHER = normal(5, 96), normal(96, 72) / 8, normal(72), normal(5, 72)
+X, KERNEL, BIAS, OTHER = normal(5, 288), normal(288, 232) / 16, normal(232), normal(5, 232)
 INT8 = RNG.integers(-127, 128, KERNEL.shape, np.int8)
 IMAGES, TAPS = normal(2, 13, 12, 24), normal(3, 3, 24, 24) / 12
 
@@ -88,7 +88,7 @@ def test_narrow_weights_are_read_in_place(widen, weights, scale, is_in_place):
 
 def test_a_square_kernels_scale_is_not_taken_for_the_other_axis():
     fn = lambda x, q, scale: jnp.tanh(x @ (q.astype("f4") * scale).T)
-    fused(fn, X, RNG.integers(-9, 9, (96, 96), np.int8), X[0] / 50)
+    fused(fn, X, RNG.integers(-9, 9, (288, 288), np.int8), X[0] / 50)
 
 
 @pytest.mark.parametrize(

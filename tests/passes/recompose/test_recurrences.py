@@ -38,7 +38,7 @@ def gradient_rows(fn, *args):
     )
 
 
-@pytest.mark.parametrize("length, reverse", [(10, False), (7, True), (13, False)])
+@pytest.mark.parametrize("length, reverse", [(20, False), (13, True), (23, False)])
 def test_runs_of_steps_give_the_same_values_and_gradients(length, reverse):
     fn = lambda *xs: rnn(*xs, reverse=reverse)
     programs.check_on_either_side(fn, *arguments(length))
@@ -50,7 +50,7 @@ def test_a_weights_gradient_is_one_product_for_each_run():
         jprim.recompose(programs.with_gradient(rnn)),
         programs.with_gradient(jprim.recompose(rnn)),
     ):
-        assert gradient_rows(step, *arguments(10)) == {5 * ROWS}
+        assert gradient_rows(step, *arguments(20)) == {10 * ROWS}
 
 
 def test_weights_that_are_cut_apart_in_the_loop():
@@ -61,8 +61,8 @@ def test_weights_that_are_cut_apart_in_the_loop():
 
         return lax.scan(step, xs[0], xs)[0]
 
-    programs.check_on_either_side(fn, *arguments(10))
-    assert gradient_rows(jprim.recompose(programs.with_gradient(fn)), *arguments(10)) == {5 * ROWS}
+    programs.check_on_either_side(fn, *arguments(20))
+    assert gradient_rows(jprim.recompose(programs.with_gradient(fn)), *arguments(20)) == {10 * ROWS}
 
 
 def learning(weights, xs):
@@ -94,7 +94,7 @@ def reporting(weights, xs):
 @pytest.mark.parametrize(
     "fn, steps",
     [
-        (accumulating(jnp.add), 5),
+        (accumulating(jnp.add), 10),
         (accumulating(lambda total, g: 0.5 * total + g), 1),
         (accumulating(lambda total, g: total + g * g), 1),
         (learning, 1),
@@ -103,7 +103,7 @@ def reporting(weights, xs):
     ids=["a sum", "a decaying sum", "a sum of squares", "changing weights", "partial sums"],
 )
 def test_only_a_plain_sum_of_gradients_leaves_the_loop(fn, steps):
-    weights, *_, xs = arguments(10)
+    weights, *_, xs = arguments(20)
     programs.check(fn, weights, xs)
     assert gradient_rows(jprim.recompose(fn), jnp.tile(weights, (2, 2)), jnp.tile(xs, 2)) == {
         steps * ROWS
@@ -134,7 +134,7 @@ def test_a_recurrent_scan_can_be_transformed(transform):
 @pytest.mark.thorough
 @pytest.mark.parametrize("name", [name for name in NETWORKS if "Haiku" not in name])
 def test_the_cells_of_libraries(name):
-    x = np.random.default_rng(0).standard_normal((32, 16, 64), np.float32)
+    x = np.random.default_rng(0).standard_normal((32, 32, 64), np.float32)
     apply, params = NETWORKS[name](64, x)
     programs.check_on_either_side(apply, params, x)
-    assert 256 in gradient_rows(jprim.recompose(programs.with_gradient(apply)), params, x)
+    assert 512 in gradient_rows(jprim.recompose(programs.with_gradient(apply)), params, x)

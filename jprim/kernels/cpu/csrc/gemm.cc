@@ -40,7 +40,12 @@ JPRIM_INLINE void Tile(const TileRows& rows, const float* panel, int64_t depth, 
   Vec sums[kTileRows][kVectors] = {};
 #pragma GCC unroll 8
   for (int i = 0; i < kTileRows; ++i) last.Prefetch(rows.c[i]);
+// Unrolled on ARM, clang loads so far ahead that it spills the sums.
+#if defined(__aarch64__)
+#pragma GCC unroll 1
+#else
 #pragma GCC unroll 4
+#endif
   for (int64_t p = 0; p < depth; ++p) {
     AddProducts(sums, [&](int i) JPRIM_BODY { return rows.a[i][p * kStep]; }, panel + p * kPanel);
   }
@@ -136,18 +141,19 @@ Tasks::Tasks(const ffi::ThreadPool& pool, int64_t count, int64_t m, int64_t n, i
       depth_(std::max<int64_t>(k, 1)) {
   // Each task packs its own operands, which a small block does not repay.
   constexpr int64_t kGoodRows = 192, kNarrowest = 48, kMinDepth = 384, kMaxPartialFloats = 1 << 20;
-  const auto repays_a_cut = [&] {
+  const auto cost = [&] {
     const double multiply_adds = 1.0 * rows_ * columns_ * depth_ * terms.value_or(1);
-    return multiply_adds / 16 + rows_ * columns_ + (rows_ + columns_) * depth_ > kElementsPerTask;
+    return multiply_adds / 16 + rows_ * columns_ + (rows_ + columns_) * depth_;
   };
   // Cutting k changes the bits, so the number of threads has no say in it.
   const int64_t most_blocks = count * CeilDiv(m, 2 * kNarrowest) * CeilDiv(n, kNarrowest);
   while (!terms && most_blocks * Parts() < kEnoughTasks && depth_ >= 2 * kMinDepth &&
-         2 * Parts() * count * m * n <= kMaxPartialFloats && repays_a_cut()) {
+         2 * Parts() * count * m * n <= kMaxPartialFloats && cost() > kElementsPerTask / 2) {
     depth_ = CeilDiv(depth_, 2);
   }
   const int64_t threads = pool.num_threads();
-  while (Blocks() * Parts() < std::max<int64_t>(12, 2 * threads) && repays_a_cut()) {
+  while (Blocks() * Parts() < std::max<int64_t>(12, 2 * threads) &&
+         cost() > kElementsPerTask / (Blocks() * Parts() < threads ? 4 : 1)) {
     if (rows_ < 2 * kGoodRows && columns_ >= 2 * kNarrowest) {
       columns_ = RoundUp(columns_ / 2, kPanel);
     } else if (rows_ >= (Blocks() * Parts() < threads ? kNarrowest : 2 * kGoodRows)) {

@@ -135,7 +135,8 @@ void Dots(const WeightProduct& p, const T* b) {
       float* c = p.c[i] + first;
 #pragma GCC unroll 4
       for (int j = 0; j < kAtOnce; ++j) {
-        if (first + j < p.n) c[j] = (p.accumulates ? c[j] : 0) + Across(sums[j], std::plus<>());
+        const float sum = Across(sums[j], [](auto x, auto y) JPRIM_BODY { return x + y; });
+        if (first + j < p.n) c[j] = p.accumulates ? c[j] + sum : sum;
       }
     }
   }
