@@ -1,7 +1,7 @@
 """The share of a training step's time that is in calls which can use 32 threads.
 
-It needs no such machine. One process has a pool of 64 threads, and counts how many of them each call
-asks for. Another has one thread, and times each call.
+It needs no such machine. One process has a pool of 64 threads, and counts how many each call asks
+for. Another has one thread, and times each call.
 """
 
 import argparse

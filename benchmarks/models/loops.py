@@ -4,6 +4,7 @@ Every function returns the contestants, and the largest error of a gradient.
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -132,7 +133,7 @@ def reinforcement(torch_compile: bool) -> Race:
     sizes = (8, 64, 64, 8)
     shapes = [
         {"kernel": np.empty(pair, "f4"), "bias": np.empty(pair[1], "f4")}
-        for pair in zip(sizes, sizes[1:], strict=False)
+        for pair in itertools.pairwise(sizes)
     ]
 
     def policy(params: Any, x: Any) -> Any:

@@ -68,6 +68,4 @@ def run(steps: int) -> None:
     print(f"\n{'':10} {'ms per step':>11} {'final loss':>11}")
     for name, runner in (("recompose", ours), ("plain JAX", theirs)):
         print(f"{name:10} {runner.milliseconds:11.1f} {runner.loss:11.4f}")
-    print(
-        f"\nUnder recompose it ran at {theirs.milliseconds / ours.milliseconds:.2f}x the speed of plain JAX."
-    )
+    print(f"\nUnder recompose it ran {theirs.milliseconds / ours.milliseconds:.2f}x as fast.")

@@ -77,6 +77,11 @@ class Settings:
             _implementation.value, tuple(getattr(jax.config, name) for name in _JAX_CONTEXTS)
         )
 
+    @property
+    def is_automatic(self) -> bool:
+        """Whether it is left to jprim what runs."""
+        return self.implementation in ("auto", "experimental")
+
     def flag(self, name: str) -> Any:
         """The value that one of JAX's flags had."""
         return dict(zip(_JAX_CONTEXTS, self.jax_config, strict=True))[name]

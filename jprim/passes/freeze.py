@@ -24,8 +24,8 @@ from jprim.passes.recompose import recompose
 _WEIGHTS = {None: None, "bfloat16": jnp.bfloat16, "float16": np.float16, "int8": np.int8}
 _ARRAYS = (jax.Array, np.ndarray)
 _CHANGES_STATE = (
-    "freeze: fn changes its state, which a frozen function cannot keep: put the model in evaluation "
-    "mode, or pass what changes as a later argument and return its new value."
+    "freeze: fn changes its state, which a frozen function cannot keep: put the model in "
+    "evaluation mode, or pass what changes as a later argument and return its new value."
 )
 
 
@@ -43,7 +43,8 @@ def freeze(
 
     Args:
         fn: A function that JAX can trace, or a model that is a pytree, as in Flax NNX and Equinox.
-        *fixed: Its first arguments, such as the weights.
+        *fixed: Its first arguments, such as the weights. JAX arrays are not copied, so they must
+            not be donated later.
         weights: The type that dense layers and embedding tables are stored in. int8 has a scale for
             each output. The arithmetic stays as it was. With None, results change only by rounding.
         donate_argnums: As in `jax.jit`, counting from the first argument after `fixed`.
@@ -123,8 +124,10 @@ class _Frozen:
                 if key not in self._programs:
                     self._programs[key] = self._compile(leaves, structure)
             program = self._programs[key]
-        outputs = program.compiled(program.constants, *filter(_is_dynamic, leaves))
-        return program.rebuild_result(outputs)
+        run = functools.partial(program.compiled, program.constants)
+        if any(isinstance(x, jax.core.Tracer) for x in leaves):
+            run = _without_derivative(run)
+        return program.rebuild_result(run(*filter(_is_dynamic, leaves)))
 
     def _compile(self, leaves: list[Any], structure: Any) -> _Program:
         are_dynamic = list(map(_is_dynamic, leaves))
@@ -132,8 +135,8 @@ class _Frozen:
         args, kwargs = jax.tree.unflatten(structure, spread(specs, are_dynamic, leaves))
         if missing := [place for place in self._donated if place >= len(args)]:
             raise ValueError(
-                f"freeze: donate_argnums holds {missing[0]}, but the call has {len(args)} positional "
-                "arguments: count from the first one after the fixed arguments."
+                f"freeze: donate_argnums holds {missing[0]}, but the call has {len(args)} "
+                "positional arguments: count from the first one after the fixed arguments."
             )
         program = self._trace(args, kwargs)
         placement = Placement.of_arrays([*self._specs, *specs, *_compat.constants(program.jaxpr)])
@@ -177,6 +180,17 @@ class _Frozen:
         return program
 
 
+def _without_derivative(fn: Callable[..., Any]) -> Any:
+    """The program has lost its custom derivative rules, and its kernels have none."""
+
+    def refuse(*_: Any) -> Any:
+        raise TypeError("freeze: a frozen function has no derivative: use jprim.recompose(fn).")
+
+    guarded = jax.custom_jvp(lambda *arrays: fn(*arrays))
+    guarded.defjvp(refuse)
+    return guarded
+
+
 def _evaluated(jaxpr: Any, constants: list[Any], *arrays: Any) -> list[Any]:
     return jaxpr_as_fun(ClosedJaxpr(jaxpr, constants))(*arrays)
 
@@ -186,11 +200,11 @@ def _is_dynamic(x: Any) -> bool:
     return isinstance(x, (*_ARRAYS, np.generic, int, float, complex)) and not isinstance(x, bool)
 
 
-def _signature(x: Any) -> Hashable:
+def _signature(x: Any) -> Any:
     if isinstance(x, jax.core.Tracer):
         return jax.typeof(x)
     if isinstance(x, jax.Array):
-        return x.aval, x.sharding  # type: ignore[attr-defined]
+        return x.aval, x.sharding
     return jax.typeof(x) if _is_dynamic(x) else (type(x), x)
 
 

@@ -127,7 +127,7 @@ def test_nnx_models_are_frozen_as_they_were():
     )
     model, x = initialized(nnx.eval_shape(build)), normal(4, 8)
     for fn, *fixed in [(model,), (lambda x: model(x),), (lambda model, x: model(x), model)]:
-        with pytest.raises(ValueError, match="freeze: fn changes its state.*evaluation mode"):
+        with pytest.raises(ValueError, match=r"freeze: fn changes its state.*evaluation mode"):
             jprim.freeze(fn, *fixed)(x)
     model.eval()
     frozen, wanted = [jprim.freeze(model), jprim.freeze(model.__call__)], model(x)
@@ -200,15 +200,37 @@ def test_a_batch_split_across_devices():
 
 
 def test_misuse_names_the_fix():
-    with pytest.raises(TypeError, match="freeze: a fixed argument is traced.*outside jit"):
+    with pytest.raises(TypeError, match=r"freeze: a fixed argument is traced.*outside jit"):
         jax.jit(lambda kernel: jprim.freeze(jnp.dot, kernel))(1.0)
     with pytest.raises(TypeError, match="freeze: fn closes over a traced value"):
         jax.jit(lambda y: jprim.freeze(lambda x: x + y)(np.ones(2)))(np.ones(2))
-    with pytest.raises(ValueError, match="freeze: weights is 'int4'.*'int8'"):
+    with pytest.raises(ValueError, match=r"freeze: weights is 'int4'.*'int8'"):
         jprim.freeze(jnp.dot, weights="int4")
     with pytest.raises(TypeError, match="freeze: fn is 3"):
         jprim.freeze(3)
-    with pytest.raises(ValueError, match="freeze: donate_argnums holds 1.*after the fixed"):
+    with pytest.raises(ValueError, match=r"freeze: donate_argnums holds 1.*after the fixed"):
         jprim.freeze(jnp.dot, np.ones(2), donate_argnums=1)(np.ones(2))
     with pytest.raises(ValueError, match="freeze: fn changes its state"):
         jprim.freeze(lambda state, x: state.update(n=x), {"n": np.ones(2)})(np.ones(2))
+    with pytest.raises(TypeError, match=r"freeze: .* no derivative: use jprim.recompose"):
+        jax.grad(jprim.freeze(jnp.dot, np.ones(2)))(np.ones(2))
+
+
+def test_a_half_precision_call_does_not_round_the_weights_for_later_ones():
+    kernel, x = normal(32, 32), normal(2, 32)
+    predict = jprim.freeze(lambda kernel, x: x @ kernel.astype(x.dtype), kernel)
+    predict(x.astype(jnp.bfloat16))
+    programs.assert_close(predict(x), x @ kernel, 2e-5)
+
+
+def test_a_long_computation_on_fixed_values_is_done_once():
+    def merged(kernel, down, up, x):
+        kernel += down @ up
+        for _ in range(400):
+            kernel = jnp.sin(kernel)
+        return x @ kernel
+
+    fixed, x = (normal(32, 32), normal(32, 16), normal(16, 32)), normal(2, 32)
+    predict = jprim.freeze(merged, *fixed)
+    programs.assert_same(predict(x), merged(*fixed, x), 1e-4)
+    assert harness.primitives_in(jax.make_jaxpr(predict)(x)).count("ffi_call") == 1

@@ -93,7 +93,7 @@ def gradient(
     gate: tuple[Activation, Array | None] | None = None,
     **options: Any,
 ) -> Gradients:
-    """`gate` is an activation after the norm, whose gradient `grad.y` then is; and the norm's bias."""
+    """`gate` is an activation after the norm, whose cotangent `grad.y` then is, and the bias."""
     channel, shard = checks.one_axis(x, channel_axis), current_shard()
     x, grad_y = jax.tree.map(lambda array: jnp.moveaxis(array, channel, -1), (x, grad.y))
     if gate:

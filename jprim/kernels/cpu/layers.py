@@ -71,7 +71,8 @@ def call(
 ) -> Array:
     """Runs a kernel whose signature starts `WithEnding`."""
     if isinstance(weights, Weights):
-        weights, rest = weights.values, {"layout": np.int32(_LAYOUTS.index(weights.layout)), **rest}
+        rest["layout"] = np.int32(_LAYOUTS.index(weights.layout))
+        weights = weights.values
     return library.call(
         name,
         Spec(shape, np.float32),

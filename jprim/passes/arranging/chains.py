@@ -44,12 +44,13 @@ def arguments_of(node: Node) -> dict[str, Any]:
 
 @dataclasses.dataclass
 class Chain:
-    """Attributes:
+    """A layer, and what is fused with it.
 
-    nodes: The layer, and those after it.
-    weights: As they are stored: the kernel, or what it is a widened, scaled or transposed copy of.
-    is_transposed: Whether a dense layer's `weights` lie as [out, in].
-    steps: What is done to each channel: "mul", "div", "add", "sub" or "norm", and its operands.
+    Attributes:
+        nodes: The layer, and those after it.
+        weights: As stored: the kernel, or what it is a widened, scaled or transposed copy of.
+        is_transposed: Whether a dense layer's `weights` lie as [out, in].
+        steps: What each channel undergoes: "mul", "div", "add", "sub" or "norm", and operands.
     """
 
     nodes: list[Node]
@@ -187,6 +188,9 @@ def _takes(chain: Chain, node: Node) -> bool:
     if node.kind not in ("add", "sub", "mul", "div"):
         return False
     other = node.inputs[node.inputs[0] is result]
+    # If the divisor were 0, a product and a bias that are divided apart could give inf - inf.
+    if node.kind == "div" and chain.steps and not other.constant:
+        return False
     if _is_per_channel(other, chain) and (node.kind in ("add", "mul") or node.inputs[0] is result):
         chain.steps.append((node.kind, other))
     elif node.kind == "add" and other.shape == result.shape:
@@ -206,7 +210,8 @@ def _activated(before: Activation, node: Node, x: Value) -> Activation | None:
         limit = node.inputs[node.inputs[0] is x].constant
         if limit is None or not before.low <= float(limit) <= before.high:
             return None
-        return before._replace(**{"low" if node.kind == "max" else "high": float(limit)})
+        low, high = (limit, before.high) if node.kind == "max" else (before.low, limit)
+        return Activation(low=float(low), high=float(high))
     if node.kind == "custom_jvp_call" and node.inputs == [x]:
         return _clamp_in(Graph(node.params["call_jaxpr"]), before)
     if before != Activation() or (call_of(node.equation) and not plain_call(node)):
@@ -221,7 +226,7 @@ def _clamp_in(body: Graph, before: Activation) -> Activation | None:
     activation: Activation | None = before
     (x,) = body.inputs
     for node in body.nodes:
-        if activation and node.outputs[0].constant is None:
+        if activation and not (node.outputs and node.outputs[0].constant is not None):
             if x not in node.inputs or node.kind not in ("max", "min"):
                 return None
             activation, x = _activated(activation, node, x), node.outputs[0]

@@ -20,7 +20,7 @@ class Fixed:
 
     Attributes:
         size: The bytes that must be kept for it.
-        is_cheap: Whether it is computed again at each use, since that keeps less, as of a broadcast.
+        is_cheap: Whether it is computed again at each use, to keep less, as a broadcast is.
         inverse: Gives the one operand back, from this value.
         value: What is kept.
         restore: Gives the value back, from what was made of it.
@@ -38,17 +38,14 @@ class Fixed:
 
     def kept(self) -> Any:
         with jex.set_current_trace(self.store.trace):
-            self.value, self.is_used = self._computed({}), True
+            known = _computed(
+                self, {}, lambda x: x.fn is None or x.value is not None, Fixed._stored
+            )
+        self.value, self.is_used = known, True
         return self.value
 
-    def _computed(self, known: dict["Fixed", Any]) -> Any:
-        if self.value is not None:
-            return self.value
-        if self not in known:
-            compute = self.fn or self.restore
-            assert compute
-            known[self] = compute(*(x and x._computed(known) for x in self.operands))
-        return known[self]
+    def _stored(self) -> Any:
+        return self.restore() if self.value is None and self.restore else self.value
 
     def restorable_by(self, restore: Callable[[], Any]) -> None:
         self.restore = self.restore or restore
@@ -100,16 +97,31 @@ def _stacked(rows: Sequence[Fixed]) -> Any:
 
 
 def at_hand(x: Any, known: dict[Fixed, Any] | None = None) -> Any:
-    """An array, for the trace that is current. `known` has the cheap ones that are in it already."""
+    """An array for the current trace. `known` has the cheap ones that are in it already."""
     if not isinstance(x, Fixed):
         return x
-    if not x.is_cheap:
-        return x.kept()
-    known = {} if known is None else known
-    if x not in known:
-        assert x.fn
-        known[x] = x.fn(*(at_hand(operand, known) for operand in x.operands))
-    return known[x]
+    return _computed(x, {} if known is None else known, lambda x: not x.is_cheap, Fixed.kept)
+
+
+def _computed(
+    wanted: Fixed,
+    known: dict[Fixed, Any],
+    is_source: Callable[[Fixed], bool],
+    read: Callable[[Fixed], Any],
+) -> Any:
+    """Follows the recipes from their sources. A chain of them may be too long to recurse along."""
+    pending = [wanted]
+    while pending:
+        if (x := pending[-1]) in known:
+            pending.pop()
+        elif is_source(x):
+            known[x] = read(x)
+        elif missing := [y for y in x.operands if y and y not in known]:
+            pending += missing
+        else:
+            assert x.fn
+            known[x] = x.fn(*(y and known[y] for y in x.operands))
+    return known[wanted]
 
 
 def applied(name: Hashable, fn: Callable[..., Any], *operands: Any) -> Any:

@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jprim.core import dtypes
@@ -33,7 +32,7 @@ _WIDE = 64
 
 def fits(chain: Chain, placement: Placement) -> bool:
     call = chain.layer.params["call"]
-    if not placement.is_one_cpu or call.settings.implementation not in ("auto", "experimental"):
+    if not placement.is_one_cpu or not call.settings.is_automatic:
         return False
     with call.settings.restored():
         if library.instruction_set() is None or products.product_fits(_precision(chain)):
@@ -71,7 +70,8 @@ def matrix_of(chain: Chain) -> Matrix | None:
 
 def run(chain: Chain, arrays: Mapping[Value, Any], packed: packing.Packed | None) -> Array:
     """`arrays` has an array or a Fixed for each of the chain's inputs."""
-    x, residual = at_hand(arrays[chain.x]), chain.residual and at_hand(arrays[chain.residual])
+    x = at_hand(arrays[chain.x])
+    residual = at_hand(arrays[chain.residual]) if chain.residual else None
     scale, bias = _scale_and_bias(chain, arrays, packed and packed.scale)
     ending = Ending(scale, bias, residual, chain.activation)
     weights = packed and Weights(packed.panels.kept(), chain.outputs, "panels")
@@ -101,14 +101,13 @@ def _precision(chain: Chain) -> Any:
 def _plan(chain: Chain) -> Plan:
     x, kernel, *_ = chain.layer.params["call"].specs
     names = "stride", "padding", "dilation", "groups", "channel_axis"
-    return plan_of(kernel.ndim - 2, x, kernel, *map(arguments_of(chain.layer).get, names))
+    return plan_of(kernel.ndim - 2, x, kernel, *(arguments_of(chain.layer)[name] for name in names))
 
 
 def _shaped(chain: Chain) -> convolution.Convolution:
     """The convolution, with only the shape of its kernel."""
-    plan, shape = _plan(chain), chain.kernel.shape
-    outputs, inputs, *taps = (shape[axis] for axis in plan.axes.rhs_spec)
-    kernel: Any = jax.ShapeDtypeStruct((*[1] * (3 - len(taps)), *taps, inputs, outputs), np.float32)
+    plan = _plan(chain)
+    kernel = jax.eval_shape(lambda x: convolution.as_taps(x, plan), spec_of(chain.kernel.aval))
     return convolution.Convolution(kernel, plan, _precision(chain))
 
 
@@ -124,7 +123,7 @@ def _scale_and_bias(chain: Chain, arrays: Mapping[Value, Any], first_scale: Any)
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _folded(outputs: int, kinds: tuple[Any, ...], scale: Any, *operands: Any) -> list[Any]:
-    vectors = iter([x if x is None else wide(jnp.ravel(x)) for x in operands])
+    vectors: Any = iter([x if x is None else wide(jnp.ravel(x)) for x in operands])
     bias: Any = None
     for kind, *epsilon in kinds:
         vector: Any = next(vectors)

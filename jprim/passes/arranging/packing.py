@@ -11,7 +11,7 @@ from jax import Array
 
 from jprim.kernels.cpu import layers
 from jprim.ops.indexing import embedding
-from jprim.passes.arranging.fixed import Fixed
+from jprim.passes.arranging.fixed import Fixed, at_hand
 
 _LARGEST_INT8 = 127
 
@@ -48,7 +48,7 @@ class Packed(NamedTuple):
     scale: Fixed | None
 
     def restored(self) -> Array:
-        return _unpacked(self.matrix, self.panels.kept(), self.scale and self.scale.kept())
+        return _unpacked(self.matrix, self.panels.kept(), at_hand(self.scale))
 
     def columns(self, ids: Array, look_up: Callable[[Array, Array], Array]) -> Array:
         """`look_up(ids, table)`, for a table that is the transposed matrix."""

@@ -24,7 +24,7 @@ from jprim.ops.linear_algebra import linear
 from jprim.passes import evaluation
 from jprim.passes.arranging.chains import plain_call
 from jprim.passes.evaluation import computed
-from jprim.passes.matching.graph import Graph, Node, Value, ancestors
+from jprim.passes.matching.graph import FLOATS, Graph, Node, Value, ancestors
 
 # The most rows of a step's products and of a run's, and the fewest steps that make a run.
 _FEW_ROWS, _ROWS, _FEWEST_STEPS = 64, 512, 4
@@ -142,13 +142,14 @@ def _summed_over_rows(x: Any, grad: Any, *, precision: Any) -> Any:
 
 
 class _Loop:
-    """Attributes:
+    """A scan, sorted into what happens before a run, in each step, and after the run.
 
-    early: The results of the products that come before a run.
-    gradients: The nodes whose results are summed over the steps, and computed after a run.
-    kept, moved: For each carried value, the terms of its next that a step adds, and the others.
-    late: The stacked outputs that are computed after a run.
-    saved: What those and the gradients need of each step.
+    Attributes:
+        early: The results of the products that come before a run.
+        gradients: The nodes whose results are summed over the steps, and computed after a run.
+        kept, moved: For each carried value, the terms that a step adds, and the others.
+        late: The stacked outputs that are computed after a run.
+        saved: What those and the gradients need of each step.
     """
 
     def __init__(self, scan: Equation, body: _Body) -> None:
@@ -183,7 +184,7 @@ class _Loop:
             return []
         if (node.kind == _GRADIENT and node in self.body.layers) or self._sums_over_rows(node):
             return [node]
-        if node.kind not in (*_COPIES, *_SUMS, "concatenate", "pad"):
+        if node.kind not in (*_COPIES, *_SUMS, "concatenate", "pad") or term.dtype not in FLOATS:
             return []
         parts = [
             self._gradients_in(x) for x in node.inputs if x.constant is None or x.constant != 0
@@ -204,7 +205,7 @@ class _Loop:
         return are_few and all(map(self.body.varies, node.inputs))
 
     def _needs_if_late(self, output: Value) -> list[Value]:
-        """What an output is made from by sums and products that no step needs, if by any product."""
+        """What an output is made from, if by products and sums that no step needs."""
         pending, needed, seen = [output], [], set()
         while pending:
             node = (value := pending.pop()).node
@@ -269,7 +270,7 @@ class _Loop:
                 stacks[place] = lax.dynamic_update_index_in_dim(
                     stacks[place], row, index, 0, **_NO_WRAP
                 )
-            carry = [functools.reduce(lax.add, map(results.get, terms)) for terms in self.kept]
+            carry = [functools.reduce(lax.add, (results[x] for x in terms)) for terms in self.kept]
             return (carry, stacks), [results[x] for x in saved]
 
         slices = start + lax.iota("int32", size), for_run(self.early, in_run)

@@ -27,8 +27,8 @@ from jprim.passes.matching import equations
 from jprim.passes.matching import graph as graphs
 from jprim.passes.matching.graph import Graph, Node, Value
 
-# A loop's weights are packed before it if they have no more bytes than this. Larger ones do not stay
-# in the cache, so a packed copy would cost memory and gain little.
+# A loop's weights are packed before it if they have no more bytes than this. Larger ones do not
+# stay in the cache, so a packed copy would cost memory and gain little.
 _MOST_PACKED = 2**23
 
 _REGION = Primitive(equations.REGION)
@@ -37,8 +37,7 @@ _REGION.multiple_results = True
 
 def may_be_needed() -> bool:
     """Whether the program seems bound for one CPU. A wrong guess costs speed, and nothing else."""
-    is_automatic = settings.Settings.current().implementation in ("auto", "experimental")
-    return is_automatic and Placement.of_arrays([]).is_one_cpu
+    return settings.Settings.current().is_automatic and Placement.of_arrays([]).is_one_cpu
 
 
 def mark(graph: Graph) -> None:
@@ -55,7 +54,7 @@ def _fused(graph: Graph, placement: Placement) -> list[chains.Chain]:
 
 
 def fused_with(equation: Equation, placement: Placement) -> dict[int, str]:
-    """If an equation is a region: for the `id` of each inner one that shares a kernel, what with."""
+    """For the `id` of each equation in a region that shares a kernel, what it is fused with."""
     if equation.primitive is not _REGION or not placement.is_one_cpu:
         return {}
     jaxpr, partners = equation.params["jaxpr"], {}
@@ -81,9 +80,11 @@ def _name(node: Node) -> str:
 
 def _mark_loops(graph: Graph) -> None:
     for node in graph.nodes:
-        if node.kind == "scan" and node.is_live and recurrences.weights_of(node.equation):
-            if all(x.aval.sharding.mesh.empty for x in (*node.inputs, *node.outputs)):
-                _enclose([node], list(dict.fromkeys(node.inputs)), node.outputs)
+        is_recurrent = (
+            node.kind == "scan" and node.is_live and recurrences.weights_of(node.equation)
+        )
+        if is_recurrent and all(x.aval.sharding.mesh.empty for x in (*node.inputs, *node.outputs)):
+            _enclose([node], list(dict.fromkeys(node.inputs)), node.outputs)
 
 
 def _enclose(

@@ -26,7 +26,7 @@ from jprim.passes.arranging.chains import Chain
 from jprim.passes.arranging.fixed import Fixed, Store, at_hand
 from jprim.passes.arranging.packing import Matrix
 from jprim.passes.matching import graph as graphs
-from jprim.passes.matching.graph import FLOATS, Graph, Node, Value
+from jprim.passes.matching.graph import FLOATS, Graph, Node, Value, holds
 
 # A fixed value of fewer bytes is kept, even if it is larger than what it is made from.
 _SMALL = 2**16
@@ -36,10 +36,11 @@ _MOST_LAYERS = 128
 
 @dataclasses.dataclass
 class Staging:
-    """Attributes:
+    """One evaluation.
 
-    weights: The type that fixed dense layers and tables are stored in, or None for their own.
-    tied: The shapes of the tables that a dense layer may read too.
+    Attributes:
+        weights: The type that fixed dense layers and tables are stored in, or None for their own.
+        tied: The shapes of the tables that a dense layer may read too.
     """
 
     store: Store
@@ -63,6 +64,7 @@ class Staging:
 
         for node in graph.schedule():
             operands = list(map(read, node.inputs))
+            outputs: Sequence[Any]
             with evaluation.written_at(node):
                 if node.run:
                     outputs = [self._chain(found[node.outputs[0]], operands)]
@@ -149,31 +151,50 @@ class Staging:
         traits: Any = {"size": needed if is_cheap else size, "is_cheap": is_cheap}
         run, name = functools.partial(_applied, node.equation), _name_of(node)
         if len(node.outputs) == 1:
-            return [self.store.recipe(name, run, *operands, inverse=_inverse(node), **traits)]
+            return [self.store.recipe(name, run, *operands, inverse=self._inverse(node), **traits)]
         whole = self.store.recipe(name, run, *operands, **traits)
         places = range(len(node.outputs))
         return [self.store.recipe(i, operator.itemgetter(i), whole, **traits) for i in places]
 
+    def _inverse(self, node: Node) -> Callable[[Any], Any] | None:
+        if node.kind == "transpose":
+            order = np.argsort(node.params["permutation"]).tolist()
+            return functools.partial(lax.transpose, permutation=order)
+        if node.kind == "reshape" and node.params["dimensions"] is None:
+            return functools.partial(lax.reshape, new_sizes=node.inputs[0].shape)
+        is_cast = node.kind == "convert_element_type" and node.outputs[0].source
+        # A rounding cannot be undone, which is no loss if narrow weights were asked for.
+        if is_cast and (self.weights or holds(node.outputs[0].dtype, node.inputs[0].dtype)):
+            return functools.partial(lax.convert_element_type, new_dtype=node.inputs[0].dtype)
+        return None
+
     def _chain(self, chain: Chain, operands: list[Any]) -> Any:
         values = dict(zip(chain.inputs, operands, strict=True))
-        weights, matrix = values[chain.weights], fusion.matrix_of(chain)
-        is_fixed = isinstance(weights, Fixed) and not weights.is_cheap and matrix is not None
-        dtype = self.weights if chain.layer.kind in chains.DENSE else None
-        with settings.default_semantics():
-            if fusion.fits(chain, self.placement):
-                if is_fixed and matrix and fusion.is_worth_packing(chain, dtype):
-                    packed = packing.packed(weights, matrix, library.panel(), dtype)
-                    return fusion.run(chain, values, packed)
-                if not chain.is_bare and fusion.wins(chain, self.placement):
-                    return fusion.run(chain, values, None)
-            if is_fixed and matrix and dtype:
-                panel = 1 if matrix.is_transposed else matrix.outputs
-                values[chain.weights] = packing.packed(weights, matrix, panel, dtype).restored()
+        if not all(isinstance(x, Fixed) for x in operands):
+            with settings.default_semantics():
+                if (result := self._fused(chain, values)) is not None:
+                    return result
         cheap: dict[Fixed, Any] = {}
         for node in chain.with_copies():
             operands = [values[x] if x in values else self._given(x) for x in node.inputs]
             values.update(zip(node.outputs, self._node(node, operands, cheap), strict=True))
         return values[chain.result]
+
+    def _fused(self, chain: Chain, values: dict[Value, Any]) -> Any:
+        """The chain's result. If that is None, `values` has the weights to run its parts with."""
+        weights, matrix = values[chain.weights], fusion.matrix_of(chain)
+        is_fixed = isinstance(weights, Fixed) and not weights.is_cheap
+        dtype = self.weights if chain.layer.kind in chains.DENSE else None
+        if fusion.fits(chain, self.placement):
+            if is_fixed and matrix and fusion.is_worth_packing(chain, dtype):
+                packed = packing.packed(weights, matrix, library.panel(), dtype)
+                return fusion.run(chain, values, packed)
+            if not chain.is_bare and fusion.wins(chain, self.placement):
+                return fusion.run(chain, values, None)
+        elif is_fixed and matrix and dtype:
+            panel = 1 if matrix.is_transposed else matrix.outputs
+            values[chain.weights] = packing.packed(weights, matrix, panel, dtype).restored()
+        return None
 
     def _look_up(self, node: Node, ids: Any, table: Any) -> list[Any] | None:
         shape, dtype = node.inputs[1].shape, node.inputs[1].dtype
@@ -208,18 +229,6 @@ def _name_of(node: Node) -> Hashable:
     except TypeError:
         return object()
     return name
-
-
-def _inverse(node: Node) -> Callable[[Any], Any] | None:
-    if node.kind == "transpose":
-        order = np.argsort(node.params["permutation"]).tolist()
-        return functools.partial(lax.transpose, permutation=order)
-    if node.kind == "reshape" and node.params["dimensions"] is None:
-        return functools.partial(lax.reshape, new_sizes=node.inputs[0].shape)
-    # After a rounding, the original is lost. But the function rounds it whenever it is used.
-    if node.kind == "convert_element_type" and node.outputs[0].source:
-        return functools.partial(lax.convert_element_type, new_dtype=node.inputs[0].dtype)
-    return None
 
 
 def tied_shapes(jaxpr: Jaxpr, placement: Placement) -> frozenset[tuple[int, ...]]:

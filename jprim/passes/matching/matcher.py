@@ -193,7 +193,7 @@ def _port(hole: Hole, uses: Sequence[Value], dtype: np.dtype[Any]) -> Value:
 
 
 def _before_repeating(port: Value) -> Value:
-    """What a view is a repeated copy of, if nothing else reads that copy, as a backward pass would."""
+    """What a view is a repeated copy of, unless something else reads it, as a backward pass."""
     chain = port.views()
     first = next(
         (place for place, view in enumerate(chain) if view.kind not in ("squeeze", "transpose")), 0

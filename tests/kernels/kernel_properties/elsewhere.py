@@ -1,4 +1,4 @@
-"""Runs the random calls on a folder of libraries from another compiler, or for another processor."""
+"""Runs the random calls on libraries from another compiler, or for another processor."""
 
 import argparse
 import subprocess

@@ -189,3 +189,16 @@ def test_bfloat16_products_are_left_to_a_processor_that_has_them(monkeypatch):
         jprim.explain(jprim.linear, kernel.update(shape=(n, 512)), kernel).rows[0] for n in (512, 2)
     )
     assert "own instructions" in many.reason and few.implementation == "native"
+
+
+def test_a_temperature_of_zero_gives_infinities():
+    _, rows = fused(
+        lambda x, kernel, bias, t: (x @ kernel + bias) / t, X, KERNEL, BIAS, np.float32(0)
+    )
+    assert not rows
+
+
+def test_a_custom_derivative_with_an_effect_is_no_clamp():
+    logged = jax.custom_jvp(lambda y: (jax.debug.callback(lambda: None), y)[1])
+    logged.defjvps(lambda tangent, *_: tangent)
+    assert programs.check(lambda x, kernel: logged(x @ kernel), X, KERNEL) == ["linear"]

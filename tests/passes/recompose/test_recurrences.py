@@ -83,6 +83,13 @@ def accumulating(update):
     return fn
 
 
+def truncating(weights, xs):
+    def step(total, x):
+        return total + jax.grad(lambda w: jnp.sin(x @ w).sum())(weights).astype(int), None
+
+    return lax.scan(step, weights.astype(int), xs)[0]
+
+
 def reporting(weights, xs):
     def step(total, x):
         total += jax.grad(lambda w: jnp.tanh(x @ w).var())(weights)
@@ -99,8 +106,16 @@ def reporting(weights, xs):
         (accumulating(lambda total, g: total + g * g), 1),
         (learning, 1),
         (reporting, 1),
+        (truncating, 1),
     ],
-    ids=["a sum", "a decaying sum", "a sum of squares", "changing weights", "partial sums"],
+    ids=[
+        "a sum",
+        "a decaying sum",
+        "a sum of squares",
+        "changing weights",
+        "partial sums",
+        "integers",
+    ],
 )
 def test_only_a_plain_sum_of_gradients_leaves_the_loop(fn, steps):
     weights, *_, xs = arguments(20)
