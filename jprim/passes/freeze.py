@@ -108,7 +108,7 @@ class _Frozen:
             self._store = Store()
             # NumPy's arrays are copied, since their owner may write to them.
             own = {
-                id(x): x if isinstance(x, jax.Array) else jnp.array(x)
+                id(x): x if isinstance(x, jax.Array) else jnp.asarray(x.copy())
                 for x in pick(leaves, self._is_array)
             }
         arrays = {key: self._store.array(x) for key, x in own.items()}

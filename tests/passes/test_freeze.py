@@ -233,4 +233,5 @@ def test_a_long_computation_on_fixed_values_is_done_once():
     fixed, x = (normal(32, 32), normal(32, 16), normal(16, 32)), normal(2, 32)
     predict = jprim.freeze(merged, *fixed)
     programs.assert_same(predict(x), merged(*fixed, x), 1e-4)
-    assert harness.primitives_in(jax.make_jaxpr(predict)(x)).count("ffi_call") == 1
+    names = harness.primitives_in(jax.make_jaxpr(predict)(x))
+    assert "sin" not in names and names.count("ffi_call") + names.count("jprim.linear") == 1

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
-from jax.interpreters import ad, mlir, partial_eval
+from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.interpreters import ad, mlir
 from jax.interpreters.batching import fancy_primitive_batchers
 
 from jprim import _compat
@@ -199,24 +199,9 @@ def _batch(
     return _dissolved(batched, *operands)[0], [0 if flag else None for flag in are_mapped]
 
 
-def _prune(used: list[bool], equation: Equation) -> tuple[list[bool], Equation | None]:
-    if not any(used):
-        return [False] * len(equation.invars), None
-    jaxpr = equation.params["jaxpr"]
-    if all(used) or _loop_in(jaxpr) is None:
-        return [True] * len(equation.invars), equation
-    body, needed = partial_eval.dce_jaxpr(_compat.opened(jaxpr), used)
-    return needed, equation.replace(
-        invars=pick(equation.invars, needed),
-        outvars=pick(equation.outvars, used),
-        params={"kernel": None, "jaxpr": ClosedJaxpr(body, _compat.constants(jaxpr))},
-    )
-
-
 _REGION.def_impl(lambda *operands, jaxpr, kernel: jaxpr_as_fun(jaxpr)(*operands))
 _REGION.def_abstract_eval(lambda *_, jaxpr, kernel: jaxpr.out_avals)
 mlir.register_lowering(_REGION, _lower)
 ad.primitive_jvps[_REGION] = _jvp
 ad.primitive_transposes[_REGION] = _transpose
 fancy_primitive_batchers[_REGION] = _batch
-partial_eval.dce_rules[_REGION] = _prune

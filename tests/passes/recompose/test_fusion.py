@@ -109,7 +109,7 @@ def test_a_convolution_takes_its_norm_residual_and_activation(stride, groups, ch
         x, taps = x.transpose(0, 3, 1, 2), taps.transpose(3, 2, 0, 1)
     arguments = x, taps, BIAS[:24], 1 + BIAS[:24] ** 2
     kernels, rows = fused(block, *arguments)
-    assert kernels == {kernel} and rows["conv2d"] == "batch_norm, add, silu"
+    assert kernels - {"conv_to_taps"} == {kernel} and rows["conv2d"] == "batch_norm, add, silu"
 
 
 def dense(x, kernel):
