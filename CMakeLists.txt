@@ -48,7 +48,7 @@ function(add_kernel_library isa)
   target_include_directories(jprim_${isa} SYSTEM PRIVATE "${jaxlib_dir}/include")
   target_compile_features(jprim_${isa} PRIVATE cxx_std_17)
   target_compile_options(jprim_${isa} PRIVATE
-    -Wall -Wextra -fno-math-errno -ffp-contract=fast ${${isa}_flags})
+    -Wall -Wextra -fno-exceptions -fno-math-errno -ffp-contract=fast ${${isa}_flags})
   set_target_properties(jprim_${isa} PROPERTIES
     CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON PREFIX lib SUFFIX .so
     NO_SONAME ON)

@@ -87,9 +87,9 @@ def conv(form, draw):
     elif form == "depthwise":
         inputs, groups = 1, outputs
     options = {
-        "stride": stride,
+        "stride": tuple(stride),
         "padding": "SAME",
-        "dilation": dilation,
+        "dilation": tuple(dilation),
         "groups": groups,
         "channel_axis": -1,
     }

@@ -4,12 +4,26 @@
 // axis, and takes a parameter with several rows to mean that many groups of consecutive rows.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstdint>
+#include <functional>
+#include <memory>
 #include <string>
 #include <tuple>
+#include <vector>
 
 #include "elements.h"
+
+// XLA's templates only unpack a call's arguments, and would take a third of the compile time.
+#if defined(__OPTIMIZE__) && !defined(__clang__)
+#pragma GCC push_options
+#pragma GCC optimize("O1")
 #include "xla/ffi/api/ffi.h"
+#pragma GCC pop_options
+#else
+#include "xla/ffi/api/ffi.h"
+#endif
 
 namespace jprim {
 
