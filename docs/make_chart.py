@@ -23,7 +23,7 @@ def read_models() -> list[dict[str, str]]:
 
 
 def main() -> None:
-    models = read_models()
+    models = [model for model in read_models() if model["torch.compile"] != "-"]
     plt.rcParams |= {"svg.hashsalt": "jprim", "svg.fonttype": "none"}
     figure, panels = plt.subplots(len(models), figsize=(7.5, 1.3 * len(models)), layout="tight")
     for panel, model in zip(panels, models, strict=True):
