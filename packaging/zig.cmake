@@ -7,10 +7,9 @@ set(system_windows Windows)
 set(CMAKE_SYSTEM_NAME "${system_${CMAKE_MATCH_2}}")
 
 set(CMAKE_CXX_COMPILER "$ENV{JPRIM_ZIG}" c++ -target "$ENV{JPRIM_TARGET}")
-set(CMAKE_CXX_FLAGS_INIT "-g0 -Wno-nullability-completeness")
+# Without -O3, CMake's trials would have Zig build a second C++ library, for debugging.
+set(CMAKE_CXX_FLAGS_INIT "-O3 -g0 -Wno-nullability-completeness")
 set(CMAKE_SHARED_LINKER_FLAGS_INIT -s)
-# CMake's own trial would build a second C++ library, for debugging.
-set(CMAKE_TRY_COMPILE_CONFIGURATION Release)
 set(CMAKE_LINK_DEPENDS_USE_LINKER OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 # Neither is run, but CMake looks for them.
