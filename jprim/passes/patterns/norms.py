@@ -74,7 +74,8 @@ _AFFINE = {"scale": parameter("krs"), "bias": parameter("krs"), "epsilon": CONST
 def layer_norm(site: Site) -> tuple[Array, Layout]:
     """Layer, batch and group norm differ only in the axes that they keep and that they scale."""
     kept = {factor for factor, letter in site.letters.items() if letter == "k"}
-    affine = merged(site.operands[x].factors for x in ("scale", "bias") if x in site.operands)
+    parameters = [site.operands[x].factors for x in ("scale", "bias") if x in site.operands]
+    affine = merged(parameters)
     axes = dict(enumerate(site.layout))
     scaled = {place for place, axis in axes.items() if not set(axis).isdisjoint(affine)}
     outer = {place for place, axis in axes.items() if not kept.isdisjoint(axis)}
@@ -90,6 +91,9 @@ def layer_norm(site: Site) -> tuple[Array, Layout]:
     channel, *others = sorted(scaled | (outer & inner))
     require(others in ([], [channel + 1]))
     channels = merged(site.layout[channel : channel + 1 + len(others)])
+    # Otherwise this is a layer norm, and what follows it is a residual, a gate or a position.
+    require(not others or len(affine) < len(site.result.factors))
+    require(not others or all(set(factors) == set(affine) for factors in parameters))
     layout = [*site.layout[:channel], channels, *site.layout[channel + 1 + len(others) :]]
     batch = [axis - len(others) * (axis > channel) for axis in sorted(outer - {channel, *others})]
     return _group_norm(site, layout, channel, batch)

@@ -142,6 +142,21 @@ def test_a_step_that_changes_the_formula_leaves_it(name):
         assert name not in ops_in(jprim.recompose(written(name, 0, wrong_step)), X, SCALE, BIAS)
 
 
+@pytest.mark.parametrize(
+    "shape, then",
+    [
+        ((5, 6), lambda y, x: y * SCALE + x),
+        ((1, 5, 6), lambda y, x: y * x),
+        ((2, 5, 6), lambda y, x: y * SCALE + x[0]),
+    ],
+    ids=["a residual", "a gate", "positions"],
+)
+def test_what_follows_a_layer_norm_does_not_make_it_a_group_norm(shape, then):
+    x, other = np.random.default_rng(1).normal(size=(2, *shape)).astype(np.float32)
+    ops = check_on_either_side(lambda x, other: then(jax.nn.standardize(x), other), x, other)
+    assert sorted(ops) == with_gradient_ops(["layer_norm"])
+
+
 def attend(x, change=lambda logits: logits, on_weights=lambda weights: weights):
     return on_weights(jax.nn.softmax(change((x * 0.5) @ (x / 3).T))) @ x
 
