@@ -31,6 +31,15 @@ SHAPES = {
     "more taps than pixels": ((3, 45, 6), (151, 3, 4), {"padding": "SAME", "groups": 2}, False),
     "gaps between windows": ((2, 2500, 3), (3, 3, 5), {"stride": 7, "dilation": 2}, False),
     "3 outputs for each": ((2, 9, 11, 13), (3, 3, 1, 39), {"groups": 13, "padding": 1}, True),
+    **{
+        f"a window of {taps} that slides by {stride}": (
+            (2, 4, length, 19),
+            (2, taps, 1, 19),
+            {"groups": 19, "stride": stride, "padding": [(2, 0), (taps + 1, 2)]},
+            True,
+        )
+        for taps, stride, length in [(3, 1, 300), (3, 2, 21), (5, 1, 2), (5, 2, 40), (7, 1, 13)]
+    },
     "31 outputs for each": ((1, 600, 3), (5, 1, 93), {"groups": 3, "stride": 2}, True),
 }
 

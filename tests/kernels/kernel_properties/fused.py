@@ -63,9 +63,13 @@ def dense(draw):
 
 def _conv(options, layout, activation, x, kernel, scale, bias, residual, in_lax=False):
     wide = kernel.astype(np.float32)
-    if in_lax:
-        return _ended(activation, BY_RANK[x.ndim - 2](x, wide, **options), scale, bias, residual)
     plan = plan_of(x.ndim - 2, x, kernel, **options)
+    if in_lax:
+        # XLA drops a tap that meets only padding, and any NaN in it. The kernel multiplies them all.
+        widths = [(0, 0), *((slide.before, slide.after) for slide in plan.slides), (0, 0)]
+        x = jax.lax.optimization_barrier(jnp.pad(x, widths))
+        y = BY_RANK[x.ndim - 2](x, wide, **options | {"padding": 0})
+        return _ended(activation, y, scale, bias, residual)
     conv = convolution.Convolution.of(wide, plan)
     weights = _weights(kernel.reshape(-1, kernel.shape[-1]), layout)
     y = conv.fused(
@@ -78,7 +82,7 @@ def conv(form, draw):
     rank = 2 if form == "winograd" else draw.choice([1, 2, 2, 3])
     sizes = [draw.size([300, 20, 7][rank - 1], 1) for _ in range(rank)]
     taps, stride, dilation = (
-        [draw.choice(x) for _ in sizes] for x in ([2, 3, 5], [1, 2], [1, 1, 2])
+        [draw.choice(x) for _ in sizes] for x in ([2, 3, 3, 5, 7], [1, 2], [1, 1, 2])
     )
     inputs, outputs, groups = draw.size(70, 1), draw.size(100, 2), 1
     if form == "winograd":

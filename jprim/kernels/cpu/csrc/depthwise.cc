@@ -26,6 +26,14 @@ struct PixelGroup {
   int64_t other, other_step;
 };
 
+// Neighbouring pixels, going forward, whose windows have no gaps and so share their inputs.
+struct PixelRun {
+  // The first weights of each row of taps, and the line that it sees. These count taps and pixels.
+  const PixelGroup::Tap *begin, *end;
+  // The first pixel, their number, where its window starts in a line, and a line's length.
+  int64_t own, count, start, line_length;
+};
+
 class Strips {
  public:
   Strips(const Stencil& stencil, const ConvChannels& channels)
@@ -76,9 +84,25 @@ class Strips {
     }
   }
 
- private:
+  // Runs `body(run)` over the pixels of some strips, at most kPixelsForward at a time.
+  template <typename Body>
+  void ForEachRun(int64_t first_strip, int64_t last_strip, Body body) const {
+    std::vector<PixelGroup::Tap> rows;
+    for (int64_t strip = first_strip; strip < last_strip; ++strip) {
+      const int64_t line = strip / per_line_, begin = strip % per_line_ * kStripPixels;
+      const int64_t end = std::min(begin + kStripPixels, Last().own);
+      ListTapRows(line, rows);
+      for (int64_t i = begin; i < end; i += kPixelsForward) {
+        body(PixelRun{rows.data(), rows.data() + rows.size(), line * Last().own + i,
+                      std::min<int64_t>(end - i, kPixelsForward), i * Last().stride - Last().before,
+                      Last().other});
+      }
+    }
+  }
+
   const Stencil::Axis& Last() const { return stencil_.axes[2]; }
 
+ private:
   void ListTapRows(int64_t line, std::vector<PixelGroup::Tap>& rows) const {
     rows.clear();
     for (int64_t row = 0; row < stencil_.TapRows(); ++row) {
@@ -144,7 +168,7 @@ class Repeated {
     if (skipped_ > 0) sums[0] = pixel[inputs_.offset];
     for (int copy = 0; copy < copies_; ++copy) {
       const Ints lanes = LaneNumbers() * copies_ + (copy - skipped_);
-      sums += (lanes >= 0) & (lanes < outputs_) ? Picked(terms, lanes) : Vec{};
+      sums += ((lanes >= 0) & (lanes < outputs_)) ? Picked(terms, lanes) : Vec{};
     }
     inputs_.Store(pixel, sums);
   }
@@ -183,6 +207,59 @@ void ConvolveGroup(PixelGroup group, const ConvChannels& channels, const float* 
     }
     for (int p = 0; p < kSize; ++p) own.Store(y + group.own + p * group.own_step, sums[p]);
   });
+}
+
+// Each input is loaded once, for all the taps that see it.
+template <int kTaps, int kStride>
+void ConvolveRun(const PixelRun run, int64_t channels, const float* x, const float* kernel,
+                 const Ending* ending, float* y) {
+  constexpr int kInputs = (kPixelsForward - 1) * kStride + kTaps;
+  // A bit for each input that is not padding.
+  const auto before = [&](int64_t place) {
+    return (1u << std::clamp<int64_t>(place - run.start, 0, kInputs)) - 1;
+  };
+  const unsigned inside = before(run.line_length) & ~before(0);
+  const auto convolve = [&](auto at) JPRIM_BODY {
+    Vec sums[kPixelsForward] = {};
+    for (const auto* row = run.begin; row != run.end; ++row) {
+      Vec weights[kTaps];
+#pragma GCC unroll 8
+      for (int t = 0; t < kTaps; ++t) weights[t] = at.Load(kernel + (row->weights + t) * channels);
+      int64_t place = (row->partner + run.start) * channels;
+#pragma GCC unroll 32
+      for (int j = 0; j < kInputs; ++j, place += channels) {
+        if (__builtin_expect(!(inside >> j & 1), false)) continue;
+        const Vec input = at.Load(x + place);
+#pragma GCC unroll 8
+        for (int t = j % kStride; t < kTaps; t += kStride) {
+          const int p = (j - t) / kStride;
+          if (p >= 0 && p < kPixelsForward) sums[p] += weights[t] * input;
+        }
+      }
+    }
+    const auto store = [&](auto end) JPRIM_BODY {
+      float* pixel = y + run.own * channels;
+#pragma GCC unroll 8
+      for (int p = 0; p < kPixelsForward; ++p, pixel += channels) {
+        if (p < run.count) at.Store(pixel, end(sums[p], pixel));
+      }
+    };
+    if (ending) return store(ending->InRegisters(at, 0));
+    store([](Vec sum, const float*) JPRIM_BODY { return sum; });
+  };
+  int64_t first = 0;
+  for (; first + kLanes <= channels; first += kLanes) convolve(Full{first});
+  if (first < channels) convolve(Tail{first, static_cast<int>(channels - first)});
+}
+
+// The usual windows have a `ConvolveRun`. A short line would leave most of its sums unused.
+auto RunConvolver(const Stencil::Axis& axis, const ConvChannels& channels)
+    -> decltype(&ConvolveRun<3, 1>) {
+  const bool is_plain = axis.forward && axis.dilation == 1 && channels.group_out == 1;
+  if (!is_plain || axis.own < kPixelsForward / 2 || axis.stride > 2) return nullptr;
+  if (axis.taps == 3) return axis.stride == 1 ? ConvolveRun<3, 1> : ConvolveRun<3, 2>;
+  if (axis.taps == 5) return axis.stride == 1 ? ConvolveRun<5, 1> : ConvolveRun<5, 2>;
+  return axis.taps == 7 && axis.stride == 1 ? ConvolveRun<7, 1> : nullptr;
 }
 
 // Both gradients need the same elements of dy, so one pass makes both.
@@ -228,15 +305,26 @@ ffi::Future Depthwise(ffi::ThreadPool pool, Floats x, Floats kernel, Floats scal
   const Ending ending(scale, bias, residual, options, y);
   JPRIM_REQUIRE(ending.fits && IsDepthwise(x, kernel, y, steps, kTransposed));
   const ConvChannels channels(kTransposed ? y : x, kernel);
-  const auto convolve = [channels, x = x.typed_data(), kernel = kernel.typed_data(),
-                         y = y.typed_data()](auto size, PixelGroup group) {
+  const float *x_data = x.typed_data(), *kernel_data = kernel.typed_data();
+  float* const y_data = y.typed_data();
+  const auto convolve = [=](auto size, PixelGroup group) {
     constexpr Side kInput = kTransposed ? Side::kOwn : Side::kOther;
-    if (channels.group_out > 1) return ConvolveGroup<size, kInput>(group, channels, x, kernel, y);
-    ConvolveGroup<size, Side::kNeither>(group, channels, x, kernel, y);
+    if (channels.group_out > 1)
+      return ConvolveGroup<size, kInput>(group, channels, x_data, kernel_data, y_data);
+    ConvolveGroup<size, Side::kNeither>(group, channels, x_data, kernel_data, y_data);
   };
   const Strips strips(Stencil(y, kernel, x, steps, !kTransposed), channels);
+  const auto convolve_run = RunConvolver(strips.Last(), channels);
   return ParallelRanges(pool, strips.Count(), strips.Cost(), [=](int64_t begin, int64_t end) {
-    strips.ForEachGroup<kPixelsForward>(begin, end, convolve);
+    if (convolve_run) {
+      const Ending* in_registers = ending.IsShort() ? &ending : nullptr;
+      strips.ForEachRun(begin, end, [&](PixelRun run) {
+        convolve_run(run, channels.out, x_data, kernel_data, in_registers, y_data);
+      });
+      if (in_registers) return;
+    } else {
+      strips.ForEachGroup<kPixelsForward>(begin, end, convolve);
+    }
     ending.Apply({strips.FirstPixel(begin), strips.FirstPixel(end) - strips.FirstPixel(begin)});
   });
 }

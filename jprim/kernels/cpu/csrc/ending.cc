@@ -49,8 +49,7 @@ void Ending::Apply(Range rows, Range columns) const {
     case kTanh:
       return ApplyWith(rows, columns, [](Vec x) JPRIM_BODY { return Tanh(x); });
   }
-  const bool is_limited = options_.low > -kInfinity || options_.high < kInfinity;
-  if (!scale_ && !bias_ && !residual_ && !is_limited) return;
+  if (IsEmpty()) return;
   ApplyWith(rows, columns,
             [low = Splat(options_.low), high = Splat(options_.high)](Vec x)
                 JPRIM_BODY { return AtMost(AtLeast(x, low), high); });

@@ -2,6 +2,7 @@
 // activation(y * scale + bias + residual).
 #pragma once
 
+#include "loops.h"
 #include "parallel.h"
 
 namespace jprim {
@@ -24,9 +25,35 @@ class Ending {
   void Apply(Range rows, Range columns) const;
   void Apply(Range rows) const { Apply(rows, {0, width_}); }
 
+  // Whether there is something to do, and little enough of it for `InRegisters`.
+  bool IsShort() const { return options_.activation == kClamp && !IsEmpty(); }
+
+  // A function that ends the sums for `at`, in a run of y that starts at `column`.
+  template <typename Position>
+  JPRIM_INLINE auto InRegisters(Position at, int64_t column) const {
+    const Vec scale = scale_ ? at.Load(scale_ + column) : Splat(1);
+    const Vec bias = bias_ ? at.Load(bias_ + column) : Vec{};
+    const Vec low = Splat(options_.low), high = Splat(options_.high);
+    return [=, residual = residual_, y = y_](Vec sums, const float* run) JPRIM_BODY {
+      Vec value = sums * scale + bias;
+      if (residual) value += at.Load(residual + (run - y));
+      return AtMost(AtLeast(value, low), high);
+    };
+  }
+
+  JPRIM_INLINE void Prefetch(const float* run) const {
+    if (residual_) __builtin_prefetch(residual_ + (run - y_));
+  }
+
   bool fits;
 
  private:
+  // Whether a clamp's ending leaves y as it is.
+  bool IsEmpty() const {
+    const bool is_limited = options_.low > -kInfinity || options_.high < kInfinity;
+    return !scale_ && !bias_ && !residual_ && !is_limited;
+  }
+
   template <typename Function>
   void ApplyWith(Range rows, Range columns, Function activate) const;
 

@@ -52,15 +52,24 @@ ffi::Future Run(ffi::ThreadPool& pool, Left left, int64_t k, int64_t deepest, We
   const Blocks blocks(OuterSize(y, 1), AxisFromEnd(y, 0), k, pool.num_threads());
   const RowsOf<float> result{y.typed_data(), blocks.n};
   const int64_t step = EvenStep(k, deepest, kLanes);
+  const bool has_few_rows = blocks.m <= kFewRows, tiles_end = ending.IsShort() && !has_few_rows;
   return RunTasks(pool, blocks.Count(), [=](int64_t task) {
     const auto [rows, columns] = blocks.At(task);
     for (int64_t i = 0; i == 0 || i * step < k; ++i) {
       const Range depth = Piece(i, step, k);
-      MultiplyWeights({rows.size, columns.size, depth.size, left(rows, depth),
-                       weights.From(depth.begin, columns.begin),
-                       result.From(rows.begin, columns.begin), i > 0, blocks.m <= kFewRows});
+      WeightProduct product{rows.size,
+                            columns.size,
+                            depth.size,
+                            left(rows, depth),
+                            weights.From(depth.begin, columns.begin),
+                            result.From(rows.begin, columns.begin),
+                            i > 0,
+                            has_few_rows};
+      if (tiles_end && (i + 1) * step >= k)
+        product.ending = &ending, product.column = columns.begin;
+      MultiplyWeights(product);
     }
-    ending.Apply(rows, columns);
+    if (!tiles_end) ending.Apply(rows, columns);
   });
 }
 

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <thread>
+#include <vector>
 
 namespace jprim {
 namespace {
@@ -23,24 +24,40 @@ void WaitUntil(Condition is_over) {
 }
 
 struct Job {
+  Job(Phase first, Phase second, ffi::Promise promise, int64_t threads)
+      : first(std::move(first)), second(std::move(second)), promise(promise), shares(threads) {}
+
+  // Counts the tasks that have been taken, on a cache line of its own.
+  struct alignas(64) Share {
+    std::atomic<int64_t> taken{0};
+  };
+
   Phase first, second;
   ffi::Promise promise;
-  std::atomic<int64_t> started{0}, completed{0};
+  // Each thread starts on its own run of the first tasks, and then helps with the others. So it
+  // finds in its cache what neighbouring tasks share, and its part of the last kernel's result.
+  std::vector<Share> shares;
+  std::atomic<int64_t> second_taken{0}, completed{0};
   // Whichever of the caller and the last task leaves second completes the promise.
   std::atomic<bool> has_one_left{false};
 
-  int64_t Count() const { return first.count + second.count; }
-
-  void Work() {
-    for (int64_t i; (i = started++) < Count();) {
-      if (i < first.count) {
-        first.task(i);
-      } else {
-        WaitUntil([&] { return completed >= first.count; });
-        second.task(i - first.count);
-      }
-      if (++completed == Count()) Leave();
+  void Work(int64_t thread) {
+    const int64_t threads = shares.size();
+    for (int64_t turn = 0; turn < threads; ++turn) {
+      const int64_t share = (thread + turn) % threads;
+      const int64_t begin = share * first.count / threads,
+                    end = (share + 1) * first.count / threads;
+      for (int64_t i; (i = begin + shares[share].taken++) < end;) Run(first, i);
     }
+    for (int64_t i; (i = second_taken++) < second.count;) {
+      WaitUntil([&] { return completed >= first.count; });
+      Run(second, i);
+    }
+  }
+
+  void Run(const Phase& phase, int64_t i) {
+    phase.task(i);
+    if (++completed == first.count + second.count) Leave();
   }
 
   void Leave() {
@@ -62,9 +79,10 @@ __attribute__((noinline)) ffi::Future RunTasks(ffi::ThreadPool& pool, int64_t co
     return future;
   }
 
-  const std::shared_ptr<Job> job(new Job{{count, std::move(task)}, std::move(finish), promise});
-  for (int64_t helper = 1; helper < threads; ++helper) pool.Schedule([job] { job->Work(); });
-  job->Work();
+  const auto job =
+      std::make_shared<Job>(Phase{count, std::move(task)}, std::move(finish), promise, threads);
+  for (int64_t helper = 1; helper < threads; ++helper) pool.Schedule([=] { job->Work(helper); });
+  job->Work(0);
   // If the rest ends soon, XLA goes on in this thread, and need not be called back.
   SpinUntil([&] { return job->has_one_left.load(); }, std::chrono::microseconds(50));
   job->Leave();

@@ -28,6 +28,12 @@ using Links = std::vector<Link>;
 struct Slide {
   int64_t size, positions, span, stride, before;
 
+  // How far the links of coordinate `i` are from those of `i - 1`, or 0 if they differ otherwise.
+  int64_t Shift(int64_t i, bool is_backward) const {
+    if (is_backward) return stride == 1 && i + before >= span && i + before < positions;
+    return (i - 1) * stride >= before && i * stride - before + span <= size ? stride : 0;
+  }
+
   // Takes each of the `outer` axes' links along this axis too, for coordinate `i` of the result.
   void Extend(const Links& outer, int64_t i, bool is_backward, Links& links) const {
     links.clear();
@@ -82,8 +88,13 @@ struct Geometry {
         const int64_t image = row / height / depth;
         slides[0].Extend(whole, row / height % depth, is_backward, planes);
         slides[1].Extend(planes, row % height, is_backward, lines);
-        for (; pixel < std::min(end, (row + 1) * width); ++pixel) {
-          slides[2].Extend(lines, pixel - row * width, is_backward, links);
+        for (const int64_t first = pixel; pixel < std::min(end, (row + 1) * width); ++pixel) {
+          const int64_t i = pixel - row * width;
+          if (const int64_t shift = pixel > first ? slides[2].Shift(i, is_backward) : 0) {
+            for (Link& link : links) link.pixel += link.pixel == kPadding ? 0 : shift;
+          } else {
+            slides[2].Extend(lines, i, is_backward, links);
+          }
           body(image, pixel, links);
         }
       }
@@ -167,14 +178,24 @@ ffi::Future AvgPool(ffi::ThreadPool pool, Reals source_buffer, Floats shares_buf
         pool, kBackward, [=](int64_t image, int64_t pixel, const Links& links) {
           const auto* source = sources + image * image_size;
           const float share = kBackward ? 1 : shares[pixel - image * windows];
-          ForEachVector(0, n, [=, &links](auto at) JPRIM_BODY {
-            Vec total{};
+          const auto average = [=, &links](auto at, auto vectors) JPRIM_BODY {
+            Vec totals[vectors] = {};
             for (const Link& link : links) {
               if (!kBackward && link.pixel == kPadding) continue;
-              total += at.Load(source + link.pixel * n) * (kBackward ? shares[link.pixel] : 1);
+              const float weight = kBackward ? shares[link.pixel] : 1;
+              for (int v = 0; v < vectors; ++v)
+                totals[v] += at.Moved(v * kLanes).Load(source + link.pixel * n) * weight;
             }
-            at.Store(result + pixel * n, total * share);
-          });
+            for (int v = 0; v < vectors; ++v)
+              at.Moved(v * kLanes).Store(result + pixel * n, totals[v] * share);
+          };
+          // A few vectors share the cost of going through the links.
+          constexpr std::integral_constant<int, 4> kAtOnce;
+          Full at{0};
+          for (; at.offset + kAtOnce * kLanes <= n; at.offset += kAtOnce * kLanes)
+            average(at, kAtOnce);
+          ForEachVector(at.offset, n,
+                        [&](auto at) JPRIM_BODY { average(at, std::integral_constant<int, 1>()); });
         });
   });
 }

@@ -28,7 +28,10 @@ __attribute__((noinline)) void Tile(const WeightProduct& p, Ahead ahead) {
     a += a_step, b += b_step, ahead.at += ahead.step;
   };
 #pragma GCC unroll 8
-  for (int i = 0; i < kRows; ++i) __builtin_prefetch(p.c.data + i * p.c.stride, 1);
+  for (int i = 0; i < kRows; ++i) {
+    __builtin_prefetch(p.c.data + i * p.c.stride, 1);
+    if (p.ending) p.ending->Prefetch(p.c.data + i * p.c.stride);
+  }
   int64_t k = 0;
   for (; k + kPhases <= depth; k += kPhases) {
 #pragma GCC unroll 4
@@ -38,14 +41,20 @@ __attribute__((noinline)) void Tile(const WeightProduct& p, Ahead ahead) {
   for (; k < depth; ++k) step(0);
 
   const auto finish = [&, c = p.c, accumulates = p.accumulates](auto at, int v) JPRIM_BODY {
+    const auto store = [&](auto end) JPRIM_BODY {
 #pragma GCC unroll 8
-    for (int i = 0; i < kRows; ++i) {
-      Vec sum = sums[0][i][v];
+      for (int i = 0; i < kRows; ++i) {
+        Vec sum = sums[0][i][v];
 #pragma GCC unroll 4
-      for (int phase = 1; phase < kPhases; ++phase) sum += sums[phase][i][v];
-      float* row = c.data + i * c.stride;
-      at.Store(row, accumulates ? at.Load(row) + sum : sum);
+        for (int phase = 1; phase < kPhases; ++phase) sum += sums[phase][i][v];
+        float* row = c.data + i * c.stride;
+        at.Store(row, end(accumulates ? at.Load(row) + sum : sum, row));
+      }
+    };
+    if constexpr (kPhases == 1 && std::is_same_v<T, float>) {
+      if (p.ending) return store(p.ending->InRegisters(at, p.column));
     }
+    store([](Vec sum, const float*) JPRIM_BODY { return sum; });
   };
 #pragma GCC unroll 3
   for (int v = 0; v < kVectors - 1; ++v) finish(Full{v * kLanes}, v);
@@ -79,7 +88,8 @@ void MultiplyBlocks(const WeightProduct& whole) {
       block.k = std::min(depth, whole.k - p), block.n = std::min(width, whole.n - column);
       block.a.data += p * whole.a_step, block.c.data += column;
       block.b = whole.b.From(p, column).AsPanels(block.k, block.n, room);
-      block.accumulates |= p > 0;
+      block.accumulates |= p > 0, block.column += column;
+      if (p + depth < whole.k) block.ending = nullptr;
       MultiplyPanels(block);
     }
   }
@@ -181,7 +191,7 @@ void MultiplyPanels(const WeightProduct& whole) {
   WeightProduct tile = whole;
   for (int64_t column = 0; column < whole.n; column += kPanel, panel += whole.b.stride) {
     tile.n = std::min<int64_t>(kPanel, whole.n - column);
-    tile.b.data = panel;
+    tile.b.data = panel, tile.column = whole.column + column;
     weights::Ahead ahead{reinterpret_cast<const char*>(panel + whole.b.stride), share};
     for (int64_t row = 0; row < whole.m; row += tile.m, ahead.at += share * whole.k) {
       // The last two tiles share their rows evenly, since a low one waits for its own sums.
