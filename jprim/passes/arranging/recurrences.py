@@ -18,7 +18,7 @@ from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
 from jprim.core import dtypes, jaxprs
-from jprim.core.call import Call, call_of
+from jprim.core.call import Call, call_of, pick, spread
 from jprim.core.jaxprs import Equation, Jaxpr, Parts
 from jprim.ops.linear_algebra import linear
 from jprim.passes import evaluation
@@ -93,6 +93,41 @@ def with_products_moved(scan: Equation) -> Jaxpr | None:
     if not (loop.early or loop.late or loop.gradients):
         return None
     return jax.make_jaxpr(loop.run)(*(x.aval for x in scan.invars))
+
+
+def split_inputs(scan: Equation) -> list[bool]:
+    """For each scanned input of a recurrence, whether a step cuts it into gates."""
+    if not weights_of(scan):
+        return []
+    body = _Body(scan, scan.params["jaxpr"])
+    return [any(x.kind in ("split", "slice") for x in y.live_users) for y in body.inputs.stacked]
+
+
+def scan_reading_ahead(
+    ahead: list[bool], step: Any, carry: Any, stacked: list[Any], *, length: int, **options: Any
+) -> Any:
+    """`lax.scan`, in which each step carries the next slice of the inputs that are `ahead`.
+
+    XLA would fuse the slicing into the gates, and it does not vectorise a loop that reads one
+    dynamic slice at several places. That makes the gates several times slower.
+    """
+    others, order = [not flag for flag in ahead], -1 if options["reverse"] else 1
+
+    def slices_at(index: Any) -> list[Any]:
+        # Past either end, the index is clamped.
+        return [
+            lax.dynamic_index_in_dim(x, index, 0, False, **_NO_WRAP) for x in pick(stacked, ahead)
+        ]
+
+    def reading_step(state: Any, slices: list[Any]) -> Any:
+        index, read, carry = state
+        carry, results = step(carry, spread(read, ahead, spread(slices, others)))
+        return (index + order, slices_at(index + order), carry), results
+
+    first = np.int32(length - 1 if options["reverse"] else 0)
+    state = first, slices_at(first), carry
+    state, stacks = lax.scan(reading_step, state, pick(stacked, others), length, **options)
+    return state[-1], stacks
 
 
 def _with_gradients_apart(scan: Equation) -> _Body:

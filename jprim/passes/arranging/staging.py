@@ -127,7 +127,10 @@ class Staging:
             return outputs[: len(carry)], outputs[len(carry) :]
 
         options = {name: equation.params[name] for name in ("length", "reverse", "unroll")}
-        carry, stacks = lax.scan(step, *jax.tree.map(at_hand, (carried, stacked)), **options)
+        scan = lax.scan
+        if self.placement.is_one_cpu and any(early := recurrences.split_inputs(equation)):
+            scan = functools.partial(recurrences.scan_reading_ahead, early)
+        carry, stacks = scan(step, *jax.tree.map(at_hand, (carried, stacked)), **options)
         return [*carry, *stacks]
 
     def _unrolled(self, equation: Equation, operands: Sequence[Any]) -> list[Any]:

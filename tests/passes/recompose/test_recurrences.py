@@ -65,6 +65,26 @@ def test_weights_that_are_cut_apart_in_the_loop():
     assert gradient_rows(jprim.recompose(programs.with_gradient(fn)), *arguments(20)) == {10 * ROWS}
 
 
+@pytest.mark.parametrize("length, reverse", [(20, False), (13, True)])
+def test_inputs_that_are_cut_into_gates_are_read_a_step_ahead(length, reverse):
+    def fn(reading, recurring, writing, bias, xs):
+        def step(h, inputs):
+            x, both = inputs
+            keep, new = jnp.split(both, 2, -1)
+            h = jax.nn.sigmoid(keep + h @ recurring) * h + jnp.tanh(new) * x
+            return h, h
+
+        both = xs @ jnp.concatenate([reading, writing], 1)
+        return lax.scan(step, xs[0], (xs, both), reverse=reverse)[1]
+
+    operands = arguments(length)
+    programs.check(fn, *operands)
+    programs.check_on_either_side(fn, *operands)
+    text = jax.jit(jprim.recompose(fn)).lower(*operands).as_text()
+    (loop,) = re.findall(r"stablehlo.while.*", text)
+    assert f"tensor<{ROWS}x{2 * WIDTH}xf32>" in loop
+
+
 def learning(weights, xs):
     def step(weights, x):
         return weights - 0.1 * jax.grad(lambda w: jnp.tanh(x @ w).var())(weights), None
