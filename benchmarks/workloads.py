@@ -24,8 +24,6 @@ class Shapes(NamedTuple):
     medium: Sequence[Shape]
     # The half types are timed on the first.
     large: Sequence[Shape]
-    # With the small and medium ones, these show where a kernel starts to win.
-    awkward: Sequence[Shape]
 
 
 class Workload(NamedTuple):
@@ -64,16 +62,11 @@ ROWS = Shapes(
     small=[(16, 64)],
     medium=[(256, 384)],
     large=[(4096, 768), (12288, 256), (3001, 1021), (768, 4096)],
-    awkward=[
-        *[(2, 16), (32, 256), (128, 256), (1024, 384), (1024, 1024)],
-        *[(65536, 2), (65536, 5), (32768, 10), (16384, 17), (8192, 32), (1, 300_000), (4, 100_000)],
-    ],
 )
 IMAGES = Shapes(
     small=[(1, 8, 8, 32)],
     medium=[(4, 16, 16, 96)],
     large=[(16, 56, 56, 96), (8, 57, 61, 44)],
-    awkward=[(1, 4, 4, 4), (64, 7, 7, 512), (1, 128, 128, 64), (32, 32, 32, 4), (8, 32, 32, 20)],
 )
 IMAGES_CHANNELS_FIRST = Shapes(*([(n, c, h, w) for n, h, w, c in shapes] for shapes in IMAGES))
 CONVOLVED = IMAGES._replace(large=[(8, 32, 32, 96), (4, 29, 31, 44)])
@@ -82,23 +75,12 @@ HEADS = Shapes(
     small=[(1, 16, 2, 16)],
     medium=[(4, 128, 6, 32)],
     large=[(2, 1024, 8, 64), (3, 333, 5, 40)],
-    awkward=[(1, 2, 8, 64), (8, 4, 8, 64), (64, 8, 4, 8), (64, 16, 4, 32), (1, 512, 1, 64)],
 )
 # Rows, inputs and outputs.
 PRODUCTS = Shapes(
     small=[(16, 64, 64)],
     medium=[(256, 384, 384)],
     large=[(2048, 384, 1536), (1001, 333, 777)],
-    awkward=[
-        (1, 1024, 1024),
-        (8, 1280, 1000),
-        (16, 1024, 1024),
-        (32, 2048, 2048),
-        (64, 64, 64),
-        (128, 784, 10),
-        (32768, 4, 4),
-        (32768, 16, 96),
-    ],
 )
 # Tokens by the size of a vocabulary; for an embedding, then by features.
 LOGITS = ROWS._replace(large=[(512, 30000), (4096, 1001)])
@@ -106,7 +88,6 @@ LOOK_UPS = Shapes(
     small=[(16, 100, 64)],
     medium=[(512, 2000, 128)],
     large=[(4096, 30000, 384), (16384, 257, 255)],
-    awkward=[(1, 10, 8), (65536, 1000, 1), (65536, 1000, 5), (8, 100_000, 16), (4096, 2, 384)],
 )
 
 

@@ -28,6 +28,8 @@ from jprim.passes.matching.graph import FLOATS, Graph, Node, Value, ancestors
 
 # The most rows of a step's products and of a run's, and the fewest steps that make a run.
 _FEW_ROWS, _ROWS, _FEWEST_STEPS = 64, 512, 4
+# A step's input with more elements than this is not worth the copies of reading it ahead.
+_LARGEST_GATES = 2**18
 _PRODUCT, _TANGENT, _GRADIENT = (f"jprim.linear{end}" for end in ("", "_jvp", "_grad"))
 _SUMS = ("add", "add_any")
 # Each is linear in its one operand.
@@ -99,8 +101,12 @@ def split_inputs(scan: Equation) -> list[bool]:
     """For each scanned input of a recurrence, whether a step cuts it into gates."""
     if not weights_of(scan):
         return []
-    body = _Body(scan, scan.params["jaxpr"])
-    return [any(x.kind in ("split", "slice") for x in y.live_users) for y in body.inputs.stacked]
+
+    def is_cut(x: Value) -> bool:
+        parts = sum(len(node.outputs) for node in x.live_users if node.kind in ("split", "slice"))
+        return parts > 1 and x.aval.size <= _LARGEST_GATES
+
+    return list(map(is_cut, _Body(scan, scan.params["jaxpr"]).inputs.stacked))
 
 
 def scan_reading_ahead(

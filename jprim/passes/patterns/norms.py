@@ -91,9 +91,11 @@ def layer_norm(site: Site) -> tuple[Array, Layout]:
     channel, *others = sorted(scaled | (outer & inner))
     require(others in ([], [channel + 1]))
     channels = merged(site.layout[channel : channel + 1 + len(others)])
-    # Otherwise this is a layer norm, and what follows it is a residual, a gate or a position.
-    require(not others or len(affine) < len(site.result.factors))
-    require(not others or all(set(factors) == set(affine) for factors in parameters))
+    if others:
+        # Each parameter covers those channels. One that is as large as x, or the same along each
+        # group, is a residual or a mask after a layer norm.
+        require(all(set(factors) == set(affine) for factors in parameters))
+        require(len(affine) < len(site.result.factors) and not kept.issuperset(affine))
     layout = [*site.layout[:channel], channels, *site.layout[channel + 1 + len(others) :]]
     batch = [axis - len(others) * (axis > channel) for axis in sorted(outer - {channel, *others})]
     return _group_norm(site, layout, channel, batch)

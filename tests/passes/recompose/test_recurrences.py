@@ -85,6 +85,16 @@ def test_inputs_that_are_cut_into_gates_are_read_a_step_ahead(length, reverse):
     assert f"tensor<{ROWS}x{2 * WIDTH}xf32>" in loop
 
 
+def test_a_large_input_is_not_read_ahead():
+    def fn(weights, xs):
+        step = lambda h, x: (jnp.tanh(h @ weights + x[:8]) * x[8:16], None)
+        return lax.scan(step, xs[0, :8], xs)[0]
+
+    specs = [jax.ShapeDtypeStruct(shape, "f4") for shape in [(256, 256), (16, 2**15, 256)]]
+    compiled = jax.jit(jprim.recompose(fn)).lower(*specs).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**21
+
+
 def learning(weights, xs):
     def step(weights, x):
         return weights - 0.1 * jax.grad(lambda w: jnp.tanh(x @ w).var())(weights), None

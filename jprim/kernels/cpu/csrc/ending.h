@@ -1,4 +1,4 @@
-// What follows a product or a convolution, while its result is still in the cache:
+// What follows a product or a convolution, while its result is still in registers or the cache:
 // activation(y * scale + bias + residual).
 #pragma once
 
@@ -32,7 +32,7 @@ class Ending {
   template <typename Position>
   JPRIM_INLINE auto InRegisters(Position at, int64_t column) const {
     const Vec scale = scale_ ? at.Load(scale_ + column) : Splat(1);
-    const Vec bias = bias_ ? at.Load(bias_ + column) : Vec{};
+    const Vec bias = bias_ ? at.Load(bias_ + column) : Splat(-0.0f);
     const Vec low = Splat(options_.low), high = Splat(options_.high);
     return [=, residual = residual_, y = y_](Vec sums, const float* run) JPRIM_BODY {
       Vec value = sums * scale + bias;

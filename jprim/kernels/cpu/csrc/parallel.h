@@ -91,7 +91,7 @@ ffi::Future RunTasks(ffi::ThreadPool& pool, int64_t count, std::function<void(in
                      Phase finish = {});
 
 // Runs `task(i, scratch)` for each i below `count`. Each thread has `floats` of scratch to itself.
-// All the tasks together take about as long as streaming `cost` floats.
+// All the tasks together take about as long as streaming `cost` floats. They are taken in order.
 template <typename Task>
 ffi::Future RunWithScratch(ffi::ThreadPool& pool, int64_t count, int64_t cost, int64_t floats,
                            Task task, Phase finish = {}) {
