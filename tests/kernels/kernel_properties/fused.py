@@ -65,7 +65,7 @@ def _conv(options, layout, activation, x, kernel, scale, bias, residual, in_lax=
     wide = kernel.astype(np.float32)
     plan = plan_of(x.ndim - 2, x, kernel, **options)
     if in_lax:
-        # XLA drops a tap that meets only padding, and any NaN in it. The kernel multiplies them all.
+        # XLA drops a tap that meets only padding, and any NaN in it. The kernel keeps them all.
         widths = [(0, 0), *((slide.before, slide.after) for slide in plan.slides), (0, 0)]
         x = jax.lax.optimization_barrier(jnp.pad(x, widths))
         y = BY_RANK[x.ndim - 2](x, wide, **options | {"padding": 0})

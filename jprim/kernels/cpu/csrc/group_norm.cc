@@ -202,12 +202,13 @@ ffi::Future GroupNormGrad(ffi::ThreadPool pool, Reals dy_buffer, Reals x_buffer,
                 return std::array<Vec, 4>{d, d * d, g, g * d};
               });
 
-          // dx = inverse_std * (dy * scale - shift - (x - origin) * tilt)
+          // dx = inverse_std * ((dy - common) * scale - shift - (x - origin) * tilt). What all of a
+          // channel's gradients have in common mostly cancels, so it is taken out before rounding.
           const float* scale = scales + example / batch * channels + first;
           const float *origin = moments.origin.data(), *inverse_std = moments.inverse_std.data();
           float *dscale = dscales + example * channels + first,
                 *dbias = dbiases + example * channels + first;
-          std::vector<float> shifts(slab.channels), tilts(slab.channels);
+          std::vector<float> commons(slab.channels), shifts(slab.channels), tilts(slab.channels);
           for (int64_t group = 0; group < slab.channels; group += slab.width) {
             double total = 0, correlation = 0;
             for (int64_t c = group; c < group + slab.width; ++c) {
@@ -218,11 +219,15 @@ ffi::Future GroupNormGrad(ffi::ThreadPool pool, Reals dy_buffer, Reals x_buffer,
             }
             const double tilt = inverse_std[group] * correlation / slab.GroupSize();
             std::fill_n(&tilts[group], slab.width, tilt);
-            std::fill_n(&shifts[group], slab.width,
-                        total / slab.GroupSize() - moments.offset[group] * tilt);
+            const double shift = total / slab.GroupSize() - moments.offset[group] * tilt;
+            for (int64_t c = group; c < group + slab.width; ++c) {
+              commons[c] = std::isfinite(dbias[c]) ? sums[2][c] * slab.width / slab.GroupSize() : 0;
+              shifts[c] = shift - static_cast<double>(commons[c]) * scale[c];
+            }
           }
-          slab.ForEach([=, shift = shifts.data(), tilt = tilts.data()](auto at, auto c) JPRIM_BODY {
-            const Vec upstream = at.Load(dy) * c.Load(scale) - c.Load(shift);
+          slab.ForEach([=, common = commons.data(), shift = shifts.data(), tilt = tilts.data()](
+                           auto at, auto c) JPRIM_BODY {
+            const Vec upstream = (at.Load(dy) - c.Load(common)) * c.Load(scale) - c.Load(shift);
             at.Store(dx, c.Load(inverse_std) *
                              (upstream - (at.Load(x) - c.Load(origin)) * c.Load(tilt)));
           });
