@@ -83,6 +83,8 @@ def layer_norm(site: Site) -> tuple[Array, Layout]:
 
     if outer.isdisjoint(inner):
         is_along_rows = len(axes) - 1 in inner and max(outer, default=-1) < min(inner)
+        # One factor for each row, with no bias, is a mask after a layer norm.
+        require(not (is_along_rows and scaled and scaled == outer and "bias" not in site.operands))
         if len(outer) <= 1 and (scaled == outer if scaled else not is_along_rows):
             return _training_batch_norm(site, outer)
         if scaled <= inner and (len(scaled) != 1 or scaled == inner):
@@ -93,7 +95,7 @@ def layer_norm(site: Site) -> tuple[Array, Layout]:
     channels = merged(site.layout[channel : channel + 1 + len(others)])
     if others:
         # Each parameter covers those channels. One that is as large as x, or the same along each
-        # group, is a residual or a mask after a layer norm.
+        # group, is a residual or a gate after a layer norm.
         require(all(set(factors) == set(affine) for factors in parameters))
         require(len(affine) < len(site.result.factors) and not kept.issuperset(affine))
     layout = [*site.layout[:channel], channels, *site.layout[channel + 1 + len(others) :]]

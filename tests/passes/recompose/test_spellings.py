@@ -149,8 +149,10 @@ def test_a_step_that_changes_the_formula_leaves_it(name):
         ((1, 5, 6), lambda y, x: y * x),
         ((2, 5, 6), lambda y, x: y * SCALE + x[0]),
         ((2, 5, 6), lambda y, x: y * x[..., :1]),
+        ((1, 5, 6), lambda y, x: y * x[..., :1]),
+        ((5, 6), lambda y, x: y * x[..., :1]),
     ],
-    ids=["a residual", "a gate", "positions", "a mask"],
+    ids=["a residual", "a gate", "positions", "a mask", "one example's mask", "a mask of rows"],
 )
 def test_what_follows_a_layer_norm_does_not_make_it_a_group_norm(shape, then):
     x, other = np.random.default_rng(1).normal(size=(2, *shape)).astype(np.float32)
