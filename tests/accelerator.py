@@ -14,6 +14,12 @@ FILES = re.compile(
     r"|/tests/kernels/test_flash_attention\.py"
 )
 MESH_SIZE = 4
+# Where docs/gpu.md says that a GPU's results differ.
+DIFFERENT_ON_A_GPU = {
+    "test_conv_rounds_after_the_bias": "cuDNN rounds before the bias",
+    "test_it_rounds_after_the_bias": "cuDNN rounds before the bias",
+    "test_nan_that_no_window_reads_reaches_nothing": "a NaN reaches the kernel's gradient",
+}
 
 
 def pytest_report_header():
@@ -28,6 +34,12 @@ def pytest_sessionstart():
 def pytest_ignore_collect(collection_path):
     is_other_file = collection_path.is_file() and not FILES.search(collection_path.as_posix())
     return is_other_file or None
+
+
+def pytest_itemcollected(item):
+    reason = DIFFERENT_ON_A_GPU.get(item.originalname)
+    if reason and jax.default_backend() == "gpu":
+        item.add_marker(pytest.mark.xfail(reason=reason, raises=AssertionError))
 
 
 @pytest.fixture(autouse=True)

@@ -192,3 +192,8 @@ def jax_flags(**values):
     finally:
         for name, value in before.items():
             jax.config.update(name, value)
+
+
+def on_cpu(x):
+    """Only arrays in main memory have their values checked."""
+    return jax.device_put(x, jax.devices("cpu")[0])

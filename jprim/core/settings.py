@@ -39,7 +39,7 @@ def implementation(
         name: "auto" takes a kernel where it fits and was measured to win. "native" makes every op
             that has a kernel for the platform use it, or raise ValueError with the reason.
             "decomposition" uses no kernel. "experimental" is "auto", plus the GPU and TPU kernels
-            that have not yet run on their hardware.
+            that have not yet been timed on their hardware.
 
     >>> import jax.numpy as jnp, jprim
     >>> with jprim.implementation("decomposition"):

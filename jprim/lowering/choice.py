@@ -27,7 +27,7 @@ PLATFORMS = {
 }
 
 _SPLIT = "the program is split across devices"
-_UNTRIED = "has not been run on this hardware"
+_UNTRIED = "has not been timed on this hardware"
 
 
 class Choice(NamedTuple):

@@ -1,7 +1,7 @@
 """The three products that a convolution, its transpose and their gradients are made of."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -33,11 +33,13 @@ class Correlation(NamedTuple):
 
     Attributes:
         widens: Whether a product of half types comes out as float32, or else rounded.
+        convolve: What computes them, with the arguments of `lax.conv_general_dilated`.
     """
 
     plan: Plan
     precision: Any
     widens: bool = True
+    convolve: Callable[..., Array] = lax.conv_general_dilated
 
     def forward(self, x: Array, kernel: Array, out_sharding: Any) -> Array:
         layout, slides, groups, axes = self.plan
@@ -121,7 +123,7 @@ class Correlation(NamedTuple):
             data = lax.pad(data, np.zeros((), operand_dtype), config)
             padding, lhs_dilation = [(0, 0)] * len(padding), None
         is_widened = self.widens and dtypes.is_half(dtype)
-        product = lax.conv_general_dilated(
+        product = self.convolve(
             data,
             weights,
             padding=padding,

@@ -25,13 +25,25 @@ def contract(
     That is the result's type too, unless it is `rounded`.
     """
     dtype = common_dtype(a, b)
-    return jnp.einsum(
+    # XLA turns a product with a vector into a sum of terms that have the result's type.
+    widens = dtypes.is_half(dtype) and not (rounded and _are_matrices(subscripts, a, b))
+    product = jnp.einsum(
         subscripts,
         dtypes.cast(a, dtype),
         dtypes.cast(b, dtype),
         precision=precision,
-        preferred_element_type=jnp.float32 if dtypes.is_half(dtype) and not rounded else None,
+        preferred_element_type=jnp.float32 if widens else None,
         out_sharding=out_sharding,
+    )
+    return dtypes.cast(product, dtype) if rounded else product
+
+
+def _are_matrices(subscripts: str, a: Array, b: Array) -> bool:
+    """Whether each operand has more than one row, along the axes that the other lacks."""
+    left, right = subscripts.split("->")[0].replace("...", "").split(",")
+    return all(
+        any(x.shape[own.index(letter) - len(own)] != 1 for letter in set(own) - set(other))
+        for x, own, other in ((a, left, right), (b, right, left))
     )
 
 

@@ -236,7 +236,7 @@ def test_an_experimental_kernel_runs_only_when_asked_for():
             assert 'implementation("experimental") turns it on' in row_of(op, X).reason
     with jprim.implementation("experimental"):
         assert_close([op(X), op(X[0, 0])], [X + 100, X[0, 0]])
-        assert "has not been run on this hardware" in row_of(op, X).reason
+        assert "has not been timed on this hardware" in row_of(op, X).reason
 
 
 def test_a_tried_kernel_still_runs_beside_an_experimental_one():

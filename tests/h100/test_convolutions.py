@@ -121,3 +121,10 @@ def test_gradients_for_each_example_are_no_worse():
     fn = jax.vmap(step(layer), (0, None, None))
     operands = specs(jnp.bfloat16, X, (3, 3, 64, 64), (64,))
     assert_no_worse(compiled(jprim.recompose(fn), *operands), compiled(fn, *operands))
+
+
+@pytest.mark.parametrize("dtype", [bool, jnp.int8, jnp.int32])
+@pytest.mark.parametrize("op", [jprim.conv2d, jprim.conv_transpose2d], ids=lambda op: op.name)
+def test_integers_do_without_cudnn(op, dtype):
+    program = compiled(partial(op, stride=2), *specs(dtype, (2, 9, 9, 8), (3, 3, 8, 8)))
+    assert launches_of(program) and not cudnn_calls(program, dtype)

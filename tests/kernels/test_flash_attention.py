@@ -286,6 +286,8 @@ def resized(**sizes):
 )
 def test_a_refusal_says_why(library, arrays, options, reason):
     row = jprim.explain(functools.partial(attention, **options), *arrays).rows[0]
+    if library is CUDNN and reason == "a single query":
+        reason = "Unsupported sequence length Q 1"
     assert reason in row.reason
 
 

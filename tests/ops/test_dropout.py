@@ -83,7 +83,7 @@ def test_a_rate_of_zero_needs_no_key():
 
 def test_a_concrete_array_rate_is_checked():
     with pytest.raises(ValueError, match=r"dropout: p is 1\.5"):
-        jprim.dropout(X, jax.random.key(0), jnp.array(1.5))
+        jprim.dropout(X, jax.random.key(0), harness.on_cpu(1.5))
 
 
 def test_gradient_of_the_rate():

@@ -14,7 +14,12 @@ import jprim
 from jprim.lowering import choice, execution
 from tests import harness
 from tests.ops import cases, test_hard_inputs, test_values
-from tests.ops.hard_inputs import test_attention, test_normalization, test_windows
+from tests.ops.hard_inputs import (
+    test_attention,
+    test_conv_transpose,
+    test_normalization,
+    test_windows,
+)
 
 WITH_FORMS = [
     "linear",
@@ -186,3 +191,22 @@ def test_a_half_table_sums_its_gradient_in_float32(place, ran):
     wanted[7], wanted[4999] = 5 * 256 - 3, 3
     harness.assert_close(compute(gradient, place(ids), place(grad)), wanted)
     assert "embedding_grad" in ran
+
+
+CONVOLUTIONS = [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)]
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_integer_convolutions(name, ran):
+    case = cases.ALL[name]
+    for sample in case.samples:
+        arrays = [np.round(4 * x) for x in sample.arrays(np.dtype(np.float32))]
+        y = compute(sample.bind(case.op), *map(np.int32, arrays))
+        assert y.dtype == np.int32
+        np.testing.assert_array_equal(y, sample.bind(case.reference)(*map(np.float64, arrays)))
+    assert name in ran
+
+
+def test_integers_and_bools_convolve_exactly(ran):
+    test_windows.test_integers()
+    test_conv_transpose.test_integers_are_exact()

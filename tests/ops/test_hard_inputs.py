@@ -107,7 +107,10 @@ def test_softmax_of_many_float16_zeros(compute):
 
 
 def test_log_softmax_is_not_clipped(compute):
-    close(compute(jprim.log_softmax, f32([3, -97, -INF])), [0, -100, -INF])
+    # The first result is subnormal, which a CPU flushes to zero and a GPU keeps.
+    first, *others = compute(jprim.log_softmax, f32([3, -97, -INF]))
+    close(first, -np.exp(-100), atol=np.exp(-100))
+    close(others, [-100, -INF])
 
 
 @pytest.mark.parametrize("others", [2, 99])
@@ -289,7 +292,9 @@ def test_cross_entropy_of_ignored_and_bad_rows(decomposed):
 
 
 @pytest.mark.parametrize(
-    "index", [np.int64(2**32 + 1), np.array([2**32 + 1]), 2**32 + 1, 2**70, jnp.array(3)], ids=repr
+    "index",
+    [np.int64(2**32 + 1), np.array([2**32 + 1]), 2**32 + 1, 2**70, harness.on_cpu(3)],
+    ids=repr,
 )
 def test_indices_are_checked_before_they_are_narrowed(index):
     with pytest.raises(IndexError, match=r"^embedding: ids holds"):
