@@ -117,10 +117,7 @@ class Correlation(NamedTuple):
         data, weights = dtypes.cast(data, operand_dtype), dtypes.cast(weights, operand_dtype)
         if lhs_dilation and any(windows.is_symbolic(*pair) for pair in padding):
             # A kernel of symbolic size needs padding that lax's convolution does not take.
-            config = [(0, 0, 0)] * data.ndim
-            for axis, pair, step in zip(axes.lhs_spec[2:], padding, lhs_dilation, strict=True):
-                config[axis] = (*pair, step - 1)
-            data = lax.pad(data, np.zeros((), operand_dtype), config)
+            data = spread(data, axes, padding, lhs_dilation)
             padding, lhs_dilation = [(0, 0)] * len(padding), None
         is_widened = self.widens and dtypes.is_half(dtype)
         product = self.convolve(
@@ -134,6 +131,19 @@ class Correlation(NamedTuple):
             **options,
         )
         return product if is_widened else dtypes.cast(product, dtype)
+
+
+def spread(
+    data: Array,
+    axes: lax.ConvDimensionNumbers,
+    padding: Sequence[tuple[Size, Size]],
+    steps: Sequence[int],
+) -> Array:
+    """`data` with the zeros that a convolution's `padding` and `lhs_dilation` stand for."""
+    config = [(0, 0, 0)] * data.ndim
+    for axis, pair, step in zip(axes.lhs_spec[2:], padding, steps, strict=True):
+        config[axis] = (*pair, step - 1)
+    return lax.pad(data, np.zeros((), data.dtype), config)
 
 
 def biased(product: Array, layout: Layout, x: Operand, kernel: Operand, bias: Operand) -> Array:

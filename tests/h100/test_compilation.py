@@ -63,21 +63,16 @@ def test_residuals_that_no_form_reads_are_not_computed_in_a_scan():
 
 
 @pytest.mark.parametrize(
-    "op, shapes",
+    "op, dtype, shapes",
     [
-        (jprim.matmul, [(3,), (3,)]),
-        (jprim.matmul, [(16, 1, 64), (16, 64, 128)]),
-        (jprim.linear, [(1, 256), (256, 256)]),
-        (jprim.linear, [(256, 256), (256, 1)]),
+        (jprim.matmul, jnp.float16, [(3,), (3,)]),
+        (jprim.matmul, jnp.float16, [(16, 1, 64), (16, 64, 128)]),
+        (jprim.linear, jnp.float16, [(1, 256), (256, 256)]),
+        (jprim.linear, jnp.float16, [(256, 256), (256, 1)]),
+        (jprim.dot_product_attention, jnp.bfloat16, [(2, n, 4, 64) for n in (1, 128, 128)]),
     ],
 )
-def test_the_terms_of_a_product_with_a_vector_are_not_rounded(op, shapes):
-    operands = [jax.ShapeDtypeStruct(shape, jnp.float16) for shape in shapes]
+def test_the_terms_of_a_product_with_a_vector_are_not_rounded(op, dtype, shapes):
+    operands = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
     text = compiled(op, *operands).as_text()
-    assert set(re.findall(r"= (\w+)\[\S* multiply\(", text)) == {"f32"}
-
-
-def test_nor_are_those_of_attention_with_one_query():
-    query, key = (jax.ShapeDtypeStruct((2, n, 4, 64), jnp.bfloat16) for n in (1, 128))
-    text = compiled(jprim.dot_product_attention, query, key, key).as_text()
     assert set(re.findall(r"= (\w+)\[\S* multiply\(", text)) == {"f32"}

@@ -108,9 +108,8 @@ def test_softmax_of_many_float16_zeros(compute):
 
 def test_log_softmax_is_not_clipped(compute):
     # The first result is subnormal, which a CPU flushes to zero and a GPU keeps.
-    first, *others = compute(jprim.log_softmax, f32([3, -97, -INF]))
-    close(first, -np.exp(-100), atol=np.exp(-100))
-    close(others, [-100, -INF])
+    first = np.float32(-np.exp(-100)) if jax.default_backend() == "gpu" else 0
+    close(compute(jprim.log_softmax, f32([3, -97, -INF])), [first, -100, -INF])
 
 
 @pytest.mark.parametrize("others", [2, 99])

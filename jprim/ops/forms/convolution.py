@@ -16,7 +16,7 @@ from jprim.core import checks, dtypes
 from jprim.core.checks import Spec
 from jprim.ops import conv_transpose, convolution
 from jprim.ops._common import Gradients, Names
-from jprim.ops._correlation import Correlation, bias_gradient
+from jprim.ops._correlation import Correlation, bias_gradient, spread
 
 
 def _is_half(x: Spec, kernel: Spec, bias: Spec | None, **_: Any) -> str | None:
@@ -50,11 +50,9 @@ def _tap_by_tap(
 ) -> Array:
     """`lax.conv_general_dilated`, as a sum of one matrix product for each tap."""
     data_axes, weight_axes, result_axes = dimension_numbers
+    data = spread(data, dimension_numbers, padding, lhs_dilation or [1] * len(padding))
     data, weights = data.transpose(data_axes), weights.transpose(weight_axes)
     (outputs, inputs, *taps), groups = weights.shape, feature_group_count
-    steps = lhs_dilation or [1] * len(taps)
-    edges = [(*pair, step - 1) for pair, step in zip(padding, steps, strict=True)]
-    data = lax.pad(data, np.zeros((), data.dtype), [(0, 0, 0)] * 2 + edges)
     data = data.reshape(len(data), groups, inputs, *data.shape[2:])
     weights = weights.reshape(groups, outputs // groups, inputs, *taps)
 
