@@ -8,7 +8,8 @@ import pytest
 
 import jprim
 from jprim import __main__ as command
-from tests import harness, optional
+from tests import harness
+from tests.examples import pages
 
 ROOT = harness.ROOT
 
@@ -35,20 +36,12 @@ def test_info_says_what_a_bug_report_needs(monkeypatch, capsys):
     assert int(lines["threads"]) >= 1
 
 
-PAGES = [
-    page
-    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-    if "```python" in page.read_text("utf-8")
-]
+PROGRAMS = pages.programs()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PROGRAMS)
 def test_the_code_in_the_docs_runs(page):
-    blocks = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
-    assert blocks
-    if not optional.HAS_NNX and any("nnx" in block for block in blocks):
-        pytest.skip("Flax's NNX cannot be imported")
-    exec("\n".join(blocks), {"__name__": "docs"})
+    pages.run(PROGRAMS[page])
 
 
 def test_the_guide_shows_the_kernel_that_it_compiles():

@@ -1,11 +1,9 @@
-"""What a user of a release may have stored or written against.
+"""Writes what a user of a release may have: the programs in its docs, and stored data.
 
-`python -m tests.engine.released.store FOLDER` writes it from the jprim that is installed. Add a
-folder for each release that changes a format or adds a name, and never write one again.
+`python -m tests.engine.released.store FOLDER` writes them from this checkout. Add a folder for
+each release, and never write one again.
 """
 
-import dataclasses
-import inspect
 import json
 import pickle
 import sys
@@ -17,8 +15,9 @@ import numpy as np
 
 import jprim
 from jprim.lowering.labels import labels
+from tests.examples import pages
 from tests.ops import cases
-from tests.optional import HAS_NNX, nnx
+from tests.optional import nnx
 
 X = np.linspace(-2, 3, 64, dtype=np.float32).reshape(1, 4, 4, 4) ** 3 % 1.7
 LABELS = np.int32([[[0, 3], [2, 1]]])
@@ -42,29 +41,6 @@ def flax_model(seed=0):
     )
 
 
-def public_callables():
-    modules = [
-        jprim,
-        jprim.kernels,
-        jprim.shapes,
-        jprim.linen,
-        jprim.testing,
-        *([jprim.nnx] if HAS_NNX else []),
-    ]
-    found = {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
-    methods = (name for name in dir(jprim.Op) if name.startswith("def_"))
-    found |= {f"jprim.Op.{name}": getattr(jprim.Op, name) for name in methods}
-    return {name: x for name, x in found.items() if callable(x) and x is not jprim.Op}
-
-
-def parameters(fn):
-    """Each parameter's name, kind and default."""
-    return [
-        [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]
-        for p in inspect.signature(fn).parameters.values()
-    ]
-
-
 def composite_names(name):
     """The operands and attributes that an op's composite may have, and one call's results."""
     case = cases.ALL[name]
@@ -82,17 +58,13 @@ def write_table(path, table):
     path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def row_fields():
-    return [field.name for field in dataclasses.fields(jprim.explain(jprim.relu, X).rows[0])]
-
-
 def main():
     folder = Path(sys.argv[1])
     folder.mkdir()
-    signatures = {name: parameters(fn) for name, fn in public_callables().items()}
-    write_table(folder / "signatures.json", signatures)
+    (folder / "programs").mkdir()
+    for page, program in pages.programs().items():
+        (folder / "programs" / f"{page}.txt").write_text(program, "utf-8")
     write_table(folder / "composites.json", {name: composite_names(name) for name in cases.ALL})
-    (folder / "row_fields.json").write_text(json.dumps(row_fields()) + "\n")
     # Tracebacks would put the paths of the checkout into the file.
     jax.config.update("jax_traceback_in_locations_limit", 0)
     exported = jax.export.export(jax.jit(exported_function))(X)

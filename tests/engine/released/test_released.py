@@ -1,4 +1,4 @@
-"""Programs written against a release keep working, and what they stored still opens."""
+"""Programs that follow a release's docs keep working, and what they stored still opens."""
 
 import json
 import pickle
@@ -13,22 +13,23 @@ import jprim
 from tests import harness
 from tests.engine.released import store
 from tests.engine.released.store import X
-from tests.optional import HAS_NNX, nnx
+from tests.examples import pages
+from tests.optional import nnx
 
-RELEASES = sorted((Path(__file__).parent / "stored").iterdir())
-pytestmark = pytest.mark.parametrize("folder", RELEASES, ids=lambda folder: folder.name)
+STORED = Path(__file__).parent / "stored"
 
 
-def test_a_signature_only_gains_optional_parameters(folder):
-    callables = store.public_callables()
-    for name, old in json.loads((folder / "signatures.json").read_text()).items():
-        if name.startswith("jprim.nnx.") and not HAS_NNX:
-            continue
-        new = store.parameters(callables[name])
-        positional = [p for p in old if p[1].startswith("POSITIONAL")]
-        assert new[: len(positional)] == positional, name
-        assert [p for p in old if p not in new] == [], name
-        assert all(default is not None for *_, default in (p for p in new if p not in old)), name
+@pytest.fixture(params=sorted(STORED.iterdir()), ids=lambda folder: folder.name)
+def folder(request):
+    return request.param
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "path", sorted(STORED.glob("*/programs/*.txt")), ids=lambda p: f"{p.parts[-3]}-{p.stem}"
+)
+def test_a_program_of_the_released_docs_runs(path):
+    pages.run(path.read_text("utf-8"))
 
 
 def test_a_composite_only_gains_operands_and_attributes(folder):
@@ -37,11 +38,6 @@ def test_a_composite_only_gains_operands_and_attributes(folder):
         assert new["operands"][: len(old["operands"])] == old["operands"], name
         assert set(new["attributes"]) >= set(old["attributes"]), name
         assert new["results"] == old["results"], name
-
-
-def test_rows_keep_their_fields(folder):
-    old = json.loads((folder / "row_fields.json").read_text())
-    assert store.row_fields()[: len(old)] == old
 
 
 def test_an_export_runs_with_its_gradient(folder):
