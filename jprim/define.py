@@ -41,19 +41,13 @@ def _register_rules(primitive: Primitive) -> None:
 class _Binder:
     """Takes an op's arguments to one equation."""
 
-    def __init__(
-        self, definition: Definition, static: tuple[str, ...], added: tuple[str, ...]
-    ) -> None:
+    def __init__(self, definition: Definition, static: tuple[str, ...]) -> None:
         assert definition.body
-        self.definition, self.added = definition, added
+        self.definition = definition
         self.signature = inspect.signature(definition.body)
         parameters = self.signature.parameters
         for name in static:
             checks.one_of(parameters, **{"a name in static": name})
-        for name in added:
-            checks.one_of(parameters, **{"a name in added": name})
-            if parameters[name].default is not None:
-                raise ValueError(f"added holds {name!r}, whose default must be None.")
         for parameter in parameters.values():
             if parameter.kind is parameter.VAR_KEYWORD:
                 raise TypeError(f"the body takes **{parameter.name}: give each option a name.")
@@ -76,9 +70,7 @@ class _Binder:
         self._bind = jax.jit(bind, static_argnums=(0, 1), inline=_compat.INLINE)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        arguments, leaves = Arguments.split(
-            self.signature, self.option_names, args, kwargs, self.added
-        )
+        arguments, leaves = Arguments.split(self.signature, self.option_names, args, kwargs)
         # This setting says what a raw key means, and jit leaves it out of its cache key.
         default_prng = settings.jax_flag("jax_default_prng_impl")
         try:
@@ -123,7 +115,6 @@ class _KernelHost:
         batch: Hook | None = ...,
         residuals: bool = ...,
         experimental: bool = ...,
-        takes: Iterable[str] = ...,
     ) -> H: ...
 
     @overload
@@ -136,7 +127,6 @@ class _KernelHost:
         batch: Hook | None = ...,
         residuals: bool = ...,
         experimental: bool = ...,
-        takes: Iterable[str] = ...,
     ) -> Callable[[H], H]: ...
 
     def def_kernel(
@@ -149,7 +139,6 @@ class _KernelHost:
         batch: Hook | None = None,
         residuals: bool = False,
         experimental: bool = False,
-        takes: Iterable[str] = (),
     ) -> Any:
         """Adds a faster way to compute this on one platform.
 
@@ -169,11 +158,10 @@ class _KernelHost:
             residuals: Whether the kernel takes part in `def_residuals`. That of an op then returns
                 `(result, residuals)`, and that of a gradient is given `residuals=`.
             experimental: Whether only `implementation("experimental")` may choose it.
-            takes: Those of the op's `added` parameters that the kernel knows.
         """
         with checks.naming(self.name):
             checks.one_of(choice.PLATFORMS, platform=platform)
-        details = platform, fits, wins, batch, residuals, experimental, _names(takes)
+        details = platform, fits, wins, batch, residuals, experimental
         return self._add(self._definition.kernels, fn, *details)
 
     @overload
@@ -184,7 +172,6 @@ class _KernelHost:
         platform: str | None = ...,
         fits: Hook | None = ...,
         residuals: bool = ...,
-        takes: Iterable[str] = ...,
     ) -> H: ...
 
     @overload
@@ -194,7 +181,6 @@ class _KernelHost:
         platform: str | None = ...,
         fits: Hook | None = ...,
         residuals: bool = ...,
-        takes: Iterable[str] = ...,
     ) -> Callable[[H], H]: ...
 
     def def_form(
@@ -204,7 +190,6 @@ class _KernelHost:
         platform: str | None = None,
         fits: Hook | None = None,
         residuals: bool = False,
-        takes: Iterable[str] = (),
     ) -> Any:
         """Adds a cheaper way to write this in `lax`, which runs where no kernel does.
 
@@ -214,7 +199,7 @@ class _KernelHost:
         if platform is not None:
             with checks.naming(self.name):
                 checks.one_of(choice.PLATFORMS, platform=platform)
-        details = platform, fits, None, None, residuals, False, _names(takes)
+        details = platform, fits, None, None, residuals, False
         return self._add(self._definition.forms, fn, *details)
 
     def _add(self, kernels: list[Kernel], fn: Hook | None, *details: Any) -> Any:
@@ -223,12 +208,6 @@ class _KernelHost:
         kernel = Kernel(fn, *details)
         if kernel.residuals and self._binder.definition.residuals is None:
             raise ValueError(f"{self.name}: residuals is True: call def_residuals first.")
-        for name in kernel.takes:
-            if name not in self._binder.added:
-                raise ValueError(
-                    f"{self.name}: takes holds {name!r}, but must hold only the op's added "
-                    f"parameters, which are {list(self._binder.added)}."
-                )
         kernels.append(kernel)
         self._binder.forget_traces()
         return fn
@@ -366,7 +345,6 @@ def op(
     static: Iterable[str] = ...,
     widen: bool = ...,
     linear: Iterable[str] = ...,
-    added: Iterable[str] = ...,
 ) -> Op[P, R]: ...
 
 
@@ -377,7 +355,6 @@ def op(
     static: Iterable[str] = ...,
     widen: bool = ...,
     linear: Iterable[str] = ...,
-    added: Iterable[str] = ...,
 ) -> Callable[[Callable[P, R]], Op[P, R]]: ...
 
 
@@ -388,7 +365,6 @@ def op(
     static: Iterable[str] = (),
     widen: bool = True,
     linear: Iterable[str] = (),
-    added: Iterable[str] = (),
 ) -> Any:
     """Makes a function one JAX primitive, whose decomposition is the function's body.
 
@@ -402,9 +378,6 @@ def op(
         widen: Whether half-precision operands are computed in float32, and the result rounded once.
         linear: Operands that the op is linear in although its body reads their values, say to keep
             out a NaN. Only such a body needs this for `jax.linear_transpose`.
-        added: Parameters, None by default, that the op gained after kernels were written for it.
-            Hooks get one by keyword, and only if it is not None. A kernel then runs only if its
-            `takes` names it.
 
     >>> import jax, jax.numpy as jnp
     >>> @op(name="softplus")
@@ -414,9 +387,7 @@ def op(
     ['jprim.softplus', 'jprim.softplus_grad']
     """
     if fn is None:
-        return functools.partial(
-            op, name=name, static=static, widen=widen, linear=linear, added=added
-        )
+        return functools.partial(op, name=name, static=static, widen=widen, linear=linear)
     if not callable(fn):
         raise TypeError(f"op: fn is {fn!r}, but must be a function. Give a name as op(name=...).")
     if name is None:
@@ -427,7 +398,7 @@ def op(
         raise ValueError(f"op: name is {name!r}, which is a built-in op: choose another name.")
     with checks.naming(name):
         definition = Definition(name, _register_rules, fn, widen, _names(linear))
-        binder = _Binder(definition, _names(static), _names(added))
+        binder = _Binder(definition, _names(static))
     return Op(binder, fn, binder)
 
 

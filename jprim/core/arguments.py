@@ -24,20 +24,13 @@ class Arguments:
         operand_names: tuple[str, ...],
         tree: Any,
         options: Mapping[str, Any],
-        added: tuple[str, ...] = (),
     ) -> None:
-        # Those of the op's added parameters that the call gives. The others are left out.
-        self.added = added
         self.signature = signature
         self.operand_names = operand_names
         self.tree = tree
         self.options = options
         # The value comes last, because comparing a NumPy integer with a tuple gives an array.
-        self._key = (
-            tree,
-            added,
-            *((type(value), repr(value), value) for value in options.values()),
-        )
+        self._key = (tree, *((type(value), repr(value), value) for value in options.values()))
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -58,22 +51,18 @@ class Arguments:
         option_names: Collection[str],
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
-        added: Collection[str] = (),
     ) -> tuple[Self, list[Any]]:
         """Returns the static part of a call, and its arrays."""
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
         options, operands = {}, {}
         for name, value in bound.arguments.items():
-            if name in added and value is None:
-                continue
             if name in option_names:
                 options[name] = _frozen(name, value)
             else:
                 operands[name] = value
         leaves, tree = jax.tree.flatten(tuple(operands.values()), is_leaf=_is_array_like)
-        given = tuple(name for name in added if name in operands or name in options)
-        arguments = cls(signature, tuple(operands), tree, options, given)
+        arguments = cls(signature, tuple(operands), tree, options)
         if not all(isinstance(leaf, _ARRAY_TYPES) and _has_jax_dtype(leaf) for leaf in leaves):
             leaves = list(map(_as_array, arguments.leaf_names, leaves))
         return arguments, leaves
@@ -84,22 +73,15 @@ class Arguments:
         operands = zip(self.operand_names, self.tree.children(), strict=True)
         return tuple(name for name, tree in operands for _ in range(tree.num_leaves))
 
-    def is_left_out(self, name: str) -> bool:
-        """Whether this is an added parameter that the call does not give."""
-        is_given = name in self.operand_names or name in self.options
-        return name in self.signature.parameters and not is_given
-
     def with_options(self, changes: Mapping[str, Any]) -> "Arguments":
         options = {**self.options, **changes}
-        return Arguments(self.signature, self.operand_names, self.tree, options, self.added)
+        return Arguments(self.signature, self.operand_names, self.tree, options)
 
     def apply(self, hook: Callable[..., Any], leaves: Sequence[Any]) -> Any:
         """Calls a function that has the body's signature, with `leaves` for the arrays."""
         operands = dict(zip(self.operand_names, self.tree.unflatten(leaves), strict=True))
-        values = {**operands, **self.options}
-        added = {name: values.pop(name) for name in self.added}
-        bound = inspect.BoundArguments(self.signature, values)
-        return hook(*bound.args, **bound.kwargs, **added)
+        bound = inspect.BoundArguments(self.signature, {**operands, **self.options})
+        return hook(*bound.args, **bound.kwargs)
 
     def collect(self, result: Any) -> Any:
         return result

@@ -26,7 +26,6 @@ class Kernel(NamedTuple):
     batch: Hook | None = None
     residuals: bool = False
     experimental: bool = False
-    takes: tuple[str, ...] = ()
 
 
 class Backward(NamedTuple):

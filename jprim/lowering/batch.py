@@ -3,7 +3,6 @@
 import contextlib
 import contextvars
 import dataclasses
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -151,7 +150,7 @@ def _declared(call: Call, rule: Hook) -> Flags | None:
                 f"a kernel's batch rule returned {names!r}, "
                 "but must return a set of operand names, or None."
             )
-        for name in itertools.filterfalse(arguments.is_left_out, names):
+        for name in names:
             checks.one_of(arguments.operand_names, **{"a name from a kernel's batch rule": name})
         operands = tuple(name in names for name in arguments.leaf_names)
         if not any(operands):

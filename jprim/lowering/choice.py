@@ -10,7 +10,6 @@ import jax
 
 from jprim import _compat
 from jprim.core import checks, tracing
-from jprim.core.arguments import Arguments
 from jprim.core.call import Call, Hook, Kernel, pick
 from jprim.lowering import batch
 from jprim.lowering.target import Placement, target_of
@@ -64,7 +63,7 @@ def choose(call: Call, placement: Placement) -> Choice:
 def in_lax(call: Call, placement: Placement) -> Callable[..., list[Any]]:
     """What runs where no kernel does: the last form that fits, or else the decomposition."""
     for form in _for_platforms(call.op.forms, placement.platforms):
-        if not (_obstacle(call, placement) or _misfit(call, form, placement)):
+        if not (_obstacle(call, placement) or _ask(call, form.fits, placement)):
             return kernel_function(call, form)
     return call.expand
 
@@ -119,18 +118,10 @@ def _check_may_fall_back(call: Call, reason: str) -> None:
 def _refusal(call: Call, kernel: Kernel, placement: Placement) -> str | None:
     wins = None if call.settings.implementation == "native" else kernel.wins
     return (
-        _misfit(call, kernel, placement)
+        _ask(call, kernel.fits, placement)
         or _ask(call, wins, placement)
         or _vmap_obstacle(call, kernel)
     )
-
-
-def _misfit(call: Call, kernel: Kernel, placement: Placement) -> str | None:
-    arguments = call.original.convention
-    assert isinstance(arguments, Arguments)
-    if unknown := [name for name in arguments.added if name not in kernel.takes]:
-        return f"the kernel does not take {' or '.join(unknown)}"
-    return _ask(call, kernel.fits, placement)
 
 
 def _refusal_when_split(call: Call, kernel: Kernel, placement: Placement) -> str | None:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jprim.core import dtypes
+from jprim.core import checks, dtypes
 from jprim.ops.dropout import Rate
 
 
@@ -23,16 +23,16 @@ class Attention(NamedTuple):
     scale: Any
     dropout_rate: Rate | None
     dropout_key: Any
+    query_seq_lengths: Any
+    key_value_seq_lengths: Any
+    query_offset: Any
     is_causal: bool
     broadcast_dropout: bool
     precision: Any
-    query_seq_lengths: Any = None
-    key_value_seq_lengths: Any = None
-    query_offset: Any = None
-    local_window_size: tuple[int, int] | None = None
-    logits_soft_cap: float | None = None
-    mask_value: float | None = None
-    logits_dtype: Any = None
+    local_window_size: tuple[int, int] | None
+    logits_soft_cap: float | None
+    mask_value: float | None
+    logits_dtype: Any
 
     @property
     def queries(self) -> Any:
@@ -45,6 +45,12 @@ class Attention(NamedTuple):
     @property
     def logits_shape(self) -> tuple[Any, ...]:
         return (*self.query.shape[:-3], self.query.shape[-2], self.queries, self.keys)
+
+    @property
+    def counts(self) -> dict[str, Any]:
+        """The operands that have a number for each example, of those that are given."""
+        names = ("query_seq_lengths", "key_value_seq_lengths", "query_offset")
+        return checks.present(**{name: getattr(self, name) for name in names})
 
     def promoted(self) -> "Attention":
         dtype = jnp.result_type(self.query, self.key, self.value)
@@ -122,7 +128,3 @@ class Attention(NamedTuple):
 def _all(*masks: Array | None) -> Array | None:
     present = [mask for mask in masks if mask is not None]
     return functools.reduce(jnp.logical_and, present) if present else None
-
-
-# The parameters that kernels must name in `takes`.
-ADDED = tuple(Attention._field_defaults)

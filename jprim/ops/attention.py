@@ -14,7 +14,7 @@ from jprim.core import checks, dtypes
 from jprim.core.checks import Spec
 from jprim.core.settings import Settings
 from jprim.define import op
-from jprim.ops._attention_call import ADDED, Attention
+from jprim.ops._attention_call import Attention
 from jprim.ops._common import Fold, Gradients, Names, Operand, masked
 from jprim.ops._costs import GUARD_SCOPE, costs
 from jprim.ops._heads import finite_or_zero, group_size, pair, sum_over_keys, sum_over_queries
@@ -25,7 +25,7 @@ from jprim.rules.sharding import explicit_sharding
 
 
 @costs(6, 11, times=lambda _, *args, **kwargs: math.prod(Attention(*args, **kwargs).logits_shape))
-@op(name="dot_product_attention", widen=False, linear="value", added=ADDED)
+@op(name="dot_product_attention", widen=False, linear="value")
 def attention_op(
     query: Operand,
     key: Operand,
@@ -174,8 +174,8 @@ def _attention_shape(*args: Any, **kwargs: Any) -> Spec:
         "[batch, heads, queries, keys]",
         **checks.present(bias=a.bias, mask=a.mask),
     )
-    checks.integer(**_counts(a))
-    checks.broadcasts_to(tuple(batch or [1]), "query's batch axes", **_counts(a))
+    checks.integer(**a.counts)
+    checks.broadcasts_to(tuple(batch or [1]), "query's batch axes", **a.counts)
     scalars = checks.present(scale=a.scale)
     if a.dropout_rate is not None:
         drop, keep = a.dropout_rate
@@ -189,18 +189,12 @@ def _attention_shape(*args: Any, **kwargs: Any) -> Spec:
     return Spec((*query.shape[:-1], value.shape[-1]), dtypes.promoted_dtype(query, key, value))
 
 
-def _counts(a: Attention) -> dict[str, Spec]:
-    """The operands that have a number for each example."""
-    names = ("query_seq_lengths", "key_value_seq_lengths", "query_offset")
-    return checks.present(**{name: getattr(a, name) for name in names})
-
-
 @attention_op.def_fold
 def _attention_fold(mapped: Names, *args: Any, **kwargs: Any) -> Fold:
     a = Attention(*args, **kwargs)
     masks = checks.present(bias=a.bias, mask=a.mask)
     full_rank = {name for name, x in masks.items() if x.ndim == a.query.ndim}
-    full_rank |= {name for name, x in _counts(a).items() if x.ndim == a.query.ndim - 3}
+    full_rank |= {name for name, x in a.counts.items() if x.ndim == a.query.ndim - 3}
     # Under vmap a shared key drops the same weights of each example, which a batch would not.
     lines_up = a.dropout_rate is None and mapped - full_rank == {"query", "key", "value"}
     return {} if lines_up else None

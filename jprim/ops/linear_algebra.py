@@ -76,7 +76,7 @@ def matrix_product(a: Array, b: Array, rounded: bool = False) -> _Product:
 
 
 @costs(1, 1, times=each_biased_result)
-@op(widen=False, added="transposed")
+@op(widen=False)
 def linear(
     x: ArrayLike,
     kernel: ArrayLike,
@@ -84,7 +84,7 @@ def linear(
     *,
     precision: lax.PrecisionLike = None,
     out_sharding: Any = None,
-    transposed: bool | None = None,
+    transposed: bool = False,
 ) -> Array:
     """A dense layer: `x @ kernel + bias`.
 
@@ -111,7 +111,7 @@ def linear(
     return dtypes.cast(y, dtype)
 
 
-def flipped(kernel: Array, transposed: bool | None) -> Array:
+def flipped(kernel: Array, transposed: bool) -> Array:
     return kernel.T if transposed else kernel
 
 
@@ -123,7 +123,7 @@ def _linear_shape(
     *,
     precision: Any,
     out_sharding: Any,
-    transposed: bool = False,
+    transposed: bool,
 ) -> Spec:
     biases = checks.present(bias=bias)
     checks.numeric(x=x, kernel=kernel, **biases)
@@ -155,7 +155,7 @@ def _linear_backward(
     needs: Names,
     precision: Any,
     out_sharding: Any,
-    transposed: bool = False,
+    transposed: bool,
 ) -> Gradients:
     # The product itself takes the transpose. On a CPU, JAX 0.10 crashes if a bfloat16 product's
     # float32 result is transposed.

@@ -185,9 +185,7 @@ class RuleArguments:
 
     def collect(self, result: Any) -> list[Any]:
         names = self.arguments.operand_names
-        if not isinstance(result, Mapping) or not all(
-            key in names or self.arguments.is_left_out(key) for key in result
-        ):
+        if not isinstance(result, Mapping) or not all(key in names for key in result):
             given = (
                 f"the keys {list(result)}" if isinstance(result, Mapping) else type(result).__name__
             )

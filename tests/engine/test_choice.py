@@ -1,4 +1,4 @@
-"""What runs for an op: the target, forms, added parameters and experimental kernels. And costs."""
+"""What runs for an op: the target, forms and experimental kernels. And costs."""
 
 import jax
 import jax.numpy as jnp
@@ -147,81 +147,6 @@ def test_check_op_holds_a_form_to_the_body(platform):
     with pytest.raises(AssertionError, match=r"form: the output differs .* form tanh") as caught:
         jprim.testing.check_op(op, (X,), skip=others)
     assert "form <lambda>" not in str(caught.value)
-
-
-# Parameters that an op gained later
-
-
-def grown():
-    @jprim.op(name="grown", added=["bias", "power"])
-    def op(x, bias=None, *, power=None):
-        return x ** (power or 1) + (0 if bias is None else bias)
-
-    @op.def_backward
-    def backward(grad, x, bias=None, *, needs, power=None):
-        return {"x": grad * (power or 1) * x ** ((power or 1) - 1), "bias": grad}
-
-    return op
-
-
-def test_a_kernel_runs_only_on_the_added_parameters_that_it_takes():
-    op = grown()
-    op.def_kernel(lambda x: x + 100, fits=lambda x: None)
-    assert_close([op(X), op(X, None, power=None), op(X, X)], [X + 100, X + 100, 2 * X])
-    assert row_of(lambda x: op(x, x, power=2), X).reason == "the kernel does not take bias or power"
-    op.def_kernel(lambda x, bias=0: x + bias + 200, takes="bias")
-    assert_close([op(X, X), op(X, X, power=2)], [2 * X + 200, X**2 + X])
-
-
-def test_rules_may_name_an_added_operand_that_is_absent():
-    op = grown()
-    assert_close(jax.grad(lambda x: op(x, power=2).sum())(X), 2 * X)
-    op.def_kernel(lambda x, bias=0: x + 100, takes="bias", batch=lambda x, bias=None: {"x", "bias"})
-    with jax.set_mesh(jax.make_mesh((2,), ("data",))):
-        assert_close(op(jax.device_put(X, jax.P("data"))), X + 100)
-
-
-def test_bad_added_parameters_raise():
-    with pytest.raises(ValueError, match="added holds 'n', whose default must be None"):
-        jprim.op(lambda x, *, n=2: x**n, added="n")
-    with pytest.raises(ValueError, match=r"^grown: takes holds 'x'"):
-        grown().def_form(jnp.sin, takes="x")
-
-
-def test_a_kernel_for_the_first_release_of_attention_still_runs(monkeypatch):
-    attention = jprim.dot_product_attention
-
-    def forward(q, k, v, bias, mask, scale, rate, key, *, is_causal, broadcast_dropout, precision):
-        return jnp.full_like(q, 7)
-
-    def backward(
-        grad,
-        q,
-        k,
-        v,
-        bias,
-        mask,
-        scale,
-        rate,
-        key,
-        *,
-        needs,
-        is_causal,
-        broadcast_dropout,
-        precision,
-    ):
-        return dict.fromkeys(needs, jnp.full_like(q, 3))
-
-    for host, kernel in ((attention, forward), (attention.grad, backward)):
-        monkeypatch.setattr(host._definition, "kernels", list(host._definition.kernels))
-        host.def_kernel(kernel)
-    q = np.ones((5, 1, 3), np.float32)
-    try:
-        step = lambda **options: jax.value_and_grad(lambda q: attention(q, q, q, **options).mean())
-        assert_close(jax.jit(step())(q), (7, 9 * q))
-        assert_close(jax.jit(step(logits_soft_cap=5.0))(q), (1, q / q.size))
-    finally:
-        attention._binder.forget_traces()
 
 
 # Experimental kernels

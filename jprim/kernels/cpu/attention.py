@@ -8,14 +8,14 @@ import numpy as np
 from jax import Array, lax
 
 from jprim import _compat
-from jprim.core import checks, dtypes
+from jprim.core import dtypes
 from jprim.core.checks import Spec
 from jprim.kernels.cpu import batches, crossovers, dropout, library, limits, products
 from jprim.kernels.cpu.layers import wide
 from jprim.kernels.cpu.products import summed_to
 from jprim.lowering.batch import current_shard
 from jprim.lowering.target import Target
-from jprim.ops._attention_call import ADDED, Attention
+from jprim.ops._attention_call import Attention
 from jprim.ops._common import Gradients, Names
 from jprim.ops._heads import finite_or_zero
 from jprim.ops.attention import dot_product_attention, saves_output, without_shift
@@ -46,12 +46,11 @@ def batch_operands(*args: Any, **kwargs: Any) -> set[str] | None:
     if a.query.ndim < 4:
         return None
     arrays = {name: getattr(a, name) for name in ("query", "key", "value", "bias", "mask")}
-    counts = checks.present(**{name: getattr(a, name) for name in ADDED[:3]})
-    per_logit = {name: Spec((*x.shape, 1, 1, 1), x.dtype) for name, x in counts.items()}
+    per_logit = {name: Spec((*x.shape, 1, 1, 1), x.dtype) for name, x in a.counts.items()}
     return batches.following(a.query, **arrays, **per_logit)
 
 
-_SHARED: dict[str, Any] = {"batch": batch_operands, "residuals": True, "takes": ADDED}
+_SHARED: dict[str, Any] = {"batch": batch_operands, "residuals": True}
 
 
 @dot_product_attention.def_kernel(fits=_fits, wins=_wins, **_SHARED)

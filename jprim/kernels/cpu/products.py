@@ -137,10 +137,8 @@ def _linear_batch(x: Spec, *_: Any, **__: Any) -> set[str] | None:
     return batches.rows(x, axis=-1)
 
 
-@linear.def_kernel(fits=_linear_fits, wins=_linear_wins, batch=_linear_batch, takes="transposed")
-def _linear(
-    x: Array, kernel: Array, bias: Array | None, transposed: bool = False, **_: Any
-) -> Array:
+@linear.def_kernel(fits=_linear_fits, wins=_linear_wins, batch=_linear_batch)
+def _linear(x: Array, kernel: Array, bias: Array | None, *, transposed: bool, **_: Any) -> Array:
     dtype = jnp.result_type(x, kernel, *([] if bias is None else [bias]))
     return dtypes.cast(dense("linear", x, kernel, bias, transposed), dtype)
 
@@ -158,9 +156,9 @@ def few_rows_win(x: Spec, kernel: Spec, *_: Any, target: Target, **__: Any) -> s
     return is_thin or crossovers.reached(target, "linear_few_rows", weights=weights)
 
 
-@linear.def_kernel(fits=_has_few_rows, wins=few_rows_win, batch=_linear_batch, takes="transposed")
+@linear.def_kernel(fits=_has_few_rows, wins=few_rows_win, batch=_linear_batch)
 def _linear_in_place(
-    x: Array, kernel: Array, bias: Array | None, transposed: bool = False, **_: Any
+    x: Array, kernel: Array, bias: Array | None, *, transposed: bool, **_: Any
 ) -> Array:
     """Reads the weights where they lie, in their own type."""
     dtype = jnp.result_type(x, kernel, *([] if bias is None else [bias]))
@@ -171,13 +169,10 @@ def _linear_in_place(
 
 
 @linear.grad.def_kernel(
-    fits=limits.of_forward(_linear_fits),
-    wins=_linear_grad_wins,
-    batch=_linear_batch,
-    takes="transposed",
+    fits=limits.of_forward(_linear_fits), wins=_linear_grad_wins, batch=_linear_batch
 )
 def _linear_grad(
-    grad: Array, x: Array, kernel: Array, *_: Any, needs: Names, transposed: bool = False, **__: Any
+    grad: Array, x: Array, kernel: Array, *_: Any, needs: Names, transposed: bool, **__: Any
 ) -> Gradients:
     grad_x, grad_kernel = dense_gradients("linear_grad", grad, x, kernel, "x" in needs, transposed)
     return {"x": grad_x, "kernel": grad_kernel, "bias": column_sums(grad)}

@@ -17,7 +17,14 @@ from jprim.ops._common import Names
 from jprim.ops._products import is_algorithm
 from jprim.ops.attention import dot_product_attention
 
-_TAKES = ("query_seq_lengths", "key_value_seq_lengths", "mask_value")
+_NOT_TAKEN = (
+    "bias",
+    "dropout_rate",
+    "query_offset",
+    "local_window_size",
+    "logits_soft_cap",
+    "logits_dtype",
+)
 # How many times as long as the queries or the keys the other of the two may be, if both are padded
 # to one length.
 _MOST_PADDING = 4
@@ -31,7 +38,6 @@ def register(library: Library) -> None:
         "batch": batch_operands,
         "residuals": True,
         "experimental": True,
-        "takes": _TAKES,
     }
     dot_product_attention.def_kernel(
         on_this_device(functools.partial(passes.forward, library)), fits=fits, wins=wins, **shared
@@ -50,8 +56,8 @@ def refusal(library: Library, *args: Any, needs: Names = frozenset(), **kwargs: 
     dtype = jnp.result_type(a.query, a.key, a.value)
     if 0 in (a.query.size, a.key.size, a.value.size):
         return "an array is empty"
-    if a.bias is not None or a.dropout_rate is not None:
-        return "flash attention takes no bias and no dropout"
+    if given := [name for name in _NOT_TAKEN if getattr(a, name) is not None]:
+        return f"flash attention takes no {' and no '.join(given)}"
     if a.mask is not None and any(size != 1 for size in a.mask.shape[-3:-1]):
         return f"mask has shape {a.mask.shape}, and flash attention takes one row for each example"
     if dtype.name not in library.dtypes:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jprim.core import dtypes
-from jprim.ops._attention_call import ADDED, Attention
+from jprim.ops._attention_call import Attention
 from jprim.ops._common import Gradients, Names, masked
 from jprim.ops._heads import finite_or_zero, group_size
 from jprim.ops._products import contract, is_algorithm
@@ -118,7 +118,7 @@ def _nan_without_logits(a: Attention, y: Array) -> Array:
     return jnp.where(is_finite.any(-1, keepdims=True).swapaxes(-2, -3), y, jnp.nan)
 
 
-@attention_op.def_form(platform="gpu", fits=_fits, takes=ADDED)
+@attention_op.def_form(platform="gpu", fits=_fits)
 def _attention(*args: Any, **kwargs: Any) -> Array:
     a = Attention(*args, **kwargs).promoted()
     weights = _kept(a, _scaled_softmax(a, _logits(a, _products(a), a.bias)))
@@ -126,7 +126,7 @@ def _attention(*args: Any, **kwargs: Any) -> Array:
 
 
 @attention_op.grad.def_form(
-    platform="gpu", fits=lambda grad, *args, **kwargs: _fits(*args, **kwargs), takes=ADDED
+    platform="gpu", fits=lambda grad, *args, **kwargs: _fits(*args, **kwargs)
 )
 def _attention_grad(grad: Array, *args: Any, needs: Names, **kwargs: Any) -> Gradients:
     a = Attention(*args, **kwargs).promoted()

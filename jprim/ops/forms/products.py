@@ -22,7 +22,7 @@ def _one_half_type(*operands: Spec | None, precision: Any, **_: Any) -> str | No
     return "an algorithm sets the result's type" if is_algorithm(precision) else None
 
 
-@linear.def_form(platform="gpu", fits=_one_half_type, takes="transposed")
+@linear.def_form(platform="gpu", fits=_one_half_type)
 def _rounded_linear(
     x: Array,
     kernel: Array,
@@ -30,14 +30,14 @@ def _rounded_linear(
     *,
     precision: Any,
     out_sharding: Any,
-    transposed: bool = False,
+    transposed: bool,
 ) -> Array:
     kernel = flipped(kernel, transposed)
     y = matrix_product(x, kernel, rounded=True)(x, kernel, precision, out_sharding)
     return y if bias is None else y + along(bias, y, [y.ndim - 1])
 
 
-@linear.grad.def_form(platform="gpu", fits=_one_half_type, takes="transposed")
+@linear.grad.def_form(platform="gpu", fits=_one_half_type)
 def _rounded_linear_grad(
     grad: Array,
     x: Array,
@@ -45,7 +45,7 @@ def _rounded_linear_grad(
     bias: Spec | None,
     *,
     precision: Any,
-    transposed: bool = False,
+    transposed: bool,
     **_: Any,
 ) -> Gradients:
     kernel = flipped(kernel, transposed)

@@ -146,7 +146,7 @@ def _with_gradients_apart(scan: Equation) -> _Body:
             return evaluation.as_written(node, operands)
         (grad, x, kernel), call = operands, node.params["call"]
         options = call.original.convention.options
-        flipped = options | {"transposed": None if options.get("transposed") else True}
+        flipped = options | {"transposed": not options["transposed"]}
         with call.settings.restored(), jax.numpy_dtype_promotion("standard"):
             grad_x = dtypes.cast(linear(grad, kernel, **flipped), x.dtype)
         return [grad_x, *_gradients_of_weights(call, *operands)]

@@ -52,7 +52,7 @@ def linear(site: Site) -> tuple[Array, Layout]:
     precision = precision_of(product, *operands)
     if isinstance(precision, tuple) and product.inputs[0].base is not x.value.base:
         precision = precision[::-1]
-    y = linear_algebra.linear(*operands, precision=precision, transposed=transposed or None)
+    y = linear_algebra.linear(*operands, precision=precision, transposed=transposed)
     return y, [*rows, outputs]
 
 
