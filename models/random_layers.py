@@ -161,9 +161,9 @@ def rows(draw: Draw) -> Layer:
 
     def fn(_: Any, x: Array, labels: Array) -> Array:
         if kind == "dropout":
-            return jnp.where(
-                jax.random.bernoulli(jax.random.key(labels.sum()), 0.75, x.shape), x / 0.75, 0
-            )
+            # A float32 rate draws the same mask whether or not float64 is enabled.
+            kept = jax.random.bernoulli(jax.random.key(labels.sum()), np.float32(0.75), x.shape)
+            return jnp.where(kept, x / 0.75, 0)
         if kind == "cross-entropy":
             picked = jnp.take_along_axis(x, labels, axis).squeeze(axis)
             return jax.nn.logsumexp(x, axis) - picked
@@ -286,7 +286,7 @@ def program(seed: int, most_elements: int = MOST_ELEMENTS) -> Program:
     wrap, maps_weights, maps_x = SURROUNDINGS[where]
     count = draw.size(2, 16) if maps_x else 1
     layer = make(draw)
-    while not _is_affordable(layer, count, most_elements):
+    while not is_affordable(layer, count, most_elements):
         layer = make(draw)
 
     def build(rewrite: Callable[..., Any]) -> Callable[..., Any]:
@@ -298,7 +298,7 @@ def program(seed: int, most_elements: int = MOST_ELEMENTS) -> Program:
         return fn if side == "inside grad" else rewrite(fn)
 
     rng = np.random.default_rng(seed)
-    spread = _spread(make, layer)
+    spread = spread_of(make, layer)
     weights = [
         (spread * rng.standard_normal((*[count] * maps_weights, *shape), np.float32)).astype(dtype)
         for shape in layer.weights
@@ -308,13 +308,13 @@ def program(seed: int, most_elements: int = MOST_ELEMENTS) -> Program:
     return Program(text, build, (weights, x, layer.extra))
 
 
-def _spread(make: Callable[[Draw], Layer], layer: Layer) -> float:
+def spread_of(make: Callable[[Draw], Layer], layer: Layer) -> float:
     """Weights that keep a product's results near 1, where activations do not saturate."""
     is_product = make in (dense, convolution)
     return max(layer.weights[0]) ** -0.5 if is_product else 1.0
 
 
-def _is_affordable(layer: Layer, count: int, most_elements: int) -> bool:
+def is_affordable(layer: Layer, count: int, most_elements: int) -> bool:
     sizes = [layer.inner, *map(math.prod, (layer.x, *layer.weights))]
     if count * max(sizes) > most_elements or count * layer.multiply_adds > MOST_MULTIPLY_ADDS:
         return False
