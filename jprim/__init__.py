@@ -58,9 +58,9 @@ from jprim.ops.resize import resize
 from jprim.ops.rope import rope
 from jprim.ops.softmax import log_softmax, softmax
 from jprim.passes.decompose import decompose
-from jprim.passes.explain import explain
-from jprim.passes.freeze import freeze
 from jprim.passes.recompose import recompose
+from jprim.reports.explain import explain
+from jprim.serving.freeze import freeze
 
 __version__ = "0.2.0"
 

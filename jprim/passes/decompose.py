@@ -11,8 +11,8 @@ from jprim import _compat
 from jprim.core import checks, jaxprs, settings
 from jprim.core.call import Call, call_of
 from jprim.core.jaxprs import Equation, Jaxpr
+from jprim.graph.equations import REGION
 from jprim.passes import walk
-from jprim.passes.matching.equations import REGION
 from jprim.passes.selection import Ops, Selection
 
 P = ParamSpec("P")

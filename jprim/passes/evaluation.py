@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 from jax.extend import source_info_util
 
+from jprim.graph.graph import Graph, Node, Value, ancestors
 from jprim.passes import walk
-from jprim.passes.matching.graph import Graph, Node, Value, ancestors
 
 # Applies a node's own equation to its operands.
 Rebind: TypeAlias = Callable[[Node, Sequence[Any]], Sequence[Any]]

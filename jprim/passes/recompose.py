@@ -12,13 +12,15 @@ from jprim import _compat
 from jprim.core import checks
 from jprim.core.jaxprs import Jaxpr
 from jprim.core.settings import Settings
+from jprim.graph import equations
+from jprim.graph.graph import Graph, Node
 from jprim.ops.attention import attention_op
-from jprim.passes import arranging, checkpoints, evaluation, loops, state, walk
-from jprim.passes.cost import PRODUCTS
-from jprim.passes.matching import equations, misses
-from jprim.passes.matching.graph import Graph, Node
-from jprim.passes.matching.rewriting import raise_patterns
+from jprim.passes import arranging, evaluation, state, walk
+from jprim.passes.raising import checkpoints, misses
+from jprim.passes.raising import pairs as loops
+from jprim.passes.raising.rewriting import raise_patterns
 from jprim.passes.selection import Ops, Selection
+from jprim.reports.cost import PRODUCTS
 
 P = ParamSpec("P")
 R = TypeVar("R")

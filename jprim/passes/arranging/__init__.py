@@ -6,8 +6,8 @@ A pass takes a graph whose ops are nodes, and puts new nodes in place of some wi
 from collections.abc import Callable
 from typing import NamedTuple
 
+from jprim.graph.graph import Graph
 from jprim.passes.arranging import chains, gates, look_ups, regions
-from jprim.passes.matching.graph import Graph
 
 
 class Pass(NamedTuple):

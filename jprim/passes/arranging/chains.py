@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from jprim.core.call import Call, call_of
+from jprim.graph.graph import FLOATS, Graph, Node, Value, ancestors, holds
 from jprim.kernels.cpu.layers import WEIGHT_TYPES, Activation
-from jprim.passes.matching.graph import FLOATS, Graph, Node, Value, ancestors, holds
 
 DENSE = frozenset({"jprim.linear", "jprim.matmul"})
 CONVOLUTIONS = frozenset(f"jprim.conv{rank}d" for rank in (1, 2, 3))

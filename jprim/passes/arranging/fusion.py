@@ -11,6 +11,7 @@ from jax import Array
 
 from jprim.core import dtypes
 from jprim.core.call import spec_of
+from jprim.graph.graph import Value
 from jprim.kernels.cpu import convolution, layers, library, products
 from jprim.kernels.cpu.layers import Ending, Weights, wide
 from jprim.lowering.choice import choose
@@ -22,7 +23,6 @@ from jprim.passes.arranging import packing
 from jprim.passes.arranging.chains import DENSE, Chain, arguments_of
 from jprim.passes.arranging.fixed import Fixed, applied, at_hand
 from jprim.passes.arranging.packing import Matrix
-from jprim.passes.matching.graph import Value
 
 # With fewer outputs, most of a panel would be padding.
 _NARROW = 8

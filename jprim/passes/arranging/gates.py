@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jprim.core.call import Kernel
+from jprim.graph.graph import Graph, Node, Value
 from jprim.kernels.cpu import batch_norm
 from jprim.kernels.cpu.layers import Activation
 from jprim.lowering.choice import choose, kernel_function
 from jprim.lowering.target import Placement
 from jprim.passes.arranging.chains import arguments_of, plain_call
-from jprim.passes.matching.graph import Graph, Node, Value
 
 GRADIENT = "jprim.batch_norm_grad"
 

@@ -11,10 +11,10 @@ from jax.extend.core import jaxpr_as_fun
 
 from jprim.core import jaxprs
 from jprim.core.call import Call, call_of
+from jprim.graph import graph as graphs
+from jprim.graph.graph import Graph, Value
 from jprim.ops.indexing import embedding
-from jprim.passes.matching import backward
-from jprim.passes.matching import graph as graphs
-from jprim.passes.matching.graph import Graph, Value
+from jprim.passes.raising import backward
 
 
 def merge_gradients(graph: Graph) -> None:

@@ -20,11 +20,11 @@ from jax.extend.core import jaxpr_as_fun
 from jprim.core import dtypes, jaxprs
 from jprim.core.call import Call, call_of, pick, spread
 from jprim.core.jaxprs import Equation, Jaxpr, Parts
+from jprim.graph.graph import FLOATS, Graph, Node, Value, ancestors
 from jprim.ops.linear_algebra import linear
 from jprim.passes import evaluation
 from jprim.passes.arranging.chains import plain_call
 from jprim.passes.evaluation import computed
-from jprim.passes.matching.graph import FLOATS, Graph, Node, Value, ancestors
 
 # The most rows of a step's products and of a run's, and the fewest steps that make a run.
 _FEW_ROWS, _ROWS, _FEWEST_STEPS = 64, 512, 4

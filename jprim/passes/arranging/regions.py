@@ -17,15 +17,16 @@ from jprim import _compat
 from jprim.core import dtypes, settings
 from jprim.core.call import call_of, pick, spread
 from jprim.core.jaxprs import Equation, Jaxpr, Parts
+from jprim.graph import equations
+from jprim.graph import graph as graphs
+from jprim.graph.graph import Graph, Node, Value
 from jprim.lowering import execution, naming
 from jprim.lowering.target import Placement
-from jprim.passes import cost, evaluation
+from jprim.passes import evaluation
 from jprim.passes.arranging import chains, fusion, gates, recurrences
 from jprim.passes.arranging.fixed import Store, at_hand
 from jprim.passes.arranging.staging import Staging
-from jprim.passes.matching import equations
-from jprim.passes.matching import graph as graphs
-from jprim.passes.matching.graph import Graph, Node, Value
+from jprim.reports import cost
 
 # A loop's weights are packed before it if they have no more bytes than this. Larger ones do not
 # stay in the cache, so a packed copy would cost memory and gain little.

@@ -17,16 +17,17 @@ from jprim import _compat
 from jprim.core import jaxprs, settings
 from jprim.core.call import call_of
 from jprim.core.jaxprs import Equation, Jaxpr, Parts
+from jprim.graph import graph as graphs
+from jprim.graph.graph import FLOATS, Graph, Node, Value, holds
 from jprim.kernels.cpu import library
 from jprim.lowering.target import Placement
 from jprim.ops.indexing import embedding
-from jprim.passes import cost, evaluation, walk
+from jprim.passes import evaluation, walk
 from jprim.passes.arranging import chains, fusion, packing, recurrences
 from jprim.passes.arranging.chains import Chain
 from jprim.passes.arranging.fixed import Fixed, Store, at_hand
 from jprim.passes.arranging.packing import Matrix
-from jprim.passes.matching import graph as graphs
-from jprim.passes.matching.graph import FLOATS, Graph, Node, Value, holds
+from jprim.reports import cost
 
 # A fixed value of fewer bytes is kept, even if it is larger than what it is made from.
 _SMALL = 2**16

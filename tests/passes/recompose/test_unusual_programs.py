@@ -13,8 +13,8 @@ from jax import lax
 from jax.experimental.ode import odeint
 
 import jprim
-from jprim.passes.matching import backward, matcher
-from jprim.passes.patterns import activations
+from jprim.passes.raising import backward, matcher
+from jprim.passes.raising.patterns import activations
 from tests import harness
 from tests.harness import ops_in
 from tests.passes.recompose.programs import (

@@ -6,11 +6,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jprim.graph.graph import rounded
 from jprim.ops import pooling
-from jprim.passes.matching.graph import rounded
-from jprim.passes.matching.layout import Layout, require
-from jprim.passes.matching.pattern import CONSTANT, either, named, replaces
-from jprim.passes.matching.site import Placed, Site
+from jprim.passes.raising.layout import Layout, require
+from jprim.passes.raising.pattern import CONSTANT, either, named, replaces
+from jprim.passes.raising.site import Placed, Site
 
 _MAX_POOLS = {1: pooling.max_pool1d, 2: pooling.max_pool2d, 3: pooling.max_pool3d}
 _AVERAGE_POOLS = {1: pooling.avg_pool1d, 2: pooling.avg_pool2d, 3: pooling.avg_pool3d}

@@ -9,9 +9,9 @@ from jax import Array, lax
 from jprim.ops import activation
 from jprim.ops import logsumexp as logsumexps
 from jprim.ops import softmax as softmaxes
-from jprim.passes.matching.layout import Layout, require
-from jprim.passes.matching.pattern import CONSTANT, either, parameter, replaces
-from jprim.passes.matching.site import Site
+from jprim.passes.raising.layout import Layout, require
+from jprim.passes.raising.pattern import CONSTANT, either, parameter, replaces
+from jprim.passes.raising.site import Site
 
 
 def _tanh_gelu(x: Array) -> Array:

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jprim.graph.graph import Graph, Node, Value
 from jprim.ops import _taps
 from jprim.ops.resize import resize
-from jprim.passes.matching.graph import Graph, Node, Value
-from jprim.passes.matching.layout import Layout, require
-from jprim.passes.matching.pattern import Hole, either, named, parameter, replaces
-from jprim.passes.matching.site import Site
+from jprim.passes.raising.layout import Layout, require
+from jprim.passes.raising.pattern import Hole, either, named, parameter, replaces
+from jprim.passes.raising.site import Site
 
 
 def _table_of(old: int, new: int, method: str, antialias: bool = True) -> Value:

@@ -13,13 +13,13 @@ from jax import Array, lax
 from jprim.core import dtypes
 from jprim.ops.attention import attention_op
 from jprim.ops.dropout import Rate
-from jprim.passes.matching.layout import Axis, Layout, merged, require, size_of
-from jprim.passes.matching.members import each_member
-from jprim.passes.matching.pattern import CONSTANT, Hole, either, key, named, parameter, replaces
-from jprim.passes.matching.site import Site
-from jprim.passes.patterns.activations import unmasked_softmax
-from jprim.passes.patterns.dropout import drawn_axes, dropped
-from jprim.passes.patterns.layers import as_stored, precision_of
+from jprim.passes.raising.layout import Axis, Layout, merged, require, size_of
+from jprim.passes.raising.members import each_member
+from jprim.passes.raising.pattern import CONSTANT, Hole, either, key, named, parameter, replaces
+from jprim.passes.raising.patterns.activations import unmasked_softmax
+from jprim.passes.raising.patterns.dropout import drawn_axes, dropped
+from jprim.passes.raising.patterns.layers import as_stored, precision_of
+from jprim.passes.raising.site import Site
 
 # What `jax.nn` asks for with half types, and what the op always does with them.
 _ACCUMULATED_IN_FLOAT32 = {

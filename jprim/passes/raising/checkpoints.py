@@ -12,12 +12,12 @@ from jax.interpreters import ad
 
 from jprim import _compat
 from jprim.core.jaxprs import Jaxpr
+from jprim.graph import equations
+from jprim.graph import graph as graphs
+from jprim.graph.graph import Graph, Node, Value
 from jprim.passes import walk
-from jprim.passes.cost import PRODUCTS
 from jprim.passes.evaluation import as_written, read, run_nodes
-from jprim.passes.matching import equations
-from jprim.passes.matching import graph as graphs
-from jprim.passes.matching.graph import Graph, Node, Value
+from jprim.reports.cost import PRODUCTS
 
 
 def restore_products(graph: Graph, holds_attention: Callable[[Jaxpr], bool]) -> None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import jax.numpy as jnp
 import numpy as np
 
-from jprim.passes.matching.graph import FLOATS, Node, Value
+from jprim.graph.graph import FLOATS, Node, Value
 
 # For each input of a node, its place and its weight: a factor's exponent, or a term's sign.
 Weights = Sequence[tuple[int, float]]

@@ -11,7 +11,7 @@ from jax.extend.core import Primitive
 
 from jprim import _compat
 from jprim.core import settings
-from jprim.passes.matching.graph import Graph, Value
+from jprim.graph.graph import Graph, Value
 
 CHOICE = Primitive("choice")
 CHOICE.def_abstract_eval(lambda first, *others, name: first)

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import jax
 
-from jprim.passes.matching import equations
-from jprim.passes.matching.graph import Node
+from jprim.graph import equations
+from jprim.graph.graph import Node
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jprim.ops import loss
-from jprim.passes.matching.layout import Layout, merged, require
-from jprim.passes.matching.pattern import Hole, replaces
-from jprim.passes.matching.site import Site
-from jprim.passes.patterns.activations import unmasked_log_softmax, unmasked_logsumexp
+from jprim.passes.raising.layout import Layout, merged, require
+from jprim.passes.raising.pattern import Hole, replaces
+from jprim.passes.raising.patterns.activations import unmasked_log_softmax, unmasked_logsumexp
+from jprim.passes.raising.site import Site
 
 
 def _picked(x: Array, labels: Array) -> Array:

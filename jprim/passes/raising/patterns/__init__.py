@@ -3,7 +3,7 @@
 Each is an example in plain JAX and a replacement, which returns the op's result and its layout.
 """
 
-from jprim.passes.patterns import (
+from jprim.passes.raising.patterns import (
     activations,
     attention,
     convolution,

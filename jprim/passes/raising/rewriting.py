@@ -16,16 +16,17 @@ from jax.extend.core import InconclusiveDimensionOperation, jaxpr_as_fun
 from jprim.core import jaxprs, settings
 from jprim.core.call import REGISTRY, call_of
 from jprim.core.jaxprs import Jaxpr
+from jprim.graph import equations
+from jprim.graph import graph as graphs
+from jprim.graph.graph import FLOATS, Graph, Node, Value, holds
 from jprim.passes import walk
-from jprim.passes.matching import backward, equations, matcher, members, misses
-from jprim.passes.matching import graph as graphs
-from jprim.passes.matching.backward import SUM, Backward
-from jprim.passes.matching.graph import FLOATS, Graph, Node, Value, holds
-from jprim.passes.matching.layout import Mismatch, require
-from jprim.passes.matching.pattern import NEAR_MISS, Pattern
-from jprim.passes.matching.screening import Screen
-from jprim.passes.matching.site import Placed, Site
-from jprim.passes.patterns import PATTERNS
+from jprim.passes.raising import backward, matcher, members, misses
+from jprim.passes.raising.backward import SUM, Backward
+from jprim.passes.raising.layout import Mismatch, require
+from jprim.passes.raising.pattern import NEAR_MISS, Pattern
+from jprim.passes.raising.patterns import PATTERNS
+from jprim.passes.raising.screening import Screen
+from jprim.passes.raising.site import Placed, Site
 from jprim.passes.selection import Selection
 
 _USED_ELSEWHERE = "a value inside it is used elsewhere, or by a backward pass that was not found"

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jprim.core import dtypes
+from jprim.graph.graph import Value
 from jprim.ops import batch_norm as batch_norms
 from jprim.ops import normalization
 from jprim.ops._common import along, other_axes
-from jprim.passes.matching.graph import Value
-from jprim.passes.matching.layout import Axis, Layout, Mismatch, merged, require, size_of
-from jprim.passes.matching.members import Replace, each_member
-from jprim.passes.matching.pattern import CONSTANT, either, named, near_miss, parameter, replaces
-from jprim.passes.matching.site import Site
+from jprim.passes.raising.layout import Axis, Layout, Mismatch, merged, require, size_of
+from jprim.passes.raising.members import Replace, each_member
+from jprim.passes.raising.pattern import CONSTANT, either, named, near_miss, parameter, replaces
+from jprim.passes.raising.site import Site
 
 
 def _in_ensembles_too(replace: Replace) -> Replace:

@@ -15,9 +15,9 @@ from jax.extend.core import jaxpr_as_fun
 from jprim import _compat
 from jprim.core import jaxprs
 from jprim.core.jaxprs import Parts
+from jprim.graph import graph as graphs
+from jprim.graph.graph import Graph, Node, Value
 from jprim.passes.evaluation import Rebind, read, run_nodes
-from jprim.passes.matching import graph as graphs
-from jprim.passes.matching.graph import Graph, Node, Value
 
 
 def raise_with_backward_passes(

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import jax
 
-from jprim.passes.matching.misses import Miss
+from jprim.passes.raising.misses import Miss
 
 PLAIN_JAX = "it is plain JAX"
 

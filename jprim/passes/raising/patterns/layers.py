@@ -5,11 +5,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jprim.graph.graph import Node, Value
 from jprim.ops import indexing, linear_algebra
-from jprim.passes.matching.graph import Node, Value
-from jprim.passes.matching.layout import Axis, Layout, merged, of_source, require
-from jprim.passes.matching.pattern import Hole, either, parameter, replaces
-from jprim.passes.matching.site import Placed, Site
+from jprim.passes.raising.layout import Axis, Layout, merged, of_source, require
+from jprim.passes.raising.pattern import Hole, either, parameter, replaces
+from jprim.passes.raising.site import Placed, Site
 
 
 def precision_of(product: Node, *operands: Array | None) -> Any:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from jax import Array
 
 from jprim.core import dtypes
-from jprim.passes.matching.graph import FLOATS, Node, Value, ancestors, holds
-from jprim.passes.matching.layout import Axis, Factor, Layout, arranged, merged, require
+from jprim.graph.graph import FLOATS, Node, Value, ancestors, holds
+from jprim.passes.raising.layout import Axis, Factor, Layout, arranged, merged, require
 
 
 class Placed(NamedTuple):

@@ -8,9 +8,9 @@ from jax import Array
 
 from jprim.core import dtypes
 from jprim.ops.dropout import Rate, dropout_op
-from jprim.passes.matching.layout import Axis, Layout, merged, require
-from jprim.passes.matching.pattern import SCALAR, either, key, replaces
-from jprim.passes.matching.site import Site
+from jprim.passes.raising.layout import Axis, Layout, merged, require
+from jprim.passes.raising.pattern import SCALAR, either, key, replaces
+from jprim.passes.raising.site import Site
 
 
 def _example(x: Array, keys: Array, keep: Array) -> Array:

@@ -12,7 +12,7 @@ from jax.extend.core import Literal
 
 from jprim import _compat
 from jprim.core.jaxprs import Aval, Equation, Jaxpr
-from jprim.passes.matching import equations
+from jprim.graph import equations
 
 # The types that ops are raised in.
 FLOATS = frozenset(map(np.dtype, (jnp.bfloat16, np.float16, np.float32, np.float64)))

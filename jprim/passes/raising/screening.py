@@ -7,11 +7,11 @@ on the state of the search, and each is worked out only once.
 from typing import Any
 
 from jprim.core import dtypes
-from jprim.passes.matching import layout as layouts
-from jprim.passes.matching import misses
-from jprim.passes.matching.algebra import MOST_OPENED, PRODUCTS, SUMS, Algebra, algebra_of
-from jprim.passes.matching.graph import FLOATS, Node, Value
-from jprim.passes.matching.pattern import CHOICE, NEAR_MISS
+from jprim.graph.graph import FLOATS, Node, Value
+from jprim.passes.raising import layout as layouts
+from jprim.passes.raising import misses
+from jprim.passes.raising.algebra import MOST_OPENED, PRODUCTS, SUMS, Algebra, algebra_of
+from jprim.passes.raising.pattern import CHOICE, NEAR_MISS
 
 COMMUTATIVE = frozenset({"and", "dot_general", "eq", "max", "or"})
 

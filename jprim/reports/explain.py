@@ -13,10 +13,11 @@ from jprim.core.call import call_of, pick
 from jprim.core.jaxprs import Aval, Equation, Jaxpr
 from jprim.lowering.choice import choose
 from jprim.lowering.target import Placement
-from jprim.passes import cost, walk
+from jprim.passes import walk
 from jprim.passes.arranging import regions
-from jprim.passes.explanation import PLAIN_JAX, Explanation, Row
-from jprim.passes.matching import misses
+from jprim.passes.raising import misses
+from jprim.reports import cost
+from jprim.reports.explanation import PLAIN_JAX, Explanation, Row
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:

@@ -7,10 +7,10 @@ import jax
 from jax import Array
 
 from jprim.core import dtypes
-from jprim.passes.matching import graph as graphs
-from jprim.passes.matching.graph import Value
-from jprim.passes.matching.layout import Factor, Layout, arranged, require, settled
-from jprim.passes.matching.site import Placed, Site
+from jprim.graph import graph as graphs
+from jprim.graph.graph import Value
+from jprim.passes.raising.layout import Factor, Layout, arranged, require, settled
+from jprim.passes.raising.site import Placed, Site
 
 Replace = Callable[[Site], tuple[Array, Layout]]
 

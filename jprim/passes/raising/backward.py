@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import jax
 
 from jprim.core import jaxprs
-from jprim.passes.matching import equations
-from jprim.passes.matching.graph import FLOATS, Graph, Node, Value
-from jprim.passes.matching.site import Site
+from jprim.graph import equations
+from jprim.graph.graph import FLOATS, Graph, Node, Value
+from jprim.passes.raising.site import Site
 
 # Autodiff adds up the gradients of a value's uses with this, and nothing else uses it.
 SUM = "add_any"

@@ -6,10 +6,10 @@ Views are skipped on both sides, so neither layout nor float type has to agree.
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from jprim.passes.matching.algebra import MOST_OPENED, PRODUCTS, SUMS, Algebra, Number, algebra_of
-from jprim.passes.matching.graph import FLOATS, Node, Value
-from jprim.passes.matching.pattern import CHOICE, SCALAR, Example, Hole
-from jprim.passes.matching.screening import COMMUTATIVE, Screen, same_kind_of_type
+from jprim.graph.graph import FLOATS, Node, Value
+from jprim.passes.raising.algebra import MOST_OPENED, PRODUCTS, SUMS, Algebra, Number, algebra_of
+from jprim.passes.raising.pattern import CHOICE, SCALAR, Example, Hole
+from jprim.passes.raising.screening import COMMUTATIVE, Screen, same_kind_of_type
 
 # The way down from the top of a bag: which input to take at each equation.
 Path: TypeAlias = tuple[int, ...]

@@ -12,10 +12,10 @@ from jax import Array, lax
 from jprim.ops import conv_transpose as transposed_convolutions
 from jprim.ops import convolution as convolutions
 from jprim.ops._correlation import move_groups
-from jprim.passes.matching.layout import Layout, require
-from jprim.passes.matching.pattern import either, parameter, replaces
-from jprim.passes.matching.site import Placed, Site
-from jprim.passes.patterns.layers import precision_of
+from jprim.passes.raising.layout import Layout, require
+from jprim.passes.raising.pattern import either, parameter, replaces
+from jprim.passes.raising.patterns.layers import precision_of
+from jprim.passes.raising.site import Placed, Site
 from jprim.shapes import Size
 
 

@@ -8,13 +8,13 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jprim.passes.matching import layout as layouts
-from jprim.passes.matching.graph import FLOATS, Node, Value, holds
-from jprim.passes.matching.layout import Axis, Factor, Layout, Mismatch, merged, require
-from jprim.passes.matching.pairing import Pairing, Path
-from jprim.passes.matching.pattern import CHOICE, Example, Hole
-from jprim.passes.matching.screening import Screen
-from jprim.passes.matching.site import Placed, Site
+from jprim.graph.graph import FLOATS, Node, Value, holds
+from jprim.passes.raising import layout as layouts
+from jprim.passes.raising.layout import Axis, Factor, Layout, Mismatch, merged, require
+from jprim.passes.raising.pairing import Pairing, Path
+from jprim.passes.raising.pattern import CHOICE, Example, Hole
+from jprim.passes.raising.screening import Screen
+from jprim.passes.raising.site import Placed, Site
 
 
 def sites(example: Example, result: Value, screen: Screen) -> Iterator[Site]:

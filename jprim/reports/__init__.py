@@ -1,0 +1,1 @@
+"""What a function holds, what that costs, and how it runs."""

@@ -1,0 +1,1 @@
+"""`freeze`, and how it keeps, narrows and prepares weights."""
