@@ -9,8 +9,8 @@ TOOLS := $(CURDIR)/build/tools/bin
 ISAS ?= widest
 
 .PHONY: demo test test-layers test-thorough test-without-torch oracles lint format reference example bench
-.PHONY: h100 h100-thorough h100-table accelerator notebooks kernels
-.PHONY: libraries libraries-table libraries-environment bench-serving wheels test-arm test-clang
+.PHONY: h100 h100-thorough h100-table accelerator test-accelerator notebooks kernels
+.PHONY: libraries libraries-table libraries-environment wheels test-arm test-clang
 .PRECIOUS: $(VENV)/has-%
 
 demo: kernels
@@ -43,7 +43,7 @@ libraries: libraries-environment
 	build/libraries/bin/python -m pytest --quiet tests/libraries
 
 libraries-table: libraries-environment
-	build/libraries/bin/python -m benchmarks.libraries $(ARGS)
+	build/libraries/bin/python -m benchmarks libraries $(ARGS)
 
 libraries-environment: kernels
 	$(MAKE) build/libraries/has-libraries VENV=build/libraries
@@ -58,7 +58,7 @@ h100-thorough: build/h100/installed $(VENV)/has-test
 	$(PYTEST) tests/h100 -m thorough
 
 h100-table: build/h100/installed $(VENV)/has-test
-	$(BIN)/python -m benchmarks.h100 $(ARGS)
+	$(BIN)/python -m benchmarks h100 $(ARGS)
 
 build/h100/installed: pyproject.toml | $(VENV)/installed
 	@echo "Installing the h100 extra into $(@D)"
@@ -85,13 +85,16 @@ reference: $(VENV)/has-test
 example: kernels $(VENV)/has-examples
 	$(BIN)/python examples/simcse.py $(ARGS)
 
-bench: kernels $(VENV)/has-torch $(VENV)/has-peers
+bench: kernels $(VENV)/has-torch $(VENV)/has-peers $(VENV)/engines
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# llama.cpp takes part if `llama-bench` is on the path.
-bench-serving: kernels $(VENV)/has-torch $(VENV)/has-peers
-	$(BIN)/python -m pip install --quiet --no-deps openvino
-	$(BIN)/python -m benchmarks.serving $(ARGS)
+# OpenVINO without its telemetry, and llama.cpp compiled for this processor.
+$(VENV)/engines: | $(VENV)/installed
+	@echo "Installing OpenVINO, and compiling llama.cpp, which takes some minutes"
+	@$(BIN)/python -m pip install --quiet --no-deps openvino
+	@CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $(BIN)/python -m pip install --quiet \
+	  --no-cache-dir --no-binary llama-cpp-python llama-cpp-python==0.3.38
+	@touch $@
 
 # Into dist/. ARGS picks some by their tags.
 wheels: $(VENV)/has-wheels
@@ -112,18 +115,14 @@ test-clang: $(VENV)/has-test $(TOOLS)/ninja
 notebooks: kernels $(VENV)/has-notebooks
 	$(BIN)/jupyter-execute $(ARGS) notebooks/*.ipynb
 
-# The extra of JAX that has the back end: cuda12, cuda13 or tpu.
-BACKEND ?= $(if $(shell command -v nvidia-smi),cuda13,cpu)
+# These two install nothing, and so need no network: they use the JAX that $(PYTHON) has.
+accelerator:
+	$(PYTHON) -m benchmarks accelerator $(ARGS)
 
-# JAX would otherwise take most of a GPU's memory, which it shares with PyTorch here.
-accelerator: export XLA_PYTHON_CLIENT_PREALLOCATE = false
-accelerator: kernels $(VENV)/has-test $(VENV)/has-torch $(VENV)/has-peers
-	$(BIN)/python -m pip install --quiet "jax[$(BACKEND)]"
-	$(BIN)/python -c 'import jax; assert "$(BACKEND)" == "cpu" or jax.default_backend() != "cpu", "JAX found no $(BACKEND) device"'
-	$(BIN)/python -m pytest --accelerator; status=$$?; \
-	  $(BIN)/python -m benchmarks.accelerator || status=1; \
-	  $(BIN)/python -m benchmarks.gpu || status=1; \
-	  $(BIN)/python -m benchmarks $(ARGS) && exit $$status
+# JAX would otherwise take most of a GPU's memory, and leave none for a test's subprocess.
+test-accelerator: export XLA_PYTHON_CLIENT_PREALLOCATE = false
+test-accelerator:
+	$(PYTHON) -m pytest --accelerator -m "not thorough" $(ARGS)
 
 # The build directory is kept, so that only what changed is compiled. A library that is not built
 # again is removed, since it may be out of date. Without a compiler there are no kernels.

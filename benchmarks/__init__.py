@@ -1,1 +1,1 @@
-"""Times jprim beside plain JAX and PyTorch. Run `python -m benchmarks`."""
+"""`python -m benchmarks` runs suites, stores their rows, and draws the docs' figures from them."""

@@ -1,5 +1,6 @@
-"""Prints each activation's worst error against float64, beside that of jax.nn, as Markdown."""
+"""Each activation's worst error against float64, beside that of jax.nn."""
 
+import argparse
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import numpy as np
 from scipy import special
 
 import jprim
+from benchmarks.suites import Rows
 
 DTYPES = ("float16", "bfloat16", "float32")
 # XLA flushes what is below 2^-126. A gate does so while x times the gate is still 2^10 above that.
@@ -177,18 +179,16 @@ def dtypes_of(activation):
     return DTYPES if activation.implementation == "decomposition" or jprim.load_kernels() else ()
 
 
-def main():
-    print(f"JAX {jax.__version__} on {jax.default_backend()}, CPU kernels: {jprim.load_kernels()}")
-    columns = [f"{dtype} {library}" for dtype in DTYPES for library in ("jprim", "jax.nn")]
-    print(f"\n| op | of | {' | '.join(columns)} |")
-    print("| --- | --- |" + " ---: |" * len(columns))
-    for name, activation in ACTIVATIONS.items():
-        results = {dtype: measure(activation, dtype) for dtype in dtypes_of(activation)}
+def rows(options: argparse.Namespace) -> Rows:
+    measured = functools.cache(lambda name, dtype: measure(ACTIVATIONS[name], dtype))
+
+    def row(name, part):
+        return {
+            f"{dtype} {library}": str(error)
+            for dtype in dtypes_of(ACTIVATIONS[name])
+            for library, error in zip(("jprim", "jax.nn"), measured(name, dtype)[part], strict=True)
+        }
+
+    for name in ACTIVATIONS:
         for part in ("value", "derivative"):
-            pairs = [results[dtype][part] if dtype in results else "--" for dtype in DTYPES]
-            cells = [str(error) for pair in pairs for error in pair]
-            print(f"| {name} | {part} | {' | '.join(cells)} |")
-
-
-if __name__ == "__main__":
-    main()
+            yield f"{name}, {part}", functools.partial(row, name, part)

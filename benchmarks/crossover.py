@@ -1,13 +1,13 @@
 """Finds from what size each CPU kernel is no slower than XLA, and writes the crossover table.
 
-The table is that of the loaded instruction set, which JPRIM_CPU_ISA chooses. Use an idle machine.
+The table is that of the loaded instruction set, which JPRIM_CPU_ISA chooses. Once every row has run
+it lies in the output folder, to be copied to jprim/kernels/cpu/crossovers/. Use an idle machine.
 """
 
 import argparse
 import functools
 import math
 import os
-import re
 import sys
 import tomllib
 from collections.abc import Callable, Sequence
@@ -20,7 +20,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jprim
-from benchmarks import timing
+from benchmarks import machine, timing
+from benchmarks.suites import Row, Rows
 from benchmarks.sweeps import SWEEPS, Spec, Sweep
 from jprim.kernels.cpu import crossovers
 
@@ -93,7 +94,7 @@ def _kernel_keeps_up(sweep: Sweep, amount: int) -> bool:
         speed = seconds["decomposition"] / seconds["native"]
         if speed >= NOISE:
             break
-    print(f"  {amount}: {speed:.2f}x", end="", flush=True)
+    print(f"  at {amount} the kernel has {speed:.2f}x of XLA's speed", flush=True)
     return speed * NOISE >= 1
 
 
@@ -111,21 +112,11 @@ def crossover(ladder: Sequence[int], keeps_up: Callable[[int], bool]) -> float:
     return 1
 
 
-def _measured(kernels: Sequence[str]) -> Table:
-    table: Table = {kernel: {} for kernel in kernels}
-    for kernel in kernels:
-        for key, sweep in SWEEPS[kernel].items():
-            print(f"{kernel}.{key}", end="", flush=True)
-            table[kernel][key] = crossover(sweep.ladder, functools.partial(_kernel_keeps_up, sweep))
-            print(f"  -> {table[kernel][key]}")
-    return table
-
-
 def as_toml(table: Table, is_narrowed: bool = False) -> str:
     header = (
         "# The least amounts from which each kernel is no slower than XLA.\n"
-        f"# Made by `python -m benchmarks.crossover` with JAX {jax.__version__},\n"
-        f"# on {timing.processor()}.\n"
+        f"# Made by `python -m benchmarks crossover` with JAX {jax.__version__},\n"
+        f"# on {machine.device()}.\n"
     )
     if is_narrowed:
         header += f"# XLA was narrowed to match. The matrix products are those of {FAIR_TABLE}.\n"
@@ -136,33 +127,24 @@ def as_toml(table: Table, is_narrowed: bool = False) -> str:
     return "\n".join([header, *sections])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.crossover", description=__doc__)
-    parser.add_argument("--kernels", metavar="REGEX", help="time only these, and write no table")
-    parser.add_argument("--output", type=Path, help="write the table here instead")
-    args = parser.parse_args()
-    if not (kernels := [kernel for kernel in SWEEPS if re.search(args.kernels or "", kernel)]):
-        parser.error(f"--kernels {args.kernels!r} matches none of: {', '.join(SWEEPS)}")
-    if args.output and not args.output.parent.is_dir():
-        parser.error(f"--output {args.output} must be in a folder that exists")
+def _measure(kernel: str, key: str, table: Table, folder: Path, is_narrowed: bool) -> Row:
+    sweep = SWEEPS[kernel][key]
+    table[kernel][key] = crossover(sweep.ladder, functools.partial(_kernel_keeps_up, sweep))
+    if all(table[name].keys() == sweeps.keys() for name, sweeps in SWEEPS.items()):
+        (folder / f"{jprim.load_kernels()}.toml").write_text(as_toml(table, is_narrowed), "utf-8")
+    return {"from": str(table[kernel][key])}
 
-    timing.choose_allocator()
+
+def rows(options: argparse.Namespace) -> Rows:
+    table: Table = {kernel: {} for kernel in SWEEPS}
     if narrowed := XLA_NAMES.get(os.environ.get("JPRIM_CPU_ISA", "")):
         os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_max_isa={narrowed}"
-    jax.config.update("jax_platforms", "cpu")
-    timing.keep_compiled_programs()
-    if (instruction_set := jprim.load_kernels()) is None:
+        fair = tomllib.loads(Path(crossovers.__file__).with_name(FAIR_TABLE).read_text("utf-8"))
+        table |= {kernel: fair[kernel] for kernel in PRODUCTS}
+    if jprim.load_kernels() is None:
         sys.exit("the CPU kernels are not built: run `make kernels`")
-    print(f"The speed of the {instruction_set} kernels over XLA, at each amount:")
-    folder = Path(crossovers.__file__).parent
-    fair = tomllib.loads((folder / FAIR_TABLE).read_text("utf-8"))
-    borrowed = {kernel: fair[kernel] for kernel in PRODUCTS if narrowed}
-    table = _measured([kernel for kernel in kernels if kernel not in borrowed]) | borrowed
-    if args.kernels is None:
-        path = args.output or folder / f"{instruction_set}.toml"
-        path.write_text(as_toml(table, bool(narrowed)), "utf-8")
-        print(f"wrote {path}")
-
-
-if __name__ == "__main__":
-    main()
+    unmeasured = [(kernel, key) for kernel in SWEEPS if not table[kernel] for key in SWEEPS[kernel]]
+    measure = functools.partial(
+        _measure, table=table, folder=options.output, is_narrowed=bool(narrowed)
+    )
+    return ((".".join(entry), functools.partial(measure, *entry)) for entry in unmeasured)

@@ -1,6 +1,8 @@
 """Single ops, forward plus backward."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import argparse
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -8,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from benchmarks import timing
-from benchmarks.workloads import WORKLOADS, Shape, Workload, matching
+from benchmarks import checks, timing
+from benchmarks.suites import Row, Rows
+from benchmarks.workloads import WORKLOADS, Shape, Workload
 
 
 def _is_float(x: Any) -> bool:
@@ -56,62 +59,29 @@ def _torch_call(workload: Workload, grad: Any, *inputs: Any) -> Callable[[], Any
     return both_ways
 
 
-def measure(name: str, shape: Shape, rounds: int, dtype: str = "float32") -> dict[str, float]:
-    """Seconds per call. "stream" is `x + 1`, scaled to the bytes that the op must move."""
+def measure(name: str, shape: Shape, dtype: str, rounds: int) -> Row:
     workload = WORKLOADS[name]
     arrays = random_arrays(workload, shape, dtype)
     calls = {
         "jprim": jax_call(workload, workload.in_jprim, *arrays),
-        "jax": jax_call(workload, workload.in_jax, *arrays),
-        "torch": _torch_call(workload, *arrays),
+        "plain JAX": jax_call(workload, workload.in_jax, *arrays),
+        "PyTorch": _torch_call(workload, *arrays),
     }
     ours = _cast(calls["jprim"](), "float32")
     if dtype == "float32":
-        timing.check_agreement(name, ours, calls["jax"]())
+        checks.check_agreement(name, ours, calls["plain JAX"]())
         if not workload.is_random:
-            timing.check_agreement(name, ours, calls["torch"]())
+            checks.check_agreement(name, ours, calls["PyTorch"]())
     else:
         # The peers round at every step, so they are no reference in a half type.
         wide = jax_call(workload, workload.in_jax, *_cast(arrays, "float32"))()
-        timing.check_agreement(name, ours, wide, float(jnp.finfo(dtype).eps))
-    if workload.moved is None:
-        return timing.race(calls, rounds)
-
-    sizes = next(filter(_is_float, arrays[1:])).nbytes, arrays[0].nbytes
-    streamed = np.ones(max(sizes) // 4, np.float32)
-    seconds = timing.race(
-        calls | {"stream": timing.compiled_call(lambda x: x + 1, streamed)}, rounds
-    )
-    # `x + 1` moves two arrays.
-    seconds["stream"] *= np.dot(workload.moved, sizes) / (2 * streamed.nbytes)
-    return seconds
+        checks.check_agreement(name, ours, wide, float(jnp.finfo(dtype).eps))
+    return {"seconds": timing.race(calls, rounds, seconds=0.5)}
 
 
-def row(name: str, shape: Shape, rounds: int, dtype: str = "float32") -> list[str]:
-    seconds = measure(name, shape, rounds, dtype)
-    return [
-        name,
-        "x".join(map(str, shape)),
-        *(timing.milliseconds(seconds[who]) for who in ("jprim", "jax", "torch")),
-        timing.milliseconds(seconds["stream"]) if "stream" in seconds else "-",
-        *(timing.ratio(seconds[peer], seconds["jprim"]) for peer in ("jax", "torch")),
-    ]
-
-
-def _rows(pattern: str, size: str, dtype: str, rounds: int) -> Iterator[Sequence[str]]:
-    for name, workload in matching(pattern).items():
-        shapes = getattr(workload.shapes, size)
-        # Products are computed in float32 whatever their type.
-        if dtype != "float32" and workload.moved is None:
-            continue
-        for shape in shapes if dtype == "float32" else shapes[:1]:
-            yield row(name, shape, rounds, dtype)
-
-
-def run(rounds: int, pattern: str) -> None:
-    times = ["jprim", "plain JAX", "PyTorch", "streaming"]
-    columns = ["op", "shape", *times, "over JAX", "over PyTorch"]
-    tables = [(size, "float32") for size in ("small", "medium", "large")]
-    for size, dtype in [*tables, ("large", "bfloat16"), ("large", "float16")]:
-        title = f"Ops, {size}, {dtype}: forward plus backward, ms"
-        timing.print_table(title, columns, _rows(pattern, size, dtype, rounds))
+def rows(options: argparse.Namespace) -> Rows:
+    for dtype in ("float32", "bfloat16", "float16"):
+        for name, workload in WORKLOADS.items():
+            for size, shape in workload.shapes._asdict().items():
+                title = f"{name}, {'x'.join(map(str, shape))}, {size}, {dtype}"
+                yield title, functools.partial(measure, name, shape, dtype, options.rounds)

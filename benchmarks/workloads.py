@@ -1,8 +1,7 @@
 """The single ops that are timed, each in jprim, in plain JAX and in PyTorch."""
 
 import functools
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -20,10 +19,11 @@ Shape: TypeAlias = tuple[int, ...]
 
 
 class Shapes(NamedTuple):
-    small: Sequence[Shape]
-    medium: Sequence[Shape]
-    # The half types are timed on the first.
-    large: Sequence[Shape]
+    small: Shape
+    medium: Shape
+    large: Shape
+    # Large too, with sizes that no vector's length divides.
+    odd: Shape
 
 
 class Workload(NamedTuple):
@@ -34,9 +34,6 @@ class Workload(NamedTuple):
     in_torch: Callable[..., Any]
     inputs: Callable[[Shape], list[Any]]
     shapes: Shapes
-    # How many arrays of the first float input's size, and of the result's size, forward and
-    # backward must read or write. None for an op whose limit is arithmetic.
-    moved: tuple[float, float] | None = None
     is_random: bool = False
     # An add's gradient for x is the cotangent itself. PyTorch returns that array, and inside a
     # model so does JAX; but a result of jit is a new array, so returning it costs JAX a copy.
@@ -58,37 +55,17 @@ def on_channels_last(fn: Callable[..., Any]) -> Callable[..., Any]:
     return lambda x, *rest: fn(x.permute(0, 3, 1, 2), *rest).permute(0, 2, 3, 1)
 
 
-ROWS = Shapes(
-    small=[(16, 64)],
-    medium=[(256, 384)],
-    large=[(4096, 768), (12288, 256), (3001, 1021), (768, 4096)],
-)
-IMAGES = Shapes(
-    small=[(1, 8, 8, 32)],
-    medium=[(4, 16, 16, 96)],
-    large=[(16, 56, 56, 96), (8, 57, 61, 44)],
-)
-IMAGES_CHANNELS_FIRST = Shapes(*([(n, c, h, w) for n, h, w, c in shapes] for shapes in IMAGES))
-CONVOLVED = IMAGES._replace(large=[(8, 32, 32, 96), (4, 29, 31, 44)])
+ROWS = Shapes((16, 64), (256, 384), (4096, 768), (3001, 1021))
+IMAGES = Shapes((1, 8, 8, 32), (4, 16, 16, 96), (16, 56, 56, 96), (8, 57, 61, 44))
+IMAGES_CHANNELS_FIRST = Shapes(*((n, c, h, w) for n, h, w, c in IMAGES))
+CONVOLVED = IMAGES._replace(large=(8, 32, 32, 96), odd=(4, 29, 31, 44))
 # Batch, length, heads and their size.
-HEADS = Shapes(
-    small=[(1, 16, 2, 16)],
-    medium=[(4, 128, 6, 32)],
-    large=[(2, 1024, 8, 64), (3, 333, 5, 40)],
-)
+HEADS = Shapes((1, 16, 2, 16), (4, 128, 6, 32), (2, 1024, 8, 64), (3, 333, 5, 40))
 # Rows, inputs and outputs.
-PRODUCTS = Shapes(
-    small=[(16, 64, 64)],
-    medium=[(256, 384, 384)],
-    large=[(2048, 384, 1536), (1001, 333, 777)],
-)
+PRODUCTS = Shapes((16, 64, 64), (256, 384, 384), (2048, 384, 1536), (1001, 333, 777))
 # Tokens by the size of a vocabulary; for an embedding, then by features.
-LOGITS = ROWS._replace(large=[(512, 30000), (4096, 1001)])
-LOOK_UPS = Shapes(
-    small=[(16, 100, 64)],
-    medium=[(512, 2000, 128)],
-    large=[(4096, 30000, 384), (16384, 257, 255)],
-)
+LOGITS = ROWS._replace(large=(512, 30000), odd=(4096, 1001))
+LOOK_UPS = Shapes((16, 100, 64), (512, 2000, 128), (4096, 30000, 384), (16384, 257, 255))
 
 
 def _numbers(count: int, below: int) -> Any:
@@ -96,7 +73,7 @@ def _numbers(count: int, below: int) -> Any:
 
 
 def _of_rows(ours: Any, theirs: Any, in_torch: Any, vectors: int = 0) -> Workload:
-    return Workload(ours, theirs, in_torch, with_vectors(vectors), ROWS, moved=(3, 2))
+    return Workload(ours, theirs, in_torch, with_vectors(vectors), ROWS)
 
 
 def _pool(kind: str, window: int, stride: int, padding: int, channel_axis: int = -1) -> Workload:
@@ -126,7 +103,6 @@ def _pool(kind: str, window: int, stride: int, padding: int, channel_axis: int =
         on_channels_last(in_torch) if channel_axis == -1 else in_torch,
         normal,
         IMAGES if channel_axis == -1 else IMAGES_CHANNELS_FIRST,
-        moved=(2, 2),
     )
 
 
@@ -151,7 +127,6 @@ def _group_norm(channel_axis: int) -> Workload:
         on_channels_last(in_torch) if channel_axis == -1 else in_torch,
         with_vectors(2, channel_axis),
         IMAGES if channel_axis == -1 else IMAGES_CHANNELS_FIRST,
-        moved=(3, 2),
     )
 
 
@@ -200,7 +175,6 @@ WORKLOADS = {
         lambda x, key: F.dropout(x, 0.1),
         lambda shape: [*normal(shape), np.uint32([0, 0])],
         ROWS,
-        moved=(2.5, 2),
         is_random=True,
     ),
     "layer_norm": _of_rows(
@@ -221,8 +195,6 @@ WORKLOADS = {
         on_channels_last(_batch_norm(torch_ops, torch.zeros_like, 1)),
         with_vectors(2),
         IMAGES,
-        # Each way, the sums over the batch must be complete before any result is written.
-        moved=(5, 3),
     ),
     "group_norm": _group_norm(-1),
     "group_norm, channels first": _group_norm(1),
@@ -234,7 +206,6 @@ WORKLOADS = {
         F.cross_entropy,
         lambda shape: [*normal(shape), _numbers(*shape)],
         LOGITS,
-        moved=(3, 0),
     ),
     "embedding": Workload(
         jprim.embedding,
@@ -242,7 +213,6 @@ WORKLOADS = {
         F.embedding,
         lambda shape: [_numbers(*shape[:2]), *normal(shape[1:])],
         LOOK_UPS,
-        moved=(1, 3),
     ),
     "gelu, tanh": _of_rows(jprim.gelu, jax.nn.gelu, lambda x: F.gelu(x, approximate="tanh")),
     "gelu, exact": _of_rows(
@@ -254,10 +224,8 @@ WORKLOADS = {
         lambda x, y: F.silu(x) * y,
         lambda shape: normal(shape, shape),
         ROWS,
-        moved=(6, 2),
     ),
-    "add, bias": _ADD._replace(moved=(1, 2), returns_grad_x=False),
-    "add, bias, JAX copies dx": _ADD,
+    "add, bias": _ADD._replace(returns_grad_x=False),
     "max_pool 3x3, stride 2": _pool("max", 3, 2, 1),
     "max_pool 2x2": _pool("max", 2, 2, 0),
     "max_pool 2x2, channels first": _pool("max", 2, 2, 0, channel_axis=1),
@@ -280,7 +248,3 @@ WORKLOADS = {
     "attention": _attention(is_causal=False),
     "attention, causal": _attention(is_causal=True),
 }
-
-
-def matching(pattern: str) -> dict[str, Workload]:
-    return {name: workload for name, workload in WORKLOADS.items() if re.search(pattern, name)}

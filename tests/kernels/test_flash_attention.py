@@ -4,7 +4,6 @@ import contextlib
 import functools
 import importlib.util
 import sys
-import tomllib
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +14,12 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jprim
-from benchmarks import accelerator
 from jprim import dot_product_attention as attention
 from jprim.kernels.flash.kernel import register
 from jprim.kernels.gpu.attention import CUDNN, TRITON
 from jprim.kernels.tpu.attention import SPLASH
+from jprim.lowering.choice import PLATFORMS
+from jprim.lowering.target import Placement
 from tests import harness
 from tests.harness import as_float64
 from tests.ops.cases import attention as reference
@@ -41,9 +41,18 @@ def only(monkeypatch):
     attention._binder.forget_traces()
 
 
-@pytest.fixture(params=accelerator.LIBRARIES, ids=lambda library: library.name)
+def as_it_runs_here(library):
+    """The library, if its hardware is JAX's default. On a CPU, Pallas's kernels are interpreted."""
+    (platform,) = Placement.of_arrays([]).platforms
+    if platform != "cpu":
+        return library if platform in PLATFORMS[library.platform] else None
+    interpreted = functools.partial(library.attend, interpret=True)
+    return None if library is CUDNN else library._replace(platform="cpu", attend=interpreted)
+
+
+@pytest.fixture(params=(CUDNN, TRITON, SPLASH), ids=lambda library: library.name)
 def library(request, only):
-    library = accelerator.as_it_runs_here(request.param)
+    library = as_it_runs_here(request.param)
     if library is None or (request.param is TRITON and not HAS_TRITON):
         pytest.skip(f"{request.param.name} cannot run here")
     only(library)
@@ -323,20 +332,3 @@ def test_a_shard_map_lowers_for_a_tpu():
 
 def test_pallas_is_imported_only_when_a_kernel_is_tried():
     harness.python("import jprim, sys; assert not [m for m in sys.modules if 'pallas.ops' in m]")
-
-
-@thorough
-def test_the_table_of_crossovers_names_the_device_and_times_each_kernel(tmp_path):
-    path, sizes = tmp_path / "table.toml", "--dtypes bfloat16 --dims 16 --lengths 64 --tokens 64"
-    accelerator.main([*sizes.split(), "--rounds", "1", "--output", str(path)])
-    table = tomllib.loads(path.read_text())
-    assert table["device"] == jax.devices()[0].device_kind
-    (row,) = table["milliseconds"]
-    assert row["lax"] > 0 and row[CUDNN.name if jax.default_backend() == "gpu" else SPLASH.name] > 0
-
-
-def test_a_crossover_is_where_a_kernel_starts_to_win_for_good():
-    times = [(1, 2), (3, 2), (1, 2), (9, "failed: out of memory")]
-    rows = [{"length": 2**i, "ours": a, "lax": b} for i, (a, b) in enumerate(times)]
-    assert accelerator.crossover(rows, "ours") == 4
-    assert accelerator.crossover(rows[:2], "ours") is None

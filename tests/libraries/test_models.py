@@ -44,6 +44,6 @@ def test_every_layer_is_raised(name, training):
 
 @pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
 def test_results_agree_in_no_more_memory(name, training):
-    ours, plain, _ = compared(name, load(name), training)
+    ours, plain = compared(name, load(name), training).values()
     ours, plain = (call.compiled.memory_analysis().temp_size_in_bytes for call in (ours, plain))
     assert ours <= 1.25 * plain + 8e6

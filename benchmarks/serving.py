@@ -1,8 +1,7 @@
-"""Whole models under `freeze`, against ONNX Runtime and OpenVINO, all in float32."""
+"""Whole models under `freeze`, against plain JAX, ONNX Runtime and OpenVINO, all in float32."""
 
+import argparse
 import functools
-import re
-import statistics
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,15 +14,22 @@ import torch
 from huggingface_hub import hf_hub_download
 
 import jprim
-from benchmarks import timing
-from benchmarks.models.steps import Work, as_tensors
-from benchmarks.models.tables import UNET
+from benchmarks import checks, machine, timing
+from benchmarks.suites import Row, Rows
+from benchmarks.training.models import UNET
+from benchmarks.training.steps import Work, as_tensors, torch_recurrence
 from examples import minilm
 from models import plain_ops, recurrent, torch_ops
 from models.networks.mobilenet import mobilenet_v2
 from models.networks.resnet import resnet50
 
 ENGINES = ("ONNX Runtime", "OpenVINO")
+OPENVINO_OPTIONS = {
+    "INFERENCE_PRECISION_HINT": "f32",
+    "PERFORMANCE_HINT": "LATENCY",
+    # Pinning would hold this thread, which all contestants share, to one core.
+    "ENABLE_CPU_PINNING": False,
+}
 
 
 class Served(NamedTuple):
@@ -86,23 +92,17 @@ def _minilm(length: int, batch: int) -> Served:
 def _lstm(batch: int, width: int = 256) -> Served:
     x = np.random.default_rng(0).standard_normal((batch, 100, width), np.float32)
     apply, weights = recurrent.NETWORKS["Flax LSTM"](width, x)
-    layers = torch.nn.LSTM(width, width, 2, batch_first=True).requires_grad_(False)
-    for number, layer in enumerate(weights["params"].values()):
-        for side in "ih":
-            gates = [layer["cell"][side + gate] for gate in "ifgo"]
-            kernel = np.concatenate([gate["kernel"] for gate in gates], 1).T
-            getattr(layers, f"weight_{side}h_l{number}").copy_(torch.tensor(kernel))
-            getattr(layers, f"bias_{side}h_l{number}").zero_()
+    layers = torch_recurrence("LSTM", weights).requires_grad_(False)
     return Served(apply, weights, (x,), _exported("LSTM", lambda x: layers(x)[0], x, layers), (x,))
 
 
-MODELS: dict[str, Callable[[int], Served]] = {
+_NETWORKS: dict[str, Callable[[int], Served]] = {
     "ResNet-50, 224x224": functools.partial(_on_images, "ResNet-50", resnet50, 224),
     "MobileNetV2, 224x224": functools.partial(_on_images, "MobileNetV2", mobilenet_v2, 224),
     "U-Net, 128x128": functools.partial(_on_images, "U-Net", UNET, 128),
     "MiniLM, 16 tokens": functools.partial(_minilm, 16),
     "MiniLM, 128 tokens": functools.partial(_minilm, 128),
-    "LSTM, 2x256, 100 steps": _lstm,
+    "Flax LSTM, 100 steps": _lstm,
 }
 
 
@@ -118,39 +118,39 @@ def _engines(model: Served) -> Iterator[Callable[[], np.ndarray]]:
     options.add_free_dimension_override_by_name("x_dynamic_axes_1", len(model.feeds[0]))
     # Its threads would otherwise spin on through the next contestant's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    options.log_severity_level = 3
+    options.log_severity_level, options.intra_op_num_threads = 3, machine.CORES
     session = onnxruntime.InferenceSession(model.file, options, ["CPUExecutionProvider"])
     yield lambda: session.run(None, feeds)[0]
 
     graph.reshape({name: list(x.shape) for name, x in feeds.items()})
-    hints = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
-    # Pinning would hold this thread, which all contestants share, to one core.
-    request = compiler.compile_model(
-        graph, "CPU", hints | {"ENABLE_CPU_PINNING": False}
-    ).create_infer_request()
+    request = compiler.compile_model(graph, "CPU", OPENVINO_OPTIONS).create_infer_request()
     yield lambda: request.infer(feeds, share_inputs=True, share_outputs=True)[0]
 
 
-def contestants(model: Served) -> dict[str, Callable[[], Any]]:
-    frozen = jprim.freeze(model.fn, jax.device_put(model.weights))
-    calls = {"freeze": lambda: np.asarray(frozen(*model.inputs))}
-    calls |= zip(ENGINES, _engines(model), strict=True)
-    for name in ENGINES:
-        timing.check_agreement(name, calls["freeze"](), model.as_ours(calls[name]()))
+def _contestants(network: str, batch: int, has_peers: bool) -> timing.Contestants:
+    model = _NETWORKS[network](batch)
+    weights = jax.device_put(model.weights)
+    frozen, jitted = jprim.freeze(model.fn, weights), jax.jit(model.fn)
+    calls = {"jprim": lambda: np.asarray(frozen(*model.inputs))}
+    if has_peers:
+        calls["plain JAX"] = lambda: np.asarray(jitted(weights, *model.inputs))
+        calls |= zip(ENGINES, _engines(model), strict=True)
+        checks.check_agreement("plain JAX", calls["jprim"](), calls["plain JAX"]())
+        for name in ENGINES:
+            checks.check_agreement(name, calls["jprim"](), model.as_ours(calls[name]()))
     return calls
 
 
-def run(rounds: int, pattern: str) -> None:
-    ratios = []
+# As in `training.models`, each is a function of `has_peers`.
+MODELS = {
+    f"{network}, batch {batch}": functools.partial(_contestants, network, batch)
+    for network in _NETWORKS
+    for batch in (1, 8)
+}
 
-    def rows() -> Iterator[list[str]]:
-        for name, batch in ((name, batch) for name in MODELS for batch in (1, 8)):
-            if re.search(pattern, title := f"{name}, batch {batch}"):
-                found = timing.measure(contestants(MODELS[name](batch)), rounds, 1)
-                ours, *theirs = (each.seconds for each in found.values())
-                ratios.append(min(theirs) / ours)
-                yield [title, *map(timing.milliseconds, (ours, *theirs)), f"{ratios[-1]:.2f}x"]
 
-    timing.print_table("ms a call", ["model", "freeze", *ENGINES, "over the better"], rows())
-    if ratios:
-        print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}x")
+def rows(options: argparse.Namespace) -> Rows:
+    def measure(name: str) -> Row:
+        return {"seconds": timing.race(MODELS[name](True), options.rounds, seconds=2)}
+
+    return ((name, functools.partial(measure, name)) for name in MODELS)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 import transformers
 
 import jprim
-from benchmarks import timing
+from benchmarks import checks, timing
 from examples import minilm, simcse
 from models import plain_ops, pretrained
 
@@ -60,8 +60,8 @@ def torch_trainer(model: Any, batch: Any) -> Callable[[], None]:
     return step
 
 
-def _check_without_dropout(model: Any, weights: Any, config: Any, batch: Any) -> float:
-    """Compares the recomposed model with PyTorch's, whose dropout draws other masks."""
+def _check_without_dropout(model: Any, weights: Any, config: Any, batch: Any) -> None:
+    """Compares the plain model with PyTorch's, whose dropout draws other masks."""
     shape = len(batch[0]), config.hidden_size
     cotangent = np.random.default_rng(0).standard_normal(shape, np.float32)
 
@@ -71,43 +71,37 @@ def _check_without_dropout(model: Any, weights: Any, config: Any, batch: Any) ->
         )
         return vectors, *pullback(cotangent)
 
-    vectors, grads = jax.device_get(jax.jit(jprim.recompose(both_ways))(weights))
+    vectors, grads = jax.device_get(jax.jit(both_ways)(weights))
     wanted = torch_embeddings(model.eval(), *map(torch.tensor, batch))
     names, parameters = zip(*model.named_parameters(), strict=True)
     theirs = torch.autograd.grad(wanted, parameters, torch.tensor(cotangent))
-    timing.check_agreement("MiniLM, PyTorch", vectors, wanted)
+    checks.check_agreement("MiniLM, PyTorch", vectors, wanted)
     by_name = dict(zip(names, theirs, strict=True))
-    return timing.check_gradients(
-        "MiniLM, PyTorch", pretrained.to_torch(grads), by_name, timing.SMOOTH
-    )
+    checks.check_gradients("MiniLM, PyTorch", pretrained.to_torch(grads), by_name, checks.SMOOTH)
 
 
-def contestants(sentences: int, length: int, torch_compile: bool) -> tuple[dict[str, Any], float]:
-    """The steps, and the largest error of a gradient. PyTorch has two forms of attention."""
+def contestants(sentences: int, length: int, has_peers: bool) -> timing.Contestants:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     weights, config, tokenizer = minilm.load()
     batch = minilm.tokenize(tokenizer, simcse.python_reference()[:sentences], length)
+    step = simcse.make_step(config, plain_ops)
+    steps: dict[str, Any] = {"jprim": JaxTrainer(jprim.recompose(step), weights, batch)}
+    if not has_peers:
+        return steps
+    steps["plain JAX"] = JaxTrainer(step, weights, batch)
+    (loss, grads), (wanted_loss, wanted) = (trainer.first_results() for trainer in steps.values())
+    checks.check_agreement("MiniLM, plain JAX", 1 + loss, 1 + wanted_loss, 1e-5)
+    checks.check_gradients("MiniLM, plain JAX", grads, wanted, checks.SMOOTH)
+
+    # PyTorch has two forms of attention, and the faster counts.
     models = {
         attention: transformers.AutoModel.from_pretrained(
             minilm.REPOSITORY, attn_implementation=attention, add_pooling_layer=False
         )
         for attention in ("sdpa", "eager")
     }
-    step = simcse.make_step(config, plain_ops)
-    steps: dict[str, Any] = {
-        "jprim": JaxTrainer(jprim.recompose(step), weights, batch),
-        "plain JAX": JaxTrainer(step, weights, batch),
-    }
-    (loss, grads), (wanted_loss, wanted) = (trainer.first_results() for trainer in steps.values())
-    timing.check_agreement("MiniLM, plain JAX", 1 + loss, 1 + wanted_loss, 1e-5)
-    error = max(
-        timing.check_gradients("MiniLM, plain JAX", grads, wanted, timing.SMOOTH),
-        _check_without_dropout(models["sdpa"], weights, config, [x[:2] for x in batch]),
-    )
+    _check_without_dropout(models["sdpa"], weights, config, [x[:2] for x in batch])
     steps |= {f"PyTorch, {name}": torch_trainer(model, batch) for name, model in models.items()}
-    if torch_compile:
-        compiled = torch.compile(copy.deepcopy(models["sdpa"]), dynamic=False)
-        steps["torch.compile"] = torch_trainer(compiled, batch)
-        steps["torch.compile"]()
-    return steps, error
+    compiled = torch.compile(copy.deepcopy(models["sdpa"]), dynamic=False)
+    return steps | {"torch.compile": torch_trainer(compiled, batch)}

@@ -1,12 +1,11 @@
-"""A network's training step with SGD, or its inference, as something that can be timed."""
+"""A network's training step with SGD, as something that can be timed."""
 
-import time
+import itertools
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import torch
 
@@ -17,6 +16,8 @@ from models.variables import channels_first
 LEARNING_RATE = 1e-3
 # At this rate the weights vanish beside their update, so that a step shows its gradient.
 _REVEALING_RATE = 2.0**40
+# Flax's names for the gates, in PyTorch's order.
+_GATES = {"LSTM": "ifgo", "GRU": "rzn"}
 
 
 class Work(NamedTuple):
@@ -25,8 +26,6 @@ class Work(NamedTuple):
     network: Network
     inputs: np.ndarray
     labels: np.ndarray | None
-    # The type that JAX computes in, whatever the weights'.
-    dtype: Any = None
 
     @property
     def has_images(self) -> bool:
@@ -36,11 +35,8 @@ class Work(NamedTuple):
         """The loss, or else the logits, and the new running statistics."""
         inputs, labels = batch
         trains = labels is not None
-        options = {"training": trains, "channel_axis": channel_axis, "dtype": self.dtype}
-        net = op_layers.OpLayers(ops, variables, **options)
+        net = op_layers.OpLayers(ops, variables, training=trains, channel_axis=channel_axis)
         logits = self.network(net, inputs)
-        if isinstance(logits, jax.Array):
-            logits = jnp.moveaxis(logits, channel_axis if logits.ndim == 4 else -1, -1).astype("f4")
         return ops.cross_entropy(logits, labels) if trains else logits, net.statistics
 
     def laid_out(self, channel_axis: int) -> tuple[Any, Any]:
@@ -52,49 +48,36 @@ class Work(NamedTuple):
 
 
 class JaxStep:
-    """`door` is applied to the whole step, as `jprim.recompose` is by its users."""
+    """`rewrite` is applied to the whole step, as `jprim.recompose` is by its users."""
 
     def __init__(
-        self,
-        work: Work,
-        ops: ModuleType,
-        door: Callable[..., Any] = lambda step: step,
-        channel_axis: int = -1,
+        self, work: Work, ops: ModuleType, rewrite: Callable[..., Any] = lambda step: step
     ) -> None:
-        def infer(variables: Any, batch: Any, rate: Any) -> Any:
-            return variables, work.evaluate(ops, variables, batch, channel_axis)[0]
-
-        def train(variables: Any, batch: Any, rate: Any) -> Any:
+        def step(variables: Any, batch: Any, rate: Any) -> Any:
             def loss_of(params: Any) -> Any:
-                return work.evaluate(ops, variables | {"params": params}, batch, channel_axis)
+                return work.evaluate(ops, variables | {"params": params}, batch, -1)
 
             params = variables["params"]
             (loss, statistics), grads = jax.value_and_grad(loss_of, has_aux=True)(params)
             params = jax.tree.map(lambda w, g: w - rate * g, params, grads)
             return {"params": params, "batch_stats": statistics}, loss
 
-        self.trains, self.channel_axis = work.labels is not None, channel_axis
-        self.variables, self.batch = jax.device_put(work.laid_out(channel_axis))
+        self.variables, self.batch = jax.device_put(work.laid_out(-1))
         self.rate = jax.device_put(np.float32(LEARNING_RATE))
-        step = jax.jit(door(train if self.trains else infer), donate_argnums=0)
-        start = time.process_time()
-        self.compiled = step.lower(self.variables, self.batch, self.rate).compile()
-        self.compile_seconds = time.process_time() - start
+        jitted = jax.jit(rewrite(step), donate_argnums=0)
+        self.compiled = jitted.lower(self.variables, self.batch, self.rate).compile()
 
     def __call__(self) -> Any:
         results = self.compiled(self.variables, self.batch, self.rate)
-        self.variables, result = jax.block_until_ready(results)
-        return result
+        self.variables, loss = jax.block_until_ready(results)
+        return loss
 
     def first_results(self) -> tuple[Any, Any]:
-        """The result of the timed program, and in training its gradients in PyTorch's layout."""
+        """The loss of the timed program, and its gradients in PyTorch's layout."""
         # The step donates its variables.
         copy = jax.tree.map(np.array, self.variables)
-        after, result = jax.device_get(self.compiled(copy, self.batch, np.float32(_REVEALING_RATE)))
-        if not self.trains:
-            return result, None
-        grads = jax.tree.map(lambda w: w / -_REVEALING_RATE, after["params"])
-        return result, grads if self.channel_axis == 1 else channels_first(grads)
+        after, loss = jax.device_get(self.compiled(copy, self.batch, np.float32(_REVEALING_RATE)))
+        return loss, channels_first(jax.tree.map(lambda w: w / -_REVEALING_RATE, after["params"]))
 
 
 def as_tensors(tree: Any) -> Any:
@@ -111,8 +94,7 @@ def as_tensors(tree: Any) -> Any:
 class TorchStep:
     def __init__(self, work: Work, compiled: bool = False) -> None:
         self.variables, self.batch = as_tensors(work.laid_out(channel_axis=1))
-        self.trains = work.labels is not None
-        weights = [w.requires_grad_(self.trains) for w in jax.tree.leaves(self.variables["params"])]
+        weights = [w.requires_grad_() for w in jax.tree.leaves(self.variables["params"])]
         self.optimizer = torch.optim.SGD(weights, LEARNING_RATE, fused=True)
 
         def evaluate() -> torch.Tensor:
@@ -122,22 +104,28 @@ class TorchStep:
             torch.compile(evaluate, fullgraph=True, dynamic=False) if compiled else evaluate
         )
 
-    def _both_ways(self) -> np.ndarray:
-        with torch.inference_mode(not self.trains):
-            result = self.evaluate()
-        if self.trains:
-            result.backward()
-        return result.numpy(force=True)
-
-    def __call__(self) -> Any:
-        result = self._both_ways()
-        if self.trains:
-            self.optimizer.step()
-            self.optimizer.zero_grad()
-        return result
+    def __call__(self) -> None:
+        self.evaluate().backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
 
     def first_results(self) -> tuple[Any, Any]:
-        result = self._both_ways()
-        grads = jax.tree.map(lambda w: w.grad, self.variables["params"]) if self.trains else None
+        loss, params = self.evaluate(), self.variables["params"]
+        loss.backward()
+        grads = jax.tree.map(lambda w: w.grad, params)
         self.optimizer.zero_grad()
-        return result, grads
+        return loss, grads
+
+
+def torch_recurrence(kind: str, variables: Any) -> torch.nn.Module:
+    """PyTorch's "LSTM" or "GRU", with the kernels of Flax's. All the biases start at 0."""
+    cells = [layer["cell"] for layer in variables["params"].values()]
+    layers = getattr(torch.nn, kind)(
+        *cells[0]["i" + _GATES[kind][0]]["kernel"].shape, len(cells), batch_first=True
+    )
+    weights = {name: torch.zeros_like(x) for name, x in layers.state_dict().items()}
+    for (number, cell), side in itertools.product(enumerate(cells), "ih"):
+        kernel = np.concatenate([cell[side + gate]["kernel"] for gate in _GATES[kind]], 1)
+        weights[f"weight_{side}h_l{number}"] = torch.tensor(kernel.T)
+    layers.load_state_dict(weights)
+    return layers

@@ -1,1 +1,0 @@
-"""Steps of the networks in `models`, in jprim, plain JAX and PyTorch."""

@@ -1,1 +1,0 @@
-"""`freeze` against dedicated inference engines."""
