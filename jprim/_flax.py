@@ -231,24 +231,23 @@ def normalize_batch(
     mask: Any,
     training: bool,
 ) -> tuple[Array, list[Array]]:
-    """Batch norm's result, and the new running mean and variance."""
+    """Batch norm's result, and the new running mean and variance, with their gradients."""
     axes = axes_of(x, layer.axis)
     require(mask is None and len(axes) == 1 and x.size != 0)
     statistics_dtype = jnp.result_type(x if layer.dtype is None else layer.dtype, jnp.float32)
     x, dtype = _norm_types(layer, x, scale, bias)
-    y, *updated = _call(
-        batch_norm.batch_norm,
-        x,
-        *(old.astype(jnp.promote_types(old.dtype, statistics_dtype)) for old in running),
-        scale,
-        bias,
-        training=bool(training),
-        momentum=layer.momentum,
-        epsilon=layer.epsilon,
-        channel_axis=axes[0],
-        axis_name=layer.axis_name,
+    running = [old.astype(jnp.promote_types(old.dtype, statistics_dtype)) for old in running]
+    options = {"momentum": layer.momentum, "epsilon": layer.epsilon, "channel_axis": axes[0]}
+    if not training:
+        y, *_ = _call(batch_norm.batch_norm, x, *running, scale, bias, **options)
+        return y.astype(dtype), running
+    y, _, _, batch = _call(
+        batch_norm.in_training, x, *running, scale, bias, axis_name=layer.axis_name, **options
     )
-    return y.astype(dtype), [lax.stop_gradient(new) for new in updated]
+    return y.astype(dtype), [
+        layer.momentum * old + (1 - layer.momentum) * new.astype(old.dtype)
+        for old, new in zip(running, (batch.mean, batch.variance), strict=True)
+    ]
 
 
 def attend(

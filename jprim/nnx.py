@@ -187,7 +187,7 @@ class BatchNorm(_StandIn, nnx.BatchNorm):
         running = stored if training else promoted
         y, updated = _flax.normalize_batch(self, x, running, scale, bias, mask, training)
         if training:
-            self.mean[...], self.var[...] = updated
+            self.mean[...], self.var[...] = jax.lax.stop_gradient(updated)
         return y
 
 

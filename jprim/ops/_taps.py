@@ -11,6 +11,8 @@ from jprim.ops._common import along, masked
 
 # Up to this many, XLA fuses the taps into one loop without storing them.
 _MOST_UNROLLED = 8
+# A loop over the taps is no longer than this. Where that takes larger steps, each stores 1/64 of x.
+_MOST_STEPS = 128
 
 
 class Taps(NamedTuple):
@@ -31,20 +33,40 @@ class Taps(NamedTuple):
         return Taps(starts, weights)
 
     def apply(self, x: Array, axis: int) -> Array:
-        def weighted(places: Any, weights: Any) -> Array:
-            index = (slice(None),) * axis + (places.astype(np.int32),)
-            taken = x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-            axes = range(axis, axis + weights.ndim)
-            if not np.isin(weights, (0, 1)).all():
-                taken *= along(weights.astype(x.dtype), taken, axes)
-            # A weight of 0 keeps out a NaN.
-            is_tap = weights.reshape(weights.shape + (1,) * (x.ndim - axis - 1)) != 0
-            return masked(taken, None if is_tap.all() else is_tap, 0)
+        places = (self.starts[:, None] + np.arange(self.weights.shape[1])).astype(np.int32)
+        weights, count = self.weights.astype(x.dtype), places.shape[1]
+        if count <= _MOST_UNROLLED:
+            return _weighted_sum(x, axis, places, weights)
+        # All the taps at once would be a copy of x, twice its size. A loop takes a few at a time.
+        size = max(_MOST_UNROLLED, math.ceil(count / _MOST_STEPS))
+        first = count % size or size
 
-        places = self.starts[:, None] + np.arange(self.weights.shape[1])
-        if places.shape[1] > _MOST_UNROLLED:
-            return weighted(places, self.weights).sum(axis + 1)
-        return functools.reduce(lax.add, map(weighted, places.T, self.weights.T))
+        def in_steps(table: Any) -> Any:
+            return table[:, first:].reshape(len(table), -1, size).swapaxes(0, 1)
+
+        def step(total: Array, taps: tuple[Array, Array]) -> tuple[Array, None]:
+            return total + _weighted_sum(x, axis, *taps), None
+
+        total = _weighted_sum(x, axis, places[:, :first], weights[:, :first])
+        return lax.scan(step, total, (in_steps(places), in_steps(weights)))[0]
+
+
+def _weighted_sum(x: Array, axis: int, places: Any, weights: Any) -> Array:
+    """Sums the taps in two tables of shape [results, taps], which may be traced."""
+
+    def weighted(places: Any, weights: Any) -> Array:
+        index = (slice(None),) * axis + (places,)
+        taken = x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        is_known = isinstance(weights, np.ndarray)
+        if not (is_known and np.isin(weights, (0, 1)).all()):
+            taken *= along(weights, taken, range(axis, axis + weights.ndim))
+        # A weight of 0 keeps out a NaN.
+        is_tap = weights.reshape(weights.shape + (1,) * (x.ndim - axis - 1)) != 0
+        return masked(taken, None if is_known and is_tap.all() else is_tap, 0)
+
+    if places.shape[1] > _MOST_UNROLLED:
+        return weighted(places, weights).sum(axis + 1)
+    return functools.reduce(lax.add, map(weighted, places.T, weights.T))
 
 
 def nearest(old: int, new: int) -> Taps:

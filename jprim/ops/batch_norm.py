@@ -245,14 +245,30 @@ def batch_norm(
     if not training or 0 in getattr(x, "shape", ()):
         y = _batch_norm(*operands, step="infer", **options).y
         return y, _statistic(running_mean), _statistic(running_var)
+    return in_training(*operands, axis_name=axis_name, **options)[:3]
+
+
+def in_training(
+    x: Operand,
+    running_mean: Operand,
+    running_var: Operand,
+    scale: Operand | None,
+    bias: Operand | None,
+    *,
+    axis_name: Hashable | None,
+    **options: Any,
+) -> Normalized:
+    """Normalizes a batch by its own moments, which have a gradient that the running ones lack."""
+    operands = (x, running_mean, running_var, scale, bias)
     if axis_name is None:
-        return _batch_norm(*operands, step="train", **options)[:3]
+        return _batch_norm(*operands, step="train", **options)
     names = _bound_names(axis_name)
     local = _batch_norm(x, step="measure", **options).moments
     spans_devices = set(names) <= set(jax.sharding.get_abstract_mesh().manual_axes)
     batch = pool_devices(local, names) if spans_devices else pool(local, names)
     y = _batch_norm(*operands, batch, step="normalize", **options).y
-    return y, *_updated(_statistic(running_mean), _statistic(running_var), batch, momentum)
+    running = _statistic(running_mean), _statistic(running_var)
+    return with_statistics(y, *running, batch, options["momentum"])
 
 
 def _statistic(running: ArrayLike) -> Array:

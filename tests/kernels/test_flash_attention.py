@@ -330,5 +330,10 @@ def test_a_shard_map_lowers_for_a_tpu():
         assert "tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()
 
 
-def test_pallas_is_imported_only_when_a_kernel_is_tried():
-    harness.python("import jprim, sys; assert not [m for m in sys.modules if 'pallas.ops' in m]")
+def test_importing_jprim_registers_each_kernel_and_does_not_import_pallas():
+    harness.python(
+        "import jprim, sys\n"
+        "for op in jprim.dot_product_attention, jprim.dot_product_attention.grad:\n"
+        "    assert {k.platform for k in op._definition.kernels} == {'cpu', 'gpu', 'cuda', 'tpu'}\n"
+        "assert not [m for m in sys.modules if 'pallas.ops' in m]"
+    )

@@ -1,5 +1,5 @@
 """Kernels for TPUs. Only `implementation("experimental")` chooses them."""
 
-from jprim.kernels.gpu import attention
+from jprim.kernels.tpu import attention
 
 __all__ = ["attention"]

@@ -5,8 +5,8 @@ reciprocal is written. The program itself is never rewritten into this form.
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +15,9 @@ from jprim.graph.graph import FLOATS, Node, Value
 
 # For each input of a node, its place and its weight: a factor's exponent, or a term's sign.
 Weights = Sequence[tuple[int, float]]
+
+# The way down from the top of a bag: which input to take at each equation.
+Path: TypeAlias = tuple[int, ...]
 
 # How many of the program's equations one bag may span.
 MOST_OPENED = 8
@@ -48,6 +51,14 @@ class Number(NamedTuple):
     def agrees_with(self, other: "Number") -> bool:
         a, b = float(self.value), float(other.value)
         return a == b or abs(a - b) <= (self.slack + other.slack) * min(abs(a), abs(b)) < math.inf
+
+
+class Item(NamedTuple):
+    """A factor with its exponent, or a term with its sign."""
+
+    value: Value
+    weight: float
+    path: Path = ()
 
 
 class Products:
@@ -122,3 +133,23 @@ def algebra_of(value: Value) -> Algebra | None:
     if not (node and kind) or value.dtype not in FLOATS:
         return None
     return kind if "pow" not in node.kind or kind.open(node, 1) else None
+
+
+def terms_within(total: Value) -> Iterator[Item]:
+    """The terms of a sum, and those of its partial sums of the same type, however deep they lie."""
+    pending, seen = [Item(total, 1)], {total.base}
+    while pending:
+        for term in opened_terms(pending.pop()):
+            if term.value.base not in seen:
+                seen.add(term.value.base)
+                yield term
+                pending += [term] * (term.value.base.dtype == total.base.dtype)
+
+
+def opened_terms(total: Item) -> list[Item]:
+    """The inputs of the last equation of a sum. Anything else has none."""
+    node = total.value.base.node
+    opened = SUMS.open(node, total.weight) if node and total.value.constant is None else None
+    if not (node and opened):
+        return []
+    return [Item(node.inputs[place], sign, (*total.path, place)) for place, sign in opened[0]]

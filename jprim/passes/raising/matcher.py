@@ -10,8 +10,9 @@ import numpy as np
 
 from jprim.graph.graph import FLOATS, Node, Value, holds
 from jprim.passes.raising import layout as layouts
+from jprim.passes.raising.algebra import Path
 from jprim.passes.raising.layout import Axis, Factor, Layout, Mismatch, merged, require
-from jprim.passes.raising.pairing import Pairing, Path
+from jprim.passes.raising.pairing import Pairing
 from jprim.passes.raising.pattern import CHOICE, Example, Hole
 from jprim.passes.raising.screening import Screen
 from jprim.passes.raising.site import Placed, Site
@@ -46,7 +47,7 @@ class _Survey:
     def site(self, result: Value) -> Site:
         self.dtype, constants = result.dtype, {}
         for hole, uses in self.pairing.uses.items():
-            name, kind = self.example.holes[hole]
+            name, kind = self.pairing.holes[hole]
             if numbers := self.pairing.numbers[hole]:
                 constants[name] = min(numbers, key=lambda number: number.slack).value
             elif uses:
@@ -58,17 +59,20 @@ class _Survey:
         for factors in map(merged, self.all_layouts):
             require(len(set(factors)) == len(factors))
         operands = {
-            self.example.holes[hole][0]: Placed(port, layouts.settled(self.layouts[hole]))
+            self.pairing.holes[hole][0]: Placed(port, layouts.settled(self.layouts[hole]))
             for hole, port in self.ports.items()
         }
         inner = {
             name: list({x: Placed(x, layouts.settled(at)) for x, at in placed}.values())
             for name, placed in self.inner.items()
         }
-        placed = Placed(result, layouts.settled(layout))
-        return Site(
-            placed, operands, constants, inner, self._letters(merged(layout)), self.input_layouts
-        )
+        terms = {
+            self.pairing.holes[hole][0]: sign
+            for paired in self.pairing.terms.values()
+            for hole, sign in paired.signs.items()
+        }
+        placed, letters = Placed(result, layouts.settled(layout)), self._letters(merged(layout))
+        return Site(placed, operands, constants, terms, inner, letters, self.input_layouts)
 
     def _visit(self, wanted: Value, found: Value, layout: Layout, least: Any) -> None:
         """`least` is the narrowest type that `found` may have been rounded to."""
@@ -81,7 +85,8 @@ class _Survey:
         if wanted.constant is not None or (wanted.node is None and wanted not in self.ports):
             return
 
-        bag, top = self.pairing.bags.get((wanted, found)), Placed(found, layout)
+        terms, top = self.pairing.terms.get(wanted), Placed(found, layout)
+        bag = terms.bag if terms else self.pairing.bags.get((wanted, found))
         # A bag that is just one of its items may be a hole's view.
         if bag is None or () not in bag:
             stop = self.ports.get(wanted, found.base) if bag is None else found.base

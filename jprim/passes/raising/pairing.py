@@ -4,21 +4,31 @@ Views are skipped on both sides, so neither layout nor float type has to agree.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from jprim.graph.graph import FLOATS, Node, Value
-from jprim.passes.raising.algebra import MOST_OPENED, PRODUCTS, SUMS, Algebra, Number, algebra_of
-from jprim.passes.raising.pattern import CHOICE, SCALAR, Example, Hole
+from jprim.passes.raising.algebra import (
+    MOST_OPENED,
+    PRODUCTS,
+    SUMS,
+    Algebra,
+    Item,
+    Number,
+    Path,
+    algebra_of,
+    opened_terms,
+    terms_within,
+)
+from jprim.passes.raising.pattern import CHOICE, PLUS_TERMS, SCALAR, Example, Hole
 from jprim.passes.raising.screening import COMMUTATIVE, Screen, same_kind_of_type
 
-# The way down from the top of a bag: which input to take at each equation.
-Path: TypeAlias = tuple[int, ...]
 
+class _Terms(NamedTuple):
+    """A sum that is paired with a `plus_terms`: its top, and the hole for each term."""
 
-class _Item(NamedTuple):
-    value: Value
-    weight: float
-    path: Path = ()
+    total: Value
+    bag: dict[Path, Value]
+    signs: dict[Value, float]
 
 
 class Pairing:
@@ -28,6 +38,8 @@ class Pairing:
         choices: The spelling that is taken at each choice.
         orders: For two paired values, the order of the program's inputs that fits the example's.
         bags: For two paired sums or products, what each of the program's items is in the example.
+        holes: The example's, and one more for each term that a `plus_terms` has met.
+        terms: The program's sum that each `plus_terms` is.
         uses: The program's values that fill each hole.
         numbers: Likewise, for constants.
     """
@@ -38,6 +50,8 @@ class Pairing:
         self.orders: dict[tuple[Value, Value], Sequence[int]] = {}
         self.bags: dict[tuple[Value, Value], dict[Path, Value]] = {}
         self._signs: dict[tuple[Value, Value], float] = {}
+        self.holes = dict(example.holes)
+        self.terms: dict[Value, _Terms] = {}
         self.uses: dict[Value, list[Value]] = {hole: [] for hole in example.holes}
         self.numbers: dict[Value, list[Number]] = {hole: [] for hole in example.holes}
 
@@ -52,6 +66,8 @@ class Pairing:
         elif wanted.node and wanted.kind == CHOICE.name:
             for spelling in self._spellings(wanted.node):
                 yield from self.pair(spelling, found)
+        elif wanted.kind == PLUS_TERMS.name:
+            yield from self._pair_terms(wanted, found)
         elif (algebra := algebra_of(wanted)) and wanted.constant is None:
             yield from self._pair_bags(algebra, wanted, found, sign)
         elif wanted.constant is not None:
@@ -76,10 +92,10 @@ class Pairing:
         del self.choices[choice]
 
     def _hole(self, value: Value) -> Hole | None:
-        return self.example.holes[value][1] if value in self.example.holes else None
+        return self.holes[value][1] if value in self.holes else None
 
     def _fill(self, wanted: Value, found: Value) -> Iterator[None]:
-        hole, uses = self.example.holes[wanted][1], self.uses[wanted]
+        hole, uses = self.holes[wanted][1], self.uses[wanted]
         if not (hole.dtype is int or same_kind_of_type(wanted.dtype, found.dtype)):
             return
         if found.constant is not None and hole.takes in ("constant", "scalar"):
@@ -116,6 +132,30 @@ class Pairing:
         for _ in self.pair(wanted[0], found[0]):
             yield from self._pair_all(wanted[1:], found[1:])
 
+    def _pair_terms(self, wanted: Value, found: Value) -> Iterator[None]:
+        """Looks for the first term anywhere in a sum. All that is added on the way fills holes."""
+        assert wanted.node
+        if wanted in self.terms:
+            if self.terms[wanted].total is found.base:
+                yield
+            return
+        first, term = (x.base for x in wanted.node.inputs)
+        name, hole = self.holes[term]
+        for item in terms_within(found):
+            for _ in self.pair(first, item.value, item.weight):
+                others = {Value(term.aval): other for other in _beside(found, item.path)}
+                bag = {item.path: first} | {other.path: x for x, other in others.items()}
+                signs = {x: other.weight for x, other in others.items()}
+                self.terms[wanted] = _Terms(found.base, bag, signs)
+                for number, (x, other) in enumerate(others.items()):
+                    self.holes[x] = f"{name} {number}", hole
+                    self.uses[x], self.numbers[x] = [other.value], []
+                if others:
+                    yield
+                for x in others:
+                    del self.holes[x], self.uses[x], self.numbers[x]
+                del self.terms[wanted]
+
     def _pair_bags(
         self, algebra: Algebra, wanted: Value, found: Value, sign: float
     ) -> Iterator[None]:
@@ -140,7 +180,7 @@ class Pairing:
                 paired = self.bags[wanted, found] = dict[Path, Value]()
                 needed = {x: weight for x, weight in items.items() if x is not taker}
                 bag = _Bag(self, algebra, needed, paired, opens_first=taker is not None)
-                for total in bag.share_out([_Item(found, 1)], algebra.neutral, MOST_OPENED):
+                for total in bag.share_out([Item(found, 1)], algebra.neutral, MOST_OPENED):
                     if taker is not None:
                         yield from self._fill_with_number(
                             taker, algebra.left_over(total, number, items[taker])
@@ -155,7 +195,7 @@ class Pairing:
         """The example's bag, once for each way to take its choices that `found` may fit."""
 
         def ways(
-            pending: list[_Item], items: dict[Value, float], number: Number
+            pending: list[Item], items: dict[Value, float], number: Number
         ) -> Iterator[tuple[dict[Value, float], Number]]:
             if not pending:
                 yield items, number
@@ -169,14 +209,23 @@ class Pairing:
             elif node and node.kind == CHOICE.name and node.params["name"] is None:
                 for spelling in self._spellings(node):
                     if self.screen.may_be(spelling, found, algebra):
-                        yield from ways([_Item(spelling, weight), *rest], items, number)
+                        yield from ways([Item(spelling, weight), *rest], items, number)
             elif node and algebra_of(value) is algebra and (opened := algebra.open(node, weight)):
-                parts = [_Item(node.inputs[place], share) for place, share in opened[0]]
+                parts = [Item(node.inputs[place], share) for place, share in opened[0]]
                 yield from ways([*parts, *rest], items, algebra.combine(number, opened[1], 1))
             else:
                 yield from ways(rest, items | {value: items.get(value, 0) + weight}, number)
 
-        return ways([_Item(wanted, 1)], {}, start)
+        return ways([Item(wanted, 1)], {}, start)
+
+
+def _beside(total: Value, path: Path) -> Iterator[Item]:
+    """The other terms of a sum, on the way down to the one at `path`."""
+    item = Item(total, 1)
+    for place in path:
+        terms = opened_terms(item)
+        item = terms.pop(place)
+        yield from terms
 
 
 class _Bag(NamedTuple):
@@ -189,7 +238,7 @@ class _Bag(NamedTuple):
     # Whether to take in as many numbers as there are.
     opens_first: bool
 
-    def share_out(self, pending: list[_Item], total: Number, budget: int) -> Iterator[Number]:
+    def share_out(self, pending: list[Item], total: Number, budget: int) -> Iterator[Number]:
         """Yields the number that the program's bag has, whenever all of its items are paired."""
         if not pending:
             if not any(self.needed.values()):
@@ -209,7 +258,7 @@ class _Bag(NamedTuple):
         for way in ways[::-1] if self.opens_first else ways:
             yield from way(item, rest, total, budget)
 
-    def _may_work_out(self, pending: list[_Item]) -> bool:
+    def _may_work_out(self, pending: list[Item]) -> bool:
         """Whether the items that are left are enough, and hold each one that is needed."""
         screen, algebra = self.pairing.screen, self.algebra
         needed = [x for x, left in self.needed.items() if left]
@@ -217,9 +266,7 @@ class _Bag(NamedTuple):
             any(screen.may_be(wanted, x.value, algebra) for x in pending) for wanted in needed
         )
 
-    def _whole(
-        self, item: _Item, rest: list[_Item], total: Number, budget: int
-    ) -> Iterator[Number]:
+    def _whole(self, item: Item, rest: list[Item], total: Number, budget: int) -> Iterator[Number]:
         for wanted, left in list(self.needed.items()):
             # A term's sign may lie inside its product.
             sign = -1 if self.algebra is SUMS and left * item.weight < 0 else 1
@@ -232,14 +279,12 @@ class _Bag(NamedTuple):
             self.needed[wanted] = left
             del self.paired[item.path]
 
-    def _opened(
-        self, item: _Item, rest: list[_Item], total: Number, budget: int
-    ) -> Iterator[Number]:
+    def _opened(self, item: Item, rest: list[Item], total: Number, budget: int) -> Iterator[Number]:
         value = item.value.base
         is_open = budget and value.dtype in FLOATS and value.constant is None
         if is_open and value.node and (opened := self.algebra.open(value.node, item.weight)):
             parts = [
-                _Item(value.node.inputs[place], share, (*item.path, place))
+                Item(value.node.inputs[place], share, (*item.path, place))
                 for place, share in opened[0]
             ]
             yield from self.share_out(

@@ -16,6 +16,9 @@ from jprim.graph.graph import Graph, Value
 CHOICE = Primitive("choice")
 CHOICE.def_abstract_eval(lambda first, *others, name: first)
 
+PLUS_TERMS = Primitive("plus_terms")
+PLUS_TERMS.def_abstract_eval(lambda first, term: first)
+
 NEAR_MISS = "near miss: "
 
 # Each axis of an example has a size of its own, so that a size tells which axis is meant.
@@ -30,6 +33,14 @@ def either(*spellings: Any) -> Array:
 def named(name: str, value: Array) -> Array:
     """Matches `value`, and lets the replacement refer to it."""
     return CHOICE.bind(value, name=name)
+
+
+def plus_terms(first: Array, term: Array) -> Array:
+    """Matches `first` with one or more terms added or subtracted, in any order.
+
+    `term` is a hole that has no other use. `Site.terms` lists the operands that fill it.
+    """
+    return PLUS_TERMS.bind(first, term)
 
 
 def near_miss(reason: str, value: Array) -> Array:

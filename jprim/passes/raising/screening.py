@@ -10,8 +10,15 @@ from jprim.core import dtypes
 from jprim.graph.graph import FLOATS, Node, Value
 from jprim.passes.raising import layout as layouts
 from jprim.passes.raising import misses
-from jprim.passes.raising.algebra import MOST_OPENED, PRODUCTS, SUMS, Algebra, algebra_of
-from jprim.passes.raising.pattern import CHOICE, NEAR_MISS
+from jprim.passes.raising.algebra import (
+    MOST_OPENED,
+    PRODUCTS,
+    SUMS,
+    Algebra,
+    algebra_of,
+    terms_within,
+)
+from jprim.passes.raising.pattern import CHOICE, NEAR_MISS, PLUS_TERMS
 
 COMMUTATIVE = frozenset({"and", "dot_general", "eq", "max", "or"})
 
@@ -69,6 +76,9 @@ class Screen:
             # A term's sign may lie inside a product.
             inner = PRODUCTS if within is SUMS else None
             return any(self.may_be(wanted, x, inner) for x in self._items_of(within, found))
+        if node.kind == PLUS_TERMS.name:
+            terms = (x.value for x in terms_within(found))
+            return any(self.may_be(node.inputs[0], term, PRODUCTS) for term in terms)
         if not computes_alike(wanted, found):
             return False
         assert found.node

@@ -32,6 +32,7 @@ class Site:
     Attributes:
         operands: What fills the holes for arrays. A hole in an unused spelling is left out.
         constants: Likewise, for numbers.
+        terms: The operands that a `plus_terms` matched, by name, each with its sign.
         inner: The matched values, by the name that the example gives them, and by primitive.
         letters: The example's axis that each factor is part of.
         input_layouts: How each matched equation takes its inputs.
@@ -42,6 +43,7 @@ class Site:
     result: Placed
     operands: dict[str, Placed]
     constants: dict[str, Any]
+    terms: dict[str, float]
     inner: dict[str, list[Placed]]
     letters: dict[Factor, str]
     input_layouts: dict[Node, list[Layout]]

@@ -79,6 +79,21 @@ def test_gradients_are_flaxs(api, use):
     assert_same(with_gradients(flax), with_gradients(ours), *variables, x)
 
 
+@for_each([records.batch_norm()])
+def test_updated_statistics_have_flaxs_gradient(api, use):
+    def gradients(fn):
+        def total(params, state, x):
+            return harness.score(jax.tree.leaves(fn(params, state, x)[1]))
+
+        return jax.grad(total, (1, 2))
+
+    x = use.input()
+    flax, ours, *variables = records.functions(api, use, x)
+    got, wanted = both(gradients(flax), gradients(ours), *variables, x)
+    assert np.any(wanted[1]) == (api == "linen")
+    harness.assert_close(got, wanted)
+
+
 @for_each(LEFT_TO_FLAX)
 def test_an_option_that_jprim_lacks_gives_flaxs_program(api, use):
     x = use.input()

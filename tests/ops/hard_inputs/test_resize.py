@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import jprim
+from tests.harness import assert_close
 
 
 @pytest.mark.parametrize("method", ["nearest", "linear", jax.image.ResizeMethod.LINEAR])
@@ -19,6 +20,20 @@ def test_a_nan_or_an_infinity_reaches_only_the_results_near_it():
     y = jprim.resize(x, [15], "linear")
     thirds = np.arange(3, 10) / 3
     np.testing.assert_allclose(y, [*[np.nan] * 4, *thirds, *[np.inf] * 4], rtol=1e-6)
+
+
+@pytest.mark.parametrize("old, new", [(90, 7), (64, 8), (1301, 2), (3, 70)])
+def test_many_taps_give_the_weighted_sum_and_its_transpose(old, new):
+    with jax.enable_x64():
+        weights = np.asarray(
+            jax.jit(lambda x: jax.image.resize(x, (new, old), "linear"))(np.eye(old))
+        )
+    x, dy = (np.random.default_rng(0).normal(size=(2, n)).astype(np.float32) for n in (old, new))
+    y, pullback = jax.vjp(lambda x: jprim.resize(x, (2, new), "linear"), x)
+    assert_close([y, *pullback(dy)], [x @ weights.T, dy @ weights])
+    x[:, 0] = np.nan
+    is_nan = np.isnan(jprim.resize(x, (2, new), "linear"))
+    np.testing.assert_array_equal(is_nan[0], weights[:, 0] > 1e-12)
 
 
 def test_nearest_copies_the_element_at_each_centre():

@@ -163,6 +163,25 @@ def test_ids_wrap_and_overflow_as_they_did(look_up):
     ids = np.array([0, -1, -6, -7, 5, 6, 100], np.int32)
     assert check(with_gradient(look_up), X, ids) == ["embedding", "embedding_grad"]
 
+    def derivatives(fn):
+        def of_table(table):
+            rows = lambda table: fn(table, ids)
+            gradient = jax.grad(lambda table: jnp.nansum(rows(table) ** 2))
+            return jax.jacfwd(rows)(table), jax.jacrev(rows)(table), jax.jvp(gradient, (X,), (X,))
+
+        return evaluated(of_table, X)
+
+    assert_same(derivatives(jprim.recompose(look_up)), derivatives(look_up))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16, jnp.float32])
+def test_quick_gelu_does_not_overflow(dtype):
+    fn = jprim.recompose(lambda x: x * jax.nn.sigmoid(1.702 * x))
+    x = (float(jnp.finfo(dtype).max) * np.array([-1, -0.7, 0.7, 1])).astype(dtype)
+    y, slopes = evaluated(lambda x: (fn(x), jax.grad(lambda x: fn(x).sum())(x)), x)
+    assert ops_in(fn, x) == ["silu"]
+    assert y.tolist() == [0, 0, *x[2:].tolist()] and slopes.tolist() == [0, 0, 1, 1]
+
 
 @pytest.mark.parametrize(
     "draw",

@@ -65,6 +65,28 @@ def test_other_resampling_is_left(fn):
     assert "resize" not in check(fn, X)
 
 
+@pytest.mark.parametrize(
+    "x, weights", [((3, 2), (2,)), ((2,), (2,)), ((3, 2), (2, 1)), ((3, 2), (4, 2, 3))], ids=str
+)
+def test_masked_weights_of_any_rank_are_no_resizing(x, weights):
+    arrays = filled([jax.ShapeDtypeStruct(shape, np.float32) for shape in (x, weights)])
+    assert "resize" not in check(lambda x, w: x @ jnp.where(jnp.abs(w) > 1, w, 0), *arrays)
+
+
+@pytest.mark.parametrize(
+    "old, new", [((2048, 2048), (32, 32)), ((4096, 1000), (3, 1000)), ((32, 32), (2048, 2048))]
+)
+def test_a_large_factor_takes_no_more_memory_than_jax(old, new):
+    def temporaries(fn):
+        image, cotangent = (jax.ShapeDtypeStruct((1, *size, 3), np.float32) for size in (old, new))
+        both = jax.jit(lambda x, dy: (fn(x), jax.vjp(fn, x)[1](dy)))
+        return both.lower(image, cotangent).compile().memory_analysis().temp_size_in_bytes
+
+    fn = resizing((1, *new, 3), "linear")
+    ours = functools.partial(jprim.resize, shape=(1, *new, 3), method="linear")
+    assert temporaries(ours) < 1.25 * temporaries(fn) + 2e6
+
+
 def test_indices_that_jax_rounds_the_other_way_are_kept_and_explained():
     fn, x = resizing((41,), "nearest"), np.arange(82, dtype=np.float32)
     assert check(fn, x) == []

@@ -203,6 +203,24 @@ def test_other_layers(fn, op):
     assert sorted(check(with_gradient(fn), x, w)) == with_gradient_ops([op])
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda w, x: jax.vmap(lambda x: w @ x)(x),
+        lambda w, x: jax.vmap(lambda x: jnp.tanh(2 * (w @ x)))(x),
+        lambda w, x: jax.vmap(lambda x: w.T @ jax.nn.gelu(w @ x))(x),
+        lambda w, x: jnp.einsum("bi,oi->bo", x, w),
+        lambda w, x: jnp.tanh(jnp.einsum("bi,oi->bo", x, w)) @ w,
+        lambda w, x: (x @ w.T).T,
+    ],
+    ids=["mapped", "with an activation", "two layers", "einsum", "einsum twice", "transposed"],
+)
+def test_the_batch_is_the_input_of_a_layer_without_a_bias(layer):
+    w = X[:4] / 2
+    assert jprim.explain(jprim.recompose(layer), w, X).rows[0].shapes == (X.shape, w.shape)
+    check(with_gradient(layer), w, X)
+
+
 def shifted_logsumexp(x, peak):
     return jnp.log(jnp.exp(x - peak[:, None]).sum(1)) + peak
 

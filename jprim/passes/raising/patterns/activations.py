@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 from jprim.ops import activation
@@ -55,7 +56,10 @@ def steeper_silu(site: Site) -> tuple[Array, Layout]:
     """CLIP's "quick gelu" has a slope of 1.702."""
     slope = float(site.constants["slope"])
     require(1 < slope < 4)
-    return activation.silu(slope * site.array("x", site.layout)) / slope, site.layout
+    x = site.array("x", site.layout)
+    # `slope * x` may overflow where the result, which is x itself by then, does not.
+    is_large = x > jnp.finfo(x.dtype).max / 4
+    return jnp.where(is_large, x, activation.silu(slope * x) / slope), site.layout
 
 
 def _peak(x: Array) -> Array:

@@ -15,7 +15,16 @@ from jprim.ops.attention import attention_op
 from jprim.ops.dropout import Rate
 from jprim.passes.raising.layout import Axis, Layout, merged, require, size_of
 from jprim.passes.raising.members import each_member
-from jprim.passes.raising.pattern import CONSTANT, Hole, either, key, named, parameter, replaces
+from jprim.passes.raising.pattern import (
+    CONSTANT,
+    Hole,
+    either,
+    key,
+    named,
+    parameter,
+    plus_terms,
+    replaces,
+)
 from jprim.passes.raising.patterns.activations import unmasked_softmax
 from jprim.passes.raising.patterns.dropout import drawn_axes, dropped
 from jprim.passes.raising.patterns.layers import as_stored, precision_of
@@ -28,9 +37,13 @@ _ACCUMULATED_IN_FLOAT32 = {
 }
 
 
-def _causal(queries: int, keys: int) -> Array:
-    ordered = lax.iota(int, queries)[:, None] >= lax.iota(int, keys)
-    return named("causal", either(jnp.tril(jnp.ones((queries, keys), bool)), ordered))
+def _causal(queries: int, keys: int) -> tuple[Array, Array]:
+    """The keys up to each query, and those after it."""
+    rows, columns = lax.iota(int, queries)[:, None], lax.iota(int, keys)
+    ones = jnp.ones((queries, keys), bool)
+    earlier = either(jnp.tril(ones), rows >= columns)
+    later = either(~earlier, jnp.triu(ones, 1), rows < columns)
+    return named("causal", earlier), named("causal", later)
 
 
 def _attention(
@@ -38,25 +51,30 @@ def _attention(
     key: Array,
     value: Array,
     bias: Array,
-    second_bias: Array,
-    penalty: Array,
     mask: Array,
+    negated_mask: Array,
     dropout_key: Array,
     **numbers: Array,
 ) -> Array:
     query, key = query * numbers["query_scale"], key * numbers["key_scale"]
     products = lax.dot_general(query, key, (([3], [2]), ([0], [0]))) * numbers["scale"]
     logits = either(numbers["cap"] * lax.tanh(products), products)
-    biased = either(logits + bias + second_bias, logits + bias, logits - penalty)
-    logits = either(named("biased", biased), logits)
-    causal = jnp.broadcast_to(_causal(query.shape[1], key.shape[1])[:, None], logits.shape)
+    logits = either(named("biased", plus_terms(logits, bias)), logits)
+    causal, later = (
+        jnp.broadcast_to(x[:, None], logits.shape) for x in _causal(query.shape[1], key.shape[1])
+    )
     # Flax keeps its masks as floats.
     causal = either(causal, causal.astype(float) != 0)
-    allowed = either(causal, mask & causal, mask)
-    filled = unmasked_softmax(either(jnp.where(allowed, logits, numbers["fill"]), logits))
-    masked_again = either(jnp.where(allowed, filled, 0.0), filled * allowed)
+    allowed = named("allowed", either(causal, mask & causal, mask))
+    hidden = named("hidden", either(later, negated_mask | later, negated_mask))
+
+    def masked(x: Array, fill: Any) -> Array:
+        return either(jnp.where(allowed, x, fill), jnp.where(hidden, fill, x))
+
+    with_fill = unmasked_softmax(masked(logits, numbers["fill"]))
+    masked_again = either(masked(with_fill, 0.0), with_fill * allowed)
     zeroed = either(jax.nn.softmax(logits, where=allowed), masked_again)
-    weights = either(named("where", zeroed), filled)
+    weights = either(named("where", zeroed), with_fill, unmasked_softmax(logits))
 
     draw = functools.partial(jax.random.bernoulli, p=numbers["keep"], shape=weights.shape[1:])
     kept = jax.vmap(draw)(dropout_key)
@@ -74,8 +92,8 @@ _NUMBERS = ("query_scale", "key_scale", "scale", "cap", "fill", "keep")
     query="hqgd",
     key=Hole("hkd", may_be_repeated=True),
     value=Hole("hke", may_be_repeated=True),
-    **dict.fromkeys(("bias", "second_bias", "penalty"), parameter("hqgk")),
-    mask=parameter("hqgk", bool),
+    bias=parameter("hqgk"),
+    **dict.fromkeys(("mask", "negated_mask"), parameter("hqgk", bool)),
     dropout_key=key("h"),
     **dict.fromkeys(_NUMBERS, CONSTANT),
 )
@@ -97,6 +115,7 @@ def dot_product_attention(site: Site) -> tuple[Array, Layout]:
         # Masking again must change nothing else, so no logit may come near the fill.
         require(numbers["fill"] <= -1e9 and "biased" not in site.inner, "the mask is applied twice")
         require(math.isfinite(numbers["fill"]))
+    require("allowed" not in site.inner or "hidden" not in site.inner, "it has two masks")
     y = attention_op(
         query,
         key,
@@ -107,7 +126,7 @@ def dot_product_attention(site: Site) -> tuple[Array, Layout]:
         precision=_precision(site, query, key, value),
         logits_soft_cap=cap,
     )
-    if "where" in site.inner and (mask := site.compact("mask", logits)) is not None:
+    if "where" in site.inner and (mask := _mask(site, logits)) is not None:
         # There a query with every key masked has no weights.
         require("causal" not in site.inner)
         y = jnp.where(mask.any(-1, keepdims=True).swapaxes(-2, -3), y, 0)
@@ -144,12 +163,23 @@ def _in_order(site: Site, axes: Layout) -> Axis:
     return tuple(sorted(merged(axes), key=site.operands["query"].factors.index))
 
 
+def _mask(site: Site, logits: Layout) -> Array | None:
+    negated = site.compact("negated_mask", logits)
+    return site.compact("mask", logits) if negated is None else ~negated
+
+
+def _bias(site: Site, logits: Layout) -> Array | None:
+    terms = [site.compact(name, logits) for name in site.terms]
+    if len(terms) > 1:
+        # Two lowest numbers of a half type overflow in it, though not in wider logits.
+        terms = list(map(dtypes.widened, terms))
+    signed = [x if sign > 0 else -x for x, sign in zip(terms, site.terms.values(), strict=True)]
+    # The terms are listed from the last to be added to the first.
+    return functools.reduce(jnp.add, signed[::-1]) if signed else None
+
+
 def _masking(site: Site, logits: Layout, dtype: Any) -> dict[str, Any]:
-    bias, second, penalty = (
-        site.compact(name, logits) for name in ("bias", "second_bias", "penalty")
-    )
-    bias = -penalty if penalty is not None else bias if second is None else bias + second
-    fill = site.constants.get("fill")
+    bias, fill = _bias(site, logits), site.constants.get("fill")
     if fill is not None:
         require(fill == -np.inf or abs(float(fill)) <= jnp.finfo(dtypes.compute_dtype(dtype)).max)
     elif bias is not None:
@@ -157,7 +187,7 @@ def _masking(site: Site, logits: Layout, dtype: Any) -> dict[str, Any]:
         fill = -np.inf
     return {
         "bias": bias,
-        "mask": site.compact("mask", logits),
+        "mask": _mask(site, logits),
         "is_causal": "causal" in site.inner,
         "mask_value": None if fill is None else float(fill),
         "logits_dtype": None if bias is None else _rounding_after_bias(site),

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -10,6 +11,9 @@ from jprim.ops import indexing, linear_algebra
 from jprim.passes.raising.layout import Axis, Layout, merged, of_source, require
 from jprim.passes.raising.pattern import Hole, either, parameter, replaces
 from jprim.passes.raising.site import Placed, Site
+
+# Enough for any activation.
+_MOST_ELEMENTWISE_STEPS = 16
 
 
 def precision_of(product: Node, *operands: Array | None) -> Any:
@@ -38,7 +42,10 @@ def linear(site: Site) -> tuple[Array, Layout]:
     require(any(_ends_with(operand, features) for operand in (x, kernel)))
     # The product is symmetric: without a bias to tell, the kernel is what less work went into.
     is_weights = product.inputs[1].base is kernel.value.base and _is_from_storage(kernel.value)
-    require((outputs and "bias" in site.operands) or is_weights or _effort(kernel) <= _effort(x))
+    if not ((outputs and "bias" in site.operands) or is_weights):
+        require(_effort(kernel) <= _effort(x))
+        if _effort(kernel) == _effort(x) and _has_batch_last(product):
+            require(product.inputs[0].base is kernel.value.base)
 
     rows = [axis for axis in x.layout if not axis or set(axis) - set(features)]
     rows = [tuple(factor for factor in axis if factor not in features) for axis in rows]
@@ -82,6 +89,27 @@ def _is_from_storage(value: Value) -> bool:
 def _effort(operand: Placed) -> tuple[int, bool]:
     node = operand.value.base.node
     return node.depth if node else 0, len(operand.layout) != 2
+
+
+def _has_batch_last(product: Node) -> bool:
+    """Whether a product is `vmap` of `kernel @ x`, which gives [outputs, batch].
+
+    That is told by what follows the elementwise steps: a transpose, or a sum over the outputs.
+    """
+    (result,) = product.outputs
+    if len(result.shape) != 2 or product.params["dimension_numbers"][0] != ((1,), (1,)):
+        return False
+    for _ in range(_MOST_ELEMENTWISE_STEPS):
+        for user in result.live_users:
+            if user.kind == "transpose":
+                return True
+            if user.kind == "dot_general":
+                return bool(user.params["dimension_numbers"][0][user.inputs.index(result)] == (0,))
+        later = (x for user in result.live_users for x in user.outputs)
+        if not (alike := [x for x in later if (x.shape, x.dtype) == (result.shape, result.dtype)]):
+            break
+        result = alike[-1]
+    return False
 
 
 def _batched(a: Array, b: Array) -> Array:
@@ -132,6 +160,25 @@ def embedding(site: Site) -> tuple[Array, Layout]:
     clipped = jnp.clip(ids, 0, min(table.shape[0] - 1, jnp.iinfo(ids.dtype).max))
     y = indexing.embedding(clipped, table)
     if not is_clipped:
-        # Indexing reads the nearest row for an id out of range, and drops its gradient.
-        y = jnp.where((ids == clipped)[..., None], y, lax.stop_gradient(y))
+        y = _with_gradient_where((ids == clipped)[..., None], y)
     return y, [*layout, features]
+
+
+@jax.custom_jvp
+def _with_gradient_where(is_in_range: Array, rows: Array) -> Array:
+    """Keeps every tangent but only some gradients, as indexing does for the ids that it clamps."""
+    return rows
+
+
+@_with_gradient_where.defjvp
+def _with_gradient_where_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    # Of JAX's linear functions with a transpose of one's own, only this one has a rule for vmap.
+    tangent = lax.custom_linear_solve(
+        lambda rows: rows,
+        tangents[1],
+        solve=lambda _, tangent: tangent,
+        transpose_solve=lambda _, cotangent: jnp.where(primals[0], cotangent, 0),
+    )
+    return _with_gradient_where(*primals), tangent

@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -11,7 +10,6 @@ from jprim.core import dtypes
 from jprim.graph.graph import Value
 from jprim.ops import batch_norm as batch_norms
 from jprim.ops import normalization
-from jprim.ops._common import along, other_axes
 from jprim.passes.raising.layout import Axis, Layout, Mismatch, merged, require, size_of
 from jprim.passes.raising.members import Replace, each_member
 from jprim.passes.raising.pattern import CONSTANT, either, named, near_miss, parameter, replaces
@@ -153,33 +151,15 @@ def _with_channels(site: Site, axes: set[int]) -> tuple[Layout, int, Axis]:
 def _training_batch_norm(site: Site, axes: set[int]) -> tuple[Array, Layout]:
     layout, channel, channels = _with_channels(site, axes)
     x = site.array("x", layout)
-    # Without momentum, the new running statistics are the batch's. The program blends them itself.
+    # The program keeps its running statistics itself.
     zeros = jnp.zeros(size_of(channels), dtypes.compute_dtype(x.dtype))
     options: Any = {"momentum": 0.0, "epsilon": _epsilon(site), "channel_axis": channel}
-    y, *statistics = batch_norms.batch_norm(
-        x, zeros, zeros, *_affine(site, [channels]), training=True, **options
+    y, _, _, batch = batch_norms.in_training(
+        x, zeros, zeros, *_affine(site, [channels]), axis_name=None, **options
     )
-    mean, variance = _as_statistics_of(x, *statistics, channel % x.ndim)
-    site.offer("batch mean", mean, [channels])
-    site.offer("batch variance", variance, [channels])
+    site.offer("batch mean", batch.mean, [channels])
+    site.offer("batch variance", batch.variance, [channels])
     return y, layout
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
-def _as_statistics_of(x: Array, mean: Array, variance: Array, channel: int) -> tuple[Array, Array]:
-    """Gives the statistics back the gradient that they have in the program, and not in the op."""
-    return mean, variance
-
-
-@_as_statistics_of.defjvp
-def _as_statistics_of_jvp(
-    channel: int, primals: tuple[Array, ...], tangents: tuple[Array, ...]
-) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-    x, tangent = dtypes.widened(primals[0]), dtypes.widened(tangents[0])
-    mean, variance = _as_statistics_of(*primals, channel)
-    axes = other_axes(x, [channel])
-    centered = x - along(mean, x, [channel])
-    return (mean, variance), (tangent.mean(axes), 2 * jnp.mean(centered * tangent, axes))
 
 
 _PER_CHANNEL = dict.fromkeys(("mean", "variance", "scale", "bias"), parameter("c"))

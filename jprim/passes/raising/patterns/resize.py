@@ -56,9 +56,10 @@ def _linear(x: Array, rows: Array, columns: Array, is_row: Array, is_column: Arr
 def resize_linear(site: Site) -> tuple[Array, Layout]:
     layout, x = list(site.operands["x"].layout), site.array("x")
     shape, antialiased = list(x.shape), {True, False}
-    for weights, (old, new) in site.inner["weights"]:
+    for weights, axes in site.inner["weights"]:
+        require(len(axes) == 2)
+        (old, new), (old_size, new_size) = axes, weights.shape
         require(old and old in layout)
-        old_size, new_size = weights.shape
         fitting = {
             flag
             for flag in (True, False)
