@@ -18,7 +18,6 @@ MESH_SIZE = 4
 DIFFERENT_ON_A_GPU = {
     "test_conv_rounds_after_the_bias": "cuDNN rounds before the bias",
     "test_it_rounds_after_the_bias": "cuDNN rounds before the bias",
-    "test_nan_that_no_window_reads_reaches_nothing": "a NaN reaches the kernel's gradient",
 }
 
 

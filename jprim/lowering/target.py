@@ -51,10 +51,13 @@ class Placement(NamedTuple):
     def of_arrays(cls, leaves: Iterable[Any]) -> Self:
         """Where `jax.jit` would run a function of these arrays or ShapeDtypeStructs."""
         concrete = (leaf for leaf in leaves if not isinstance(leaf, jax.core.Tracer))
-        shardings = [leaf.sharding for leaf in concrete if getattr(leaf, "sharding", None)]
+        # jit moves an array that is not committed to its device to where the program runs.
+        placed = (leaf for leaf in concrete if getattr(leaf, "committed", True))
+        shardings = [leaf.sharding for leaf in placed if getattr(leaf, "sharding", None)]
         devices = {device for sharding in shardings for device in _devices_of(sharding)}
-        device = next(iter(devices), None) or _default_device()
-        sizes = [jax.sharding.get_abstract_mesh().size, *(s.num_devices for s in shardings)]
+        mesh = jax.sharding.get_abstract_mesh()
+        device = next(iter(devices), None) or mesh.abstract_device or _default_device()
+        sizes = [mesh.size, *(s.num_devices for s in shardings)]
         return cls((_lowering_platform(device),)).across(max(sizes))
 
     @property
@@ -92,4 +95,4 @@ def _lowering_platform(device: Any) -> str:
     """The name under which `device` is lowered for: "cuda" or "rocm" where JAX says "gpu"."""
     if device.platform != "gpu":
         return str(device.platform)
-    return "rocm" if "rocm" in device.client.platform_version else "cuda"
+    return "rocm" if "AMD" in device.device_kind else "cuda"

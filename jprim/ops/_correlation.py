@@ -33,12 +33,15 @@ class Correlation(NamedTuple):
 
     Attributes:
         widens: Whether a product of half types comes out as float32, or else rounded.
+        zeroes_unread: Whether the kernel's gradient first clears what no window reads of `x`. A GPU
+            multiplies that by 0, which lets a NaN through.
         convolve: What computes them, with the arguments of `lax.conv_general_dilated`.
     """
 
     plan: Plan
     precision: Any
     widens: bool = True
+    zeroes_unread: bool = False
     convolve: Callable[..., Array] = lax.conv_general_dilated
 
     def forward(self, x: Array, kernel: Array, out_sharding: Any) -> Array:
@@ -78,6 +81,9 @@ class Correlation(NamedTuple):
     def kernel_gradient(self, x: Array, y: Array, kernel: Array) -> Array:
         """`y` slid over `x`, with the batch as the channels that are summed."""
         layout, slides, groups, axes = self.plan
+        for slide in slides if self.zeroes_unread else ():
+            if not (is_read := read_elements(slide)).all():
+                x = jnp.where(lax.expand_dims(is_read, other_axes(x, [slide.axis])), x, 0)
         filled = windows.exactly_filled(slides)
         x = _merge_batch(windows.refit_input(x, slides, filled), layout)
         y = _merge_batch(windows.refit_output(y, slides, filled), layout)
@@ -184,6 +190,13 @@ def kernel_order(layout: Layout, channels: tuple[str, str]) -> str:
 def _may_be_partly_replicated(x: Array) -> bool:
     mesh = jax.typeof(x).sharding.mesh
     return sum(size > 1 for name, size in mesh.shape.items() if name not in mesh.manual_axes) > 1
+
+
+def read_elements(slide: Slide) -> np.ndarray[Any, Any]:
+    """For each element along an axis, whether any window reads it."""
+    starts = np.arange(slide.positions) * slide.stride - slide.before
+    places = starts[:, None] + np.arange(0, slide.span, slide.dilation)
+    return np.isin(np.arange(slide.size), places)
 
 
 def past_the_end(slide: Slide) -> Size:

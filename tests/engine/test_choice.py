@@ -1,5 +1,7 @@
 """What runs for an op: the target, forms and experimental kernels. And costs."""
 
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -39,6 +41,16 @@ def test_a_predicate_that_asks_is_told_the_target():
     assert "cosine" in lowered_for("cuda", op, X)
     isa = jprim.load_kernels()
     assert seen == {("fits", "cpu", isa), ("wins", "cpu", isa), "cuda"}
+
+
+def test_only_a_committed_array_or_a_mesh_says_where_a_program_runs(monkeypatch):
+    monkeypatch.setattr(targets, "_default_device", lambda: types.SimpleNamespace(platform="tpu"))
+    free = jnp.ones((64, 256))
+    committed = jax.device_put(free, jax.devices()[0])
+    assert row_of(jprim.softmax, free).reason == "it has no tpu kernel"
+    assert row_of(jprim.softmax, committed).implementation == "native"
+    with jax.set_mesh(jax.make_mesh((1,), ("data",))):
+        assert row_of(jprim.softmax, np.asarray(free)).implementation == "native"
 
 
 def test_a_predicate_that_takes_any_keyword_is_not_told():

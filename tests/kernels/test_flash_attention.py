@@ -126,24 +126,32 @@ def assert_agree(actual, desired):
 # The first example is padded on the left, and the second has no key.
 PADDED = np.stack([np.arange(70) >= 66, np.zeros(70, bool)])[:, None, None]
 LENGTHS = {"query_seq_lengths": np.int32([70, 9]), "key_value_seq_lengths": np.int32([33, 70])}
+WIDE = {"dim": 128, "value_dim": 128}
 CALLS = {
     "causal": ({"queries": 192, "keys": 192}, {"is_causal": True, "mask_value": LOWEST}),
     "lengths": ({"keys": 130, "value_dim": 24}, LENGTHS | {"scale": 0.4, "precision": HIGHEST}),
     "left padding": ({}, {"mask": PADDED, "is_causal": True, "mask_value": 0.7 * LOWEST}),
     "whole blocks": ({"batch": (), "queries": 128, "keys": 128, "key_heads": 4, "dim": 64}, {}),
     "more queries": ({"batch": (2, 1), "keys": 20, "key_heads": 1}, {"is_causal": True}),
+    "causal lengths": (WIDE, {"is_causal": True, "key_value_seq_lengths": np.int32([0, 41])}),
+    "a masked head of 128": (WIDE, {"mask": ~PADDED}),
+    "a head of 256": ({"dim": 256, "value_dim": 256}, {}),
 }
-QUICK = [("causal", "bfloat16")]
-SLOW = [
+TYPED_CALLS = [
+    ("causal", "bfloat16"),
     ("lengths", "float32"),
     ("left padding", "float16"),
     ("left padding", "bfloat16"),
     ("whole blocks", "bfloat16"),
     ("more queries", "float32"),
+    ("causal lengths", "bfloat16"),
+    ("a masked head of 128", "bfloat16"),
+    ("a head of 256", "bfloat16"),
 ]
 
 
-@pytest.mark.parametrize("name, dtype", QUICK + [pytest.param(*x, marks=thorough) for x in SLOW])
+@thorough
+@pytest.mark.parametrize("name, dtype", TYPED_CALLS)
 def test_values_and_gradients(library, name, dtype):
     sizes, options = CALLS[name]
     arrays = operands(dtype if dtype in library.dtypes else "bfloat16", **sizes)
@@ -161,6 +169,34 @@ def test_a_learned_scale_under_vmap_and_strict_settings(library):
     with jax.enable_x64(), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         actual = run(fn, *arrays, np.asarray(0.5, grad.dtype), grad)
     assert_agree(actual, expected([*arrays, grad], scale=0.5, is_causal=True))
+
+
+@thorough
+def test_lengths_that_vmap_shares_or_maps(library):
+    *arrays, grad = (x.reshape(2, 2, *x.shape[1:]) for x in operands("bfloat16", batch=(4,)))
+    for lengths in np.int32([33, 70]), np.int32([[33, 70], [5, 12]]):
+        # The mapped scale keeps vmap's axis from becoming part of the batch.
+        def one(q, k, v, lengths, scale):
+            return attention(q, k, v, key_value_seq_lengths=lengths, scale=scale)
+
+        mapped = jax.vmap(one, (0, 0, 0, 0 if lengths.ndim == 2 else None, 0))
+        actual = run(
+            lambda *a, f=mapped, n=lengths: f(*a, n, np.float32([0.25, 0.25])), *arrays, grad
+        )
+        assert_agree(actual, expected([*arrays, grad], key_value_seq_lengths=lengths)[:4])
+
+
+def test_cudnn_is_given_lengths_and_no_wider_head(only):
+    seen = []
+
+    def attend(query, key, value, *, key_lengths=None, **options):
+        seen.append((query.shape[-1], key_lengths is not None))
+        return as_cudnn_is_called(query, key, value, **options)
+
+    only(CUDNN._replace(platform=Placement.of_arrays([]).platforms[0], attend=attend))
+    query = resized(dim=128)
+    jax.jit(functools.partial(attention, **LENGTHS)).lower(query, query, query)
+    assert seen[-1] == (128, True)
 
 
 @thorough
@@ -251,7 +287,8 @@ def jax_nn_layer(x):
     return y.reshape(*x.shape[:2], -1)
 
 
-@pytest.mark.parametrize("model", [jax_nn_layer, pytest.param(flax_layer, marks=thorough)])
+@thorough
+@pytest.mark.parametrize("model", [jax_nn_layer, flax_layer])
 def test_an_unedited_model_gets_the_kernel(library, model):
     x, grad = np.random.default_rng(0).normal(size=(2, 2, 40, 32)).astype(jnp.bfloat16)
     wanted = jax.jit(both_passes(model))(*(a.astype(np.float32) for a in (x, grad)))
@@ -313,6 +350,7 @@ def test_a_library_that_is_missing_is_refused(only, monkeypatch):
     assert f"the Triton kernel cannot run: JAX {jax.__version__} does not have it" in row.reason
 
 
+@thorough
 @pytest.mark.parametrize("dtype", SPLASH.dtypes)
 def test_a_step_lowers_for_a_tpu(dtype):
     fn = both_passes(functools.partial(attention, is_causal=True, **LENGTHS))
@@ -323,6 +361,7 @@ def test_a_step_lowers_for_a_tpu(dtype):
     assert all(f'kernel_name = "splash_mha_{part}' in module for part in ("fwd", "dq", "dkv"))
 
 
+@thorough
 def test_a_shard_map_lowers_for_a_tpu():
     with jprim.implementation("experimental"), jax.set_mesh(jax.make_mesh((2,), ("data",))):
         fn = jax.shard_map(functools.partial(attention, is_causal=True), out_specs=P("data"))

@@ -12,6 +12,8 @@ import pytest
 
 import jprim
 from jprim.lowering import choice, execution
+from jprim.ops._correlation import Correlation
+from jprim.ops.forms import convolution as conv_forms
 from tests import harness
 from tests.ops import cases, test_hard_inputs, test_values
 from tests.ops.hard_inputs import (
@@ -210,3 +212,38 @@ def test_integer_convolutions(name, ran):
 def test_integers_and_bools_convolve_exactly(ran):
     test_windows.test_integers()
     test_conv_transpose.test_integers_are_exact()
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize(
+    "options",
+    [{"stride": 3}, {"stride": 2, "dilation": 2}, {"stride": 4, "padding": 1}],
+    ids=str,
+)
+def test_a_kernels_gradient_never_meets_what_no_window_reads(options, dtype, ran, monkeypatch):
+    """A GPU may multiply it by the zeros that a dilation stands for, and so does this test."""
+
+    def with_zeros(data, weights, *, rhs_dilation, dimension_numbers, **others):
+        gaps = {
+            axis: step - 1
+            for axis, step in zip(dimension_numbers[1][2:], rhs_dilation, strict=True)
+        }
+        config = [(0, 0, gaps.get(axis, 0)) for axis in range(weights.ndim)]
+        weights = jax.lax.pad(weights, np.zeros((), weights.dtype), config)
+        return jax.lax.conv_general_dilated(
+            data, weights, dimension_numbers=dimension_numbers, **others
+        )
+
+    conv = functools.partial(jprim.conv1d, **options)
+    x, kernel = np.arange(1, 13, dtype=np.float32)[:, None], np.ones((2, 1, 1), np.float32)
+    reference = functools.partial(cases.ALL["conv1d"].reference, **options)
+    wanted = [reference(x, tap[:, None, None]).sum() for tap in np.eye(2)]
+    is_read = np.array([reference(one[:, None], kernel).any() for one in np.eye(12)])
+    x[~is_read] = np.nan
+    monkeypatch.setattr(
+        conv_forms, "Correlation", functools.partial(Correlation, convolve=with_zeros)
+    )
+    gradient = compute(
+        jax.grad(lambda *a: conv(*a).sum(), 1), x.astype(dtype), kernel.astype(dtype)
+    )
+    assert gradient.ravel().tolist() == wanted and not is_read.all() and "conv1d_grad" in ran

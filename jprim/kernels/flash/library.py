@@ -28,6 +28,7 @@ class Library(NamedTuple):
         refusal: From the query's ShapeDtypeStruct to any other reason why it cannot run, or None.
         is_square: Whether there must be as many keys as queries.
         takes_groups: Whether there may be fewer key heads than query heads.
+        takes_lengths: Whether `attend` also takes `key_lengths=`, the real keys of each example.
         takes_scale: If not, `scale` is 1.
         heads_first: Whether the layout is [batch, heads, length, dim], and not the op's.
         log_base: That of its log-sum-exp.
@@ -43,6 +44,7 @@ class Library(NamedTuple):
     refusal: Callable[[Spec], str | None] = lambda query: None
     is_square: bool = False
     takes_groups: bool = True
+    takes_lengths: bool = False
     takes_scale: bool = True
     heads_first: bool = False
     log_base: float = math.e

@@ -17,7 +17,7 @@ class Padding(NamedTuple):
     Attributes:
         query: Its padded shape and its type.
         key: Likewise, and the value's too.
-        hides_keys: Whether there are keys, masked or added, that causality does not hide.
+        hides_keys: Whether there are keys, masked or added, that the library cannot hide itself.
         scale: The part of the call's scale that the library applies. It must be a constant.
     """
 
@@ -33,7 +33,8 @@ class Padding(NamedTuple):
         if library.is_square or a.is_causal:
             queries = keys = max(queries, keys)
         sees_padding = keys > a.keys and not (a.is_causal and a.queries <= a.keys)
-        hides_keys = sees_padding or is_masked(a)
+        sees_too_many = a.key_value_seq_lengths is not None and not library.takes_lengths
+        hides_keys = sees_padding or sees_too_many or a.mask is not None
         width = _round_up(max(dim + hides_keys, a.value.shape[-1]), library.width_step)
         key_heads = a.key.shape[-2] if library.takes_groups else heads
         dtype = jnp.result_type(a.query, a.key, a.value)

@@ -52,6 +52,14 @@ class _Prepared(NamedTuple):
         """The operands to differentiate. A flawed query is left out whole, since it is not live."""
         return self.query, finite_or_zero(self.key), finite_or_zero(self.value)
 
+    def options(self, a: Attention) -> dict[str, Any]:
+        """All that the library's passes take besides the operands."""
+        if a.key_value_seq_lengths is None or self.padding.hides_keys:
+            return options(a, self.padding)
+        # An example without a key is given one, and its results are not used.
+        lengths = jnp.maximum(self.reach.real_keys.sum((1, 2, 3), dtype=jnp.int32), 1)
+        return options(a, self.padding) | {"key_lengths": lengths}
+
     def operands(self, query: Array, key: Array, value: Array, scale: Array) -> list[Array]:
         # The factor is 1 for the usual scale, so that the queries are not rounded again.
         query = jnp.where(self.live, query, 0) * (scale / self.padding.scale)
@@ -62,7 +70,7 @@ class _Prepared(NamedTuple):
 def forward(library: Library, *args: Any, **kwargs: Any) -> tuple[Array, tuple[Array, ...]]:
     a = Attention(*args, **kwargs).promoted()
     p = _Prepared.of(library, a)
-    y, log_sum = library.forward(p.operands(*p.finite(), a.factor()), **options(a, p.padding))
+    y, log_sum = library.forward(p.operands(*p.finite(), a.factor()), **p.options(a))
     y = dtypes.widened(y[:, : a.queries, :, : a.value.shape[-1]])
 
     # A NaN counts as both infinities, whose sum it is.
@@ -103,7 +111,7 @@ def backward(
             padded(jnp.where(p.live, finite_or_zero(_flat(y)), 0), like_query),
             padded(log_sum, Spec((batch, heads, queries), jnp.float32)),
             padded(jnp.where(p.live, grad, 0), like_query),
-            **options(a, p.padding),
+            **p.options(a),
         )
     )
 
@@ -120,7 +128,7 @@ def backward(
 
 
 def options(a: Attention, padding: Padding) -> dict[str, Any]:
-    """What a library's passes take besides their arrays."""
+    """The options of a library's passes that are no arrays."""
     precision = precision_of(a)
     if dtypes.is_half(padding.query.dtype):
         # The products of half types are exact at every level.

@@ -1,6 +1,7 @@
 """Flash attention on a GPU: cuDNN's, or else the Triton kernel that older versions of JAX have."""
 
 import math
+from typing import Any
 
 import jax
 from jax import Array
@@ -15,12 +16,35 @@ _LARGEST_GRID = 65535
 # The bytes of a block of queries. With the keys and values in flight, a kernel then needs 96 KiB of
 # shared memory, which every GPU since Ampere has.
 _BLOCK_BYTES = 32768
+# The widest head that cuDNN takes on any GPU but Hopper.
+_WIDEST_ELSEWHERE = 128
 
 
-def _cudnn(query: Array, key: Array, value: Array, *, is_causal: bool, scale: float) -> Array:
+def _cudnn(
+    query: Array,
+    key: Array,
+    value: Array,
+    *,
+    is_causal: bool,
+    scale: float,
+    key_lengths: Array | None = None,
+) -> Array:
+    lengths: dict[str, Any] = {}
+    if key_lengths is not None:
+        # Under vmap, JAX 0.10 needs both lengths to be mapped wherever the query is.
+        zeros = 0 * (query[:, 0, 0, 0] > 0).astype(key_lengths.dtype)
+        lengths["query_seq_lengths"] = zeros + query.shape[1]
+        lengths["key_value_seq_lengths"] = zeros + key_lengths
     return jax.nn.dot_product_attention(
-        query, key, value, scale=scale, is_causal=is_causal, implementation="cudnn"
+        query, key, value, scale=scale, is_causal=is_causal, implementation="cudnn", **lengths
     )
+
+
+def _cudnn_refusal(query: Spec) -> str | None:
+    # JAX lets wider heads through on later GPUs too, without asking whether they have a gradient.
+    if query.shape[-1] > _WIDEST_ELSEWHERE and _compute_capability() != 9:
+        return f"a padded head has {query.shape[-1]} features, which needs compute capability 9.0"
+    return _too_old()
 
 
 def _triton(
@@ -49,10 +73,15 @@ def _triton_refusal(query: Spec) -> str | None:
 
 
 def _too_old() -> str | None:
-    capability = str(getattr(jax.local_devices()[0], "compute_capability", ""))
-    if capability[:1].isdigit() and float(capability) < 8:
+    if (capability := _compute_capability()) and capability < 8:
         return f"the GPU has compute capability {capability}, and it needs 8.0"
     return None
+
+
+def _compute_capability() -> float | None:
+    """That of an NVIDIA GPU."""
+    capability = str(getattr(jax.local_devices()[0], "compute_capability", ""))
+    return float(capability) if capability[:1].isdigit() else None
 
 
 TRITON = Library(
@@ -75,9 +104,9 @@ CUDNN = Library(
     ("bfloat16", "float16"),
     length_step=1,
     width_step=8,
-    # It has a gradient for wider heads only at some widths, and on some devices.
-    widest=128,
-    refusal=lambda query: _too_old(),
+    widest=256,
+    refusal=_cudnn_refusal,
+    takes_lengths=True,
 )
 
 register(TRITON)

@@ -16,7 +16,7 @@ from jprim.core import checks, dtypes
 from jprim.core.checks import Spec
 from jprim.ops import conv_transpose, convolution
 from jprim.ops._common import Gradients, Names
-from jprim.ops._correlation import Correlation, bias_gradient, spread
+from jprim.ops._correlation import Correlation, bias_gradient, read_elements, spread
 
 
 def _is_half(x: Spec, kernel: Spec, bias: Spec | None, **_: Any) -> str | None:
@@ -73,7 +73,7 @@ def _define_forms(family: Any, rank: int) -> None:
 
     def rounding(x: Array, kernel: Array, options: dict[str, Any]) -> Correlation:
         plan = family.plan_of(rank, x, kernel, **options)
-        return Correlation(plan, options["precision"], widens=False)
+        return Correlation(plan, options["precision"], widens=False, zeroes_unread=True)
 
     @op.def_form(platform="gpu", fits=_is_half)
     def in_half_precision(x: Array, kernel: Array, bias: Array | None, **options: Any) -> Array:
@@ -84,6 +84,17 @@ def _define_forms(family: Any, rank: int) -> None:
     def of_integers(x: Array, kernel: Array, bias: Array | None, **options: Any) -> Array:
         correlation = rounding(x, kernel, options)._replace(convolve=_tap_by_tap)
         return family.convolved(correlation, x, kernel, bias, None)
+
+    def skips_elements(grad: Spec, x: Spec, kernel: Spec, *_: Any, **options: Any) -> str | None:
+        slides = family.plan_of(rank, x, kernel, **options).slides
+        return "every element is read" if all(read_elements(s).all() for s in slides) else None
+
+    @op.grad.def_form(platform="gpu", fits=skips_elements)
+    def gradients_without_unread_elements(
+        grad: Array, x: Array, kernel: Array, bias: Spec | None, *, needs: Names, **options: Any
+    ) -> Gradients:
+        correlation = rounding(x, kernel, options)._replace(widens=True)
+        return family.gradients(correlation, grad, x, kernel, needs)
 
     @op.grad.def_form(platform="gpu", fits=_grad_is_half)
     def gradients_in_half_precision(
