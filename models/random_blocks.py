@@ -17,7 +17,7 @@ from models import random_layers
 Fill = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
 
 # What an element of a result and a step of a loop cost, in multiply-adds.
-ELEMENT, STEP = 100, 2000
+ELEMENT, STEP = 100, 20_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Event(NamedTuple):
 class Draw(random_layers.Draw):
     """Also holds what the blocks of one program share."""
 
-    largest = 10**6
+    largest = most_steps = 10**6
     rounds_to_float32 = False
 
     def __init__(self, seed: int) -> None:
@@ -78,7 +78,9 @@ class Draw(random_layers.Draw):
         return max(super().size(least, most), super().size(least, most) * self.flag())
 
     def divisor(self, number: int) -> int:
-        return self.choice([n for n in range(1, min(number, 4096) + 1) if number % n == 0])
+        return self.choice(
+            [n for n in range(1, min(number, self.most_steps, 4096) + 1) if number % n == 0]
+        )
 
 
 class Scope(NamedTuple):
@@ -173,14 +175,14 @@ def dense(draw: Draw, scope: Scope) -> Block:
     return _product(draw, scope.rows, scope.width, scope.width)
 
 
-def mlp(draw: Draw, scope: Scope) -> Block:
-    rows, width, hidden = scope.rows, scope.width, draw.size(2)
+def mlp(draw: Draw, scope: Scope, least: int = 2) -> Block:
+    rows, width, hidden = scope.rows, scope.width, draw.size(least)
     return chained(_product(draw, rows, width, hidden), _product(draw, rows, hidden, width))
 
 
-def read_out(draw: Draw, scope: Scope) -> Block:
+def read_out(draw: Draw, scope: Scope, least: int = 2) -> Block:
     """A wide product that is reduced at once, as people put in a loop to bound memory."""
-    logits = _product(draw, scope.rows, scope.width, draw.size(2))
+    logits = _product(draw, scope.rows, scope.width, draw.size(least))
     reduce = draw.choice([jnp.max, jax.nn.logsumexp])
 
     def fn(operands: Any, x: Array) -> Array:
@@ -326,7 +328,7 @@ def effect(draw: Draw, scope: Scope) -> Block:
             jax.debug.callback(note, x, ordered=ordered)
         return x
 
-    middle = Block(kind, fn, integers(0, 2), 1000 * STEP)
+    middle = Block(kind, fn, integers(0, 2), 100 * STEP)
     return chained(dense(draw, scope), middle, dense(draw, scope))
 
 

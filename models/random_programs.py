@@ -26,7 +26,9 @@ from models.random_blocks import (
     Scope,
     chained,
     integers,
+    mlp,
     normal,
+    read_out,
 )
 
 # Bounds on a program that is run, so that it takes milliseconds.
@@ -47,7 +49,7 @@ def _repeated(name: str, body: Block, count: int, fn: Callable[..., Array], oper
 def _trips(draw: Draw) -> int:
     """Most often a few. Even a tiny program may have thousands."""
     few, many = draw.choice([0, 1, 2, 3, 3, 5, 5, 8]), round(5000 ** draw.random())
-    return draw.choice([few, few, draw.size(4), draw.size(4), many])
+    return min(draw.choice([few, few, draw.size(4), draw.size(4), many]), draw.most_steps)
 
 
 def _bounded(body: Block, count: int) -> Block:
@@ -59,9 +61,9 @@ def sequence(draw: Draw, scope: Scope, inner: Inner) -> Block:
     return chained(inner(scope), inner(scope))
 
 
-def scan(draw: Draw, scope: Scope, inner: Inner) -> Block:
+def scan(draw: Draw, scope: Scope, inner: Inner, steps: int = 0) -> Block:
     """Over stacked weights, or a recurrence with the same weights at each step."""
-    count, reverse, unroll = _trips(draw), draw.random() < 0.3, draw.choice([1, 1, 1, 2])
+    count, reverse, unroll = steps or _trips(draw), draw.random() < 0.3, draw.choice([1, 1, 1, 2])
     is_stacked, has_inputs, has_outputs = draw.random() < 0.4, draw.flag(), draw.flag()
     body = _bounded(inner(scope), count)
 
@@ -83,11 +85,11 @@ def scan(draw: Draw, scope: Scope, inner: Inner) -> Block:
     return _repeated(name, body, count, fn, (weights, inputs))
 
 
-def mapped(draw: Draw, scope: Scope, inner: Inner) -> Block:
+def mapped(draw: Draw, scope: Scope, inner: Inner, steps: int = 0) -> Block:
     """Over parts of the rows, or over shifted copies of them all."""
     kind = draw.choice(["map", "map", "map into a reverse scan", "vmap", "vmap", "ensemble"])
-    is_split = draw.random() < 0.6
-    count = draw.divisor(scope.rows) if is_split else max(_trips(draw), 1)
+    is_split = not steps and draw.random() < 0.6
+    count = draw.divisor(scope.rows) if is_split else steps or max(_trips(draw), 1)
     part = scope._replace(rows=scope.rows // count) if is_split else scope
     around = {"vmap": ["vmap"], "ensemble": ["vmap", "ensemble"]}.get(kind, [])
     body = inner(part.inside(*around))
@@ -164,7 +166,7 @@ def guarded(draw: Draw, scope: Scope, inner: Inner) -> Block:
         return lax.cond(n > 0, lambda: body.fn(weights, x * gain(n, table)), lambda: x)
 
     operands = integers(0, 2), normal(4, 2), body.operands
-    work = body.multiply_adds + 1000 * STEP * (kind == "loop")
+    work = body.multiply_adds + 100 * STEP * (kind == "loop")
     return Block(f"guarded {kind}({body.text})", fn, operands, work)
 
 
@@ -197,6 +199,12 @@ def _nested(draw: Draw, levels: int, scope: Scope) -> Block:
     if levels == 0:
         return draw.choice(BLOCKS)(draw, scope)
     return draw.choice(NESTS)(draw, scope, lambda x: _nested(draw, draw.randrange(levels), x))
+
+
+def _bounding_memory(draw: Draw, scope: Scope) -> Block:
+    """Many steps of a wide layer, whose results are never all held at once."""
+    wide = functools.partial(draw.choice([mlp, read_out]), draw, least=8192)
+    return draw.choice([scan, mapped, mapped])(draw, scope, wide, draw.size(32, 4096))
 
 
 def _with_special_values(operand: Operand, kind: str, dtype: Any) -> Operand:
@@ -263,14 +271,19 @@ def program(seed: int, depth: int = 1) -> Program:
     draw = Draw(seed)
     draw.largest = draw.choice([8, 64, 256, 256, 1024, 4096, 10**6, 10**6])
     dtype = jnp.dtype(draw.choice(["float32"] * 5 + ["bfloat16", "float16", "float64"]))
+    if dtype == jnp.bfloat16:
+        # At each step of a scan, XLA converts the whole of a bfloat16 stack.
+        draw.most_steps = 64
     has_gradient, must_run = draw.random() < 0.7, draw.largest < 10**6 or draw.random() < 0.2
     levels = draw.choice([0, 1, 1, 1, 2, 2, 2, 3, 3])
-    least_rows, least_width = draw.choice([(1, 2), (1, 32), (32, 32), (128, 16)])
+    rows, width = ((least,) for least in draw.choice([(1, 2), (1, 32), (32, 32), (128, 16)]))
+    make = functools.partial(_nested, draw, levels)
+    if not must_run and draw.random() < 0.5:
+        rows, width, make = (1, 16), (2, 256), functools.partial(_bounding_memory, draw)
     while True:
         draw.rounds_to_float32 = False
-        scope = Scope(draw.size(least_rows), draw.size(least_width))
-        scope = scope.inside("grad") if has_gradient else scope
-        block = _nested(draw, levels, scope)
+        scope = Scope(draw.size(*rows), draw.size(*width))
+        block = make(scope.inside("grad") if has_gradient else scope)
         x = normal(scope.rows, scope.width)
         elements = sum(math.prod(a.shape) for a in jax.tree.leaves((x, block.operands)))
         work = block.multiply_adds + ELEMENT * scope.rows * scope.width
