@@ -184,7 +184,7 @@ def python(script, *args, cwd=None, command=None, **environment):
 @contextlib.contextmanager
 def jax_flags(**values):
     """Sets those of the flags that this version of JAX has."""
-    before = {name: getattr(jax.config, name) for name in values if hasattr(jax.config, name)}
+    before = {name: value for name, value in jax.config.values.items() if name in values}
     try:
         for name in before:
             jax.config.update(name, values[name])
