@@ -145,8 +145,8 @@ REQUIREMENTS := $(PYTHON) -c 'import functools, sys, tomllib; \
 $(TOOLS)/ninja:
 	@echo "Installing CMake and XLA's headers into build/tools"
 	@$(PYTHON) -m venv build/tools
-	@$(TOOLS)/python -m pip install --quiet --no-deps cmake ninja \
-	  $$($(REQUIREMENTS) build-system requires | grep jaxlib)
+	@$(REQUIREMENTS) build-system requires | grep jaxlib > build/tools/jaxlib.txt
+	@$(TOOLS)/python -m pip install --quiet --no-deps cmake ninja --requirement build/tools/jaxlib.txt
 
 $(BIN)/python:
 	@echo "Making the environment $(VENV)"

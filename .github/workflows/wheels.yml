@@ -14,11 +14,8 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        os: [ubuntu-24.04, ubuntu-24.04-arm, macos-14, windows-2022]
+        os: [ubuntu-24.04, ubuntu-24.04-arm, macos-26, windows-2022]
     runs-on: ${{ matrix.os }}
-    env:
-      # Zig is not driven through Visual Studio's projects.
-      CMAKE_GENERATOR: Ninja
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
