@@ -17,19 +17,19 @@ demo: kernels
 	$(BIN)/python -m jprim
 
 test: kernels $(VENV)/has-test $(VENV)/has-torch
-	$(PYTEST) -m "not thorough"
+	$(PYTEST) -m "not slow and not thorough"
 
 # The rest: every op in the dtypes and under the transformations that are slow to compile.
 test-thorough: ISAS = all
 test-thorough: kernels $(VENV)/has-test $(VENV)/has-torch
-	$(PYTEST) -m thorough
+	$(PYTEST) -m "slow or thorough"
 
 # recompose on ten times as many random layers as the other targets take.
 test-layers: kernels $(VENV)/has-test
 	JPRIM_RANDOM_LAYERS=400 $(PYTEST) tests/passes/recompose/test_never_worse.py
 
 test-without-torch: kernels $(VENV)/has-test
-	$(PYTEST) -m "not torch and not thorough"
+	$(PYTEST) -m "not torch and not slow and not thorough"
 
 # Every op against Paddle, PyTorch and ONNX's node tests, and exports run by IREE. Each library
 # gets a process of its own.

@@ -1,9 +1,9 @@
 """Settings for the tests and the doctests."""
 
+import gc
 import os
 import re
 
-import hypothesis
 import jax
 import pytest
 
@@ -12,8 +12,8 @@ from tests import harness, optional
 
 jax.config.update("jax_num_cpu_devices", 4)
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-hypothesis.settings.load_profile("seeded")
+# Tracing makes millions of objects. By default every 700 of them start a collection.
+gc.set_threshold(50_000)
 
 # The tests expect the same kernels on every processor.
 library.multiplies_bfloat16 = lambda: False
@@ -24,6 +24,9 @@ collect_ignore = [] if optional.HAS_NNX else ["jprim/nnx.py"]
 def pytest_addoption(parser):
     parser.addoption(
         "--accelerator", action="store_true", help="run the tests of results on a GPU or TPU"
+    )
+    parser.addoption(
+        "--optimized", action="store_true", help="compile every test's programs as a user's are"
     )
 
 
@@ -36,16 +39,16 @@ def pytest_configure(config):
         jax.config.update("jax_platforms", "cpu")
 
 
-# These compile thousands of tiny programs, to test rules that come before LLVM.
-OF_STRUCTURE = re.compile(
-    r"tests/(engine/|frameworks/flax_layers/test_layers|passes/test_|kernels/test_sharded"
-    r"|ops/test_(transformations|sharding|random_shapes|export))"
+# These compile thousands of tiny programs, and nothing that they test depends on LLVM's rounding.
+UNOPTIMIZED = re.compile(
+    r"jprim/|tests/(engine/|frameworks/|ops/hard_inputs/test_(indexing|layout|windows)"
+    r"|ops/test_(values|dropout|transformations|sharding|export))"
 )
 
 
 @pytest.fixture(autouse=True)
 def compile_quickly_where_that_changes_nothing(request):
-    with harness.jax_flags(
-        jax_disable_most_optimizations=bool(OF_STRUCTURE.match(request.node.nodeid))
-    ):
+    is_as_usual = request.config.getoption("optimized") or request.config.getoption("accelerator")
+    is_quick = bool(UNOPTIMIZED.match(request.node.nodeid)) and not is_as_usual
+    with harness.jax_flags(jax_disable_most_optimizations=is_quick):
         yield

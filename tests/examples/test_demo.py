@@ -14,6 +14,7 @@ from tests.examples import pages
 ROOT = harness.ROOT
 
 
+@pytest.mark.slow
 def test_the_demo_trains_on_kernels_and_agrees_with_plain_jax(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["jprim", "--steps", "5"])
     command.main()
@@ -39,6 +40,7 @@ def test_info_says_what_a_bug_report_needs(monkeypatch, capsys):
 PROGRAMS = pages.programs()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PROGRAMS)
 def test_the_code_in_the_docs_runs(page):
     pages.run(PROGRAMS[page])

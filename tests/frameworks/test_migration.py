@@ -9,6 +9,7 @@ import pytest
 from tests.frameworks import migration
 
 
+@pytest.mark.slow
 @migration.for_each_row("Flax")
 def test_from_flax(theirs, ours):
     names = migration.arrays()
@@ -32,6 +33,7 @@ def applied(layer, names):
     return [y, updated], flat
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 @migration.for_each_row("PyTorch")
 def test_from_pytorch(theirs, ours):

@@ -214,6 +214,7 @@ np.savez(folder / "outputs.npz", y, *pullback(y))
 """
 
 
+@pytest.mark.slow
 def test_an_export_and_its_gradient_run_without_jprim(tmp_path):
     exported = export(model, X, SCALE, platforms=("cpu", "cuda", "tpu"))
     assert "layer_norm_grad" in [composite.name for composite in composites(exported.vjp())]

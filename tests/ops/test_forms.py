@@ -65,6 +65,7 @@ def ran(forms_run):
     return forms_run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WITH_FORMS)
 def test_values_and_gradients(name, ran):
     case = cases.ALL[name]

@@ -5,10 +5,13 @@ import math
 import jax
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jprim import shapes
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
 
 any_shape = st.lists(st.integers(0, 3), max_size=4).map(tuple)
 A, C = jax.export.symbolic_shape("a, c")

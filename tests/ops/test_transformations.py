@@ -139,6 +139,7 @@ def test_exports_with_symbolic_sizes(case):
     harness.check_op(case, sample, arrays, "export", symbolic_shapes=shapes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "implementation", ["auto", pytest.param("decomposition", marks=pytest.mark.thorough)]
 )

@@ -75,7 +75,9 @@ def test_decomposition(case, dtype):
         assert not check_samples(case, case.samples, jnp.dtype(dtype))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", *thorough("float16")])
+@pytest.mark.parametrize(
+    "dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow), *thorough("float16")]
+)
 @for_each_case(lambda case: case.kernel)
 def test_kernel(case, dtype):
     with jprim.implementation("native"):

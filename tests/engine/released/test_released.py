@@ -24,7 +24,7 @@ def folder(request):
     return request.param
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "path", sorted(STORED.glob("*/programs/*.txt")), ids=lambda p: f"{p.parts[-3]}-{p.stem}"
 )
@@ -40,6 +40,7 @@ def test_a_composite_only_gains_operands_and_attributes(folder):
         assert new["results"] == old["results"], name
 
 
+@pytest.mark.slow
 def test_an_export_runs_with_its_gradient(folder):
     loaded = jax.export.deserialize(bytearray((folder / "export.bin").read_bytes()))
     stored, current = (
@@ -64,6 +65,7 @@ def test_pickled_ops_are_the_ops(folder):
     assert all(op is getattr(jprim, name) for name, op in ops.items())
 
 
+@pytest.mark.slow
 def test_a_pickled_model_computes_what_flax_does_with_ops(folder):
     wanted = jax.jit(store.flax_model().__call__)(X)
     model = pickle.loads((folder / "model.pickle").read_bytes())

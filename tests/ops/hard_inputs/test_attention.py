@@ -48,6 +48,7 @@ def test_attention_is_that_of_jax_nn():
     assert_close(ours, theirs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("window", [1, (2, 0)])
 def test_lengths_and_windows_are_those_of_jax_nn(window, each_implementation):
     options = {
@@ -83,6 +84,7 @@ def textbook(query, key, value, bias, mask, mask_value, logits_dtype=np.float32)
     return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(jnp.where(mask, logits, mask_value)), value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mask_value", [0.5, LOWEST, -np.inf])
 def test_mask_value_is_the_fill_of_a_where(mask_value, each_implementation):
     """The first query's only key has sunk as low as the lowest fill, and the last has no key."""
@@ -98,6 +100,7 @@ def test_mask_value_is_the_fill_of_a_where(mask_value, each_implementation):
     assert_close(gradients(ours, *arrays), gradients(theirs, *arrays))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "dtype, bias",
     [("float16", np.float32([-1e4, -1e4, -1e4 + 8, 0])), ("bfloat16", None)],
@@ -163,6 +166,7 @@ MASKINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("masking", MASKINGS.values(), ids=MASKINGS)
 def test_a_bad_value_reaches_one_feature_of_its_queries(masking, each_implementation):
     query, key, value = operands()
@@ -277,6 +281,7 @@ def test_unmasked_attention_transposes_in_its_values():
     assert_close(jax.linear_transpose(fn, value)(query), jax.vjp(fn, value)[1](query))
 
 
+@pytest.mark.slow
 def test_heads_may_be_sharded():
     def fn(query, key, value):
         query, key = (jprim.rope(x, jnp.arange(4)) for x in (query, key))

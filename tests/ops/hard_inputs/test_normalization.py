@@ -142,6 +142,7 @@ def under(mapper, fn):
     return whole
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize(
     "split",
@@ -173,6 +174,7 @@ def test_batch_norm_across_devices_takes_two_equations():
     assert harness.ops_in(fn, np.ones((4, 3)), *np.ones((4, 3))) == ["batch_norm"] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("groups", [2, 3])
 def test_channels_and_positions_may_be_sharded(groups):
     x = np.random.default_rng(0).normal(300, 1, (2, 4, 6)).astype(np.float32)
