@@ -62,7 +62,7 @@ from jprim.passes.recompose import recompose
 from jprim.reports.explain import explain
 from jprim.serving.freeze import freeze
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if typing.TYPE_CHECKING:
     from jprim import keras as keras

@@ -17,6 +17,7 @@ def programs():
 
 
 def run(program):
+    """Runs it in a process of its own, since it may register ops and kernels."""
     if "nnx" in program and not optional.HAS_NNX:
         pytest.skip("Flax's NNX cannot be imported")
-    exec(program, {"__name__": "docs"})
+    harness.python(program, cwd=harness.ROOT)
