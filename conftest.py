@@ -11,6 +11,7 @@ from jprim.kernels.cpu import library
 from tests import harness, optional
 
 jax.config.update("jax_num_cpu_devices", 4)
+os.environ["KERAS_BACKEND"] = "jax"
 
 # Tracing makes millions of objects. By default every 700 of them start a collection.
 gc.set_threshold(50_000)
