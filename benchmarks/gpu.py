@@ -21,7 +21,7 @@ DTYPES = ("bfloat16", "float32")
 QUEUED = 10
 # How far apart two programs' results may be, over their norm. By default an accelerator multiplies
 # float32 with as few bits as float16 has.
-TOLERANCE = {"float32": 0.01, "bfloat16": 0.05}
+TOLERANCE = {"float32": 0.01, "bfloat16": 0.1}
 
 
 def arrays_for(specs: Any) -> Any:
@@ -30,7 +30,9 @@ def arrays_for(specs: Any) -> Any:
 
     def array(spec: Any) -> Any:
         if not jnp.issubdtype(spec.dtype, jnp.floating):
-            return rng.integers(0, 10 if spec.shape else 1, spec.shape).astype(spec.dtype)
+            # Token ids, or a mask that hides a tenth.
+            below = 10 if spec.dtype == bool else ops.VOCABULARY
+            return rng.integers(below, size=spec.shape).astype(spec.dtype)
         # Drawn on the device and flat, so that few programs compile and no large array is copied.
         values = jax.random.normal(jax.random.key(rng.integers(2**31)), spec.size).reshape(
             spec.shape

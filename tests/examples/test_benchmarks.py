@@ -11,10 +11,11 @@ import numpy as np
 import pytest
 
 import jprim
-from benchmarks import checks, crossover, machine, pages, results, running, tables
+from benchmarks import checks, crossover, gpu, machine, pages, results, running, tables
 from benchmarks.suites import SUITES, Suite
 from benchmarks.sweeps import SWEEPS
 from jprim.kernels.cpu import crossovers
+from models import flax_models
 from models.networks import llama, mobilenet
 from tests import harness
 
@@ -141,6 +142,18 @@ def test_the_command_stops_at_its_time_limit(tmp_path):
     command += ["--rounds", "1000000", "--output", tmp_path]
     output = subprocess.check_output(command, cwd=harness.ROOT, text=True, timeout=120)
     assert "Stopped after 0.1 minutes" in output and "## programs" not in output
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("model", ["GPT", "ResNet"])
+def test_the_accelerators_models_are_checked_and_timed(monkeypatch, model):
+    small = {
+        "GPT": functools.partial(flax_models.transformer, 2, layers=1, width=16, length=8),
+        "ResNet": functools.partial(flax_models.resnet18, 4, 16, (8,)),
+    }
+    monkeypatch.setattr(gpu.models, "WORKLOADS", {model: small[model]})
+    rows = [measure() for _, measure in gpu.whole_models(argparse.Namespace(rounds=1))]
+    assert [list(row["seconds"]) for row in rows] == [["jprim", "plain JAX"]] * 4
 
 
 @pytest.mark.torch
