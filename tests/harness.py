@@ -15,7 +15,7 @@ import pytest
 from jax.extend.core import jaxprs_in_params
 
 import jprim
-from jprim.testing.numerics import as_float64, is_float, slope
+from jprim.testing.numerics import as_float64, is_float, largest, slope
 from tests.ops import cases
 
 ROOT = Path(__file__).parent.parent
@@ -52,8 +52,7 @@ def flat(case, sample):
 
 def check_op(case, sample, arrays, *names, **options):
     """Runs these of `check_op`'s checks, with the case's reference and float32's tolerance."""
-    rtol, atol = TOLERANCES["float32"]
-    options = {"reference": case.reference, "rtol": rtol, "atol": atol, **options}
+    options = {"reference": case.reference, "rtol": TOLERANCES["float32"][0], **options}
     skip = set(jprim.testing._CHECKS) - set(names)
     check = lambda *args, **kwargs: jprim.testing.check_op(
         case.op, args, kwargs, skip=skip, **options
@@ -117,25 +116,40 @@ def numerical_gradients(fn, arrays, positions):
     return [gradient(position) for position in positions]
 
 
+def sizes_of(tree):
+    """For each array, the size that its errors are judged against: that of its largest element.
+
+    One that is 0 but for rounding, such as the gradient of a key's bias, has the error of the terms
+    that cancelled. The largest array stands in for those, up to a size of 1.
+    """
+    sizes = [largest([np.asarray(x)]) if is_float(x) else 0.0 for x in jax.tree.leaves(tree)]
+    terms = min(max(sizes, default=0), 1) or 1
+    return [size if size > 1e-5 * terms else terms for size in sizes]
+
+
 def assert_close(actual, desired, dtype=None, *, floor=0.0):
     """Compares pytrees, at the tolerance of `dtype` or else of each actual array's own type.
 
-    `floor` is the error of `desired`, where that comes from differences.
+    `floor` is the error of `desired`, where that comes from differences. The absolute tolerance
+    shrinks with an array that is small.
     """
-    for a, d in zip(jax.tree.leaves(actual), jax.tree.leaves(desired), strict=True):
+    leaves = jax.tree.leaves(actual), jax.tree.leaves(desired)
+    for a, d, size in zip(*leaves, sizes_of(desired), strict=True):
         assert np.shape(a) == np.shape(d)
         if is_float(a):
-            rtol, atol = TOLERANCES[np.dtype(dtype or a.dtype).name]
-            np.testing.assert_allclose(*as_float64([a, d]), max(rtol, floor), max(atol, floor))
+            rtol, atol = (max(x, floor) for x in TOLERANCES[np.dtype(dtype or a.dtype).name])
+            np.testing.assert_allclose(*as_float64([a, d]), rtol, atol * min(size, 1))
         else:
             np.testing.assert_array_equal(a, d)
 
 
 def assert_close_to_scale(actual, desired):
     """Compares float32 sums, whose error follows the size of their terms and not of each result."""
-    for a, d in zip(jax.tree.leaves(actual), jax.tree.leaves(desired), strict=True):
-        scale = np.max(np.abs(d), initial=1, where=np.isfinite(d))
-        assert_close(np.asarray(a) / np.float32(scale), np.asarray(d) / scale, np.float32)
+    leaves = jax.tree.leaves(actual), jax.tree.leaves(desired)
+    for a, d, size in zip(*leaves, sizes_of(desired), strict=True):
+        assert np.shape(a) == np.shape(d)
+        rtol, atol = TOLERANCES["float32"]
+        np.testing.assert_allclose(*as_float64([a, d]), rtol, atol * size)
 
 
 def primitives_in(jaxpr):

@@ -52,7 +52,8 @@ def check_op(
             NumPy arrays, whose floats are float64.
         rtol: The relative tolerance. By default it follows the narrowest float type in the call.
         atol: The absolute tolerance. By default it is the default `rtol` times the largest
-            expected value, or times the size of the outputs (up to 1) if that is more.
+            expected value. Where terms cancel, it grows with them, up to the size of the outputs
+            or 1.
         skip: The names of checks to leave out.
         symbolic_shapes: The shape to export each array of `args` and `kwargs` with, in the order of
             `jax.tree.leaves`, from `jax.export.symbolic_shape`. By default every size is a symbol

@@ -36,16 +36,19 @@ def check_gradients(subject: Subject) -> bool:
         actual, alone = evaluate(*arrays)
         if is_float64:
             truth = _attached(subject, arrays, _truth(subject))
-            wanted = [
-                _numerical_gradient(lambda *a: score(truth(*a), np), arrays, position, gradient)
-                for position, gradient in zip(subject.floats, actual, strict=True)
-            ]
+            wanted, errors = zip(
+                *(
+                    _numerical_gradient(truth, arrays, position, gradient)
+                    for position, gradient in zip(subject.floats, actual, strict=True)
+                ),
+                strict=True,
+            )
             context, floor = "from finite differences", DIFFERENCE_ERROR
         else:
             wanted = jax.jit(gradients(decompose(subject.outputs)))(*arrays)
-            context, floor = "from autodiff of the body", 0.0
-    subject.compare_gradients(actual, wanted, context, floor)
-    subject.compare_gradients(alone, wanted, f"{context} {ALONE}", floor)
+            context, floor, errors = "from autodiff of the body", 0.0, ()
+    subject.compare_gradients(actual, wanted, context, floor, errors)
+    subject.compare_gradients(alone, wanted, f"{context} {ALONE}", floor, errors)
     return True
 
 
@@ -159,12 +162,18 @@ def _has_tangent(subject: Subject, arrays: Sequence[Any], position: int) -> bool
 
 
 def _numerical_gradient(
-    fn: Callable[..., Any], arrays: Sequence[Any], position: int, unsampled: Array
-) -> Any:
+    outputs: Callable[..., list[Any]], arrays: Sequence[Any], position: int, unsampled: Array
+) -> tuple[Any, float]:
+    """The gradient of the outputs' score, and a bound on what rounding does to the differences."""
+
+    def fn(*arrays: Any) -> Any:
+        return score(outputs(*arrays), np)
+
     gradient, rng = np.array(unsampled), np.random.default_rng(0)
     step = best_step(fn, arrays, {position: rng.uniform(-1, 1, gradient.shape)})
     for index in rng.permutation(gradient.size)[:_MAX_ELEMENTS]:
         unit = np.zeros(gradient.shape)
         unit.flat[index] = 1
         gradient.flat[index] = slope(fn, arrays, {position: unit}, step)
-    return gradient
+    terms = sum(y.size * numerics.largest([y]) for y in outputs(*arrays) if y is not None)
+    return gradient, 4 * float(np.finfo(np.float64).eps) * terms / step

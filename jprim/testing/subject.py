@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,11 +15,14 @@ from jax import Array
 from jprim.core import dtypes
 from jprim.core.call import pick, spread
 from jprim.define import Op
+from jprim.passes.decompose import decompose
 from jprim.shapes import Shape
 from jprim.testing import numerics
 from jprim.testing.numerics import is_float, is_key
 
 ALONE = "when it is the only one needed"
+# How many times the rounding error of one right result that of another may be.
+_MARGIN = 16
 
 
 class Subject:
@@ -112,6 +116,26 @@ class Subject:
         outputs = (self.referred if self.reference else self.outputs)(*self.arrays)
         return min(1.0, numerics.largest(outputs) or 1.0)
 
+    @functools.cached_property
+    def rounding_errors(self) -> list[float]:
+        """For each gradient, a bound on what rounding does to it, judged by the one in float64.
+
+        It is infinite where that cannot be told, as for a gradient that cancels exactly.
+        """
+        gradients = jax.jit(decompose(self.gradients))
+        with jax.enable_x64():
+            wide = numerics.as_float64(self.arrays)
+            if error_in(gradients, wide):
+                return [math.inf] * len(self.floats)
+            exact = numerics.as_float64(gradients(*wide))
+        rounded = numerics.as_float64(gradients(*self.arrays))
+        with np.errstate(invalid="ignore"):
+            errors = [numerics.largest([a - b]) for a, b in zip(rounded, exact, strict=True)]
+        return [
+            _MARGIN * error if 0 < _MARGIN * error < numerics.largest([gradient]) else math.inf
+            for error, gradient in zip(errors, exact, strict=True)
+        ]
+
     def trace(self) -> list[jax.ShapeDtypeStruct]:
         return jax.eval_shape(fresh(self.outputs), *self.arrays)
 
@@ -144,11 +168,24 @@ class Subject:
         self.compare(labels, actual, wanted, context, floor)
 
     def compare_gradients(
-        self, actual: Sequence[Any], wanted: Sequence[Any], context: str, floor: float = 0.0
+        self,
+        actual: Sequence[Any],
+        wanted: Sequence[Any],
+        context: str,
+        floor: float = 0.0,
+        errors: Sequence[float] | None = None,
     ) -> None:
-        if actual:
-            labels = [f"the gradient of {self.names[i]}" for i in self.floats]
-            self.compare(labels, actual, wanted, context, floor)
+        """Judges each gradient against its own size, however small that is.
+
+        `errors` bound those of `wanted`. By default they are those of the decomposition's rounding.
+        """
+        if not actual:
+            return
+        labels = [f"the gradient of {self.names[i]}" for i in self.floats]
+        # Most agree without that allowance, which takes two more programs to work out.
+        with contextlib.suppress(AssertionError):
+            return self.compare(labels, actual, wanted, context, floor, [0.0] * len(actual))
+        self.compare(labels, actual, wanted, context, floor, errors or self.rounding_errors)
 
     def compare(
         self,
@@ -157,18 +194,22 @@ class Subject:
         wanted: Sequence[Any],
         context: str,
         floor: float = 0.0,
+        errors: Sequence[float] | None = None,
     ) -> None:
         """Raises AssertionError for every array that is off.
 
         A `floor` is the error of float64 differences, which then sets the default tolerance.
+        `errors` bound what cancellation does to each array. By default its terms have size `unit`.
         """
         default = floor or numerics.default_tolerance([*self.arrays, *actual])
         faults = []
-        for label, a, w in zip(labels, actual, wanted, strict=True):
+        errors = errors or [math.inf] * len(actual)
+        for label, a, w, error in zip(labels, actual, wanted, errors, strict=True):
             rtol = max(floor, default if self.rtol is None else self.rtol)
             # The error of a sum follows the size of its terms, for which the largest stands in.
-            scale = max(self.unit, numerics.largest([w]))
-            atol = max(floor * self.unit, default * scale if self.atol is None else self.atol)
+            terms = min(self.unit, error / default)
+            scale = max(terms, numerics.largest([w]))
+            atol = max(floor * terms, default * scale if self.atol is None else self.atol)
             if fault := numerics.mismatch(a, w, rtol, atol):
                 faults.append(f"{label} differs {context}: {fault}.")
         if faults:

@@ -1,5 +1,6 @@
 """`check_op` passes a right op, and names each fault of a wrong one."""
 
+import functools
 import re
 
 import jax
@@ -10,6 +11,7 @@ from jax import lax
 
 import jprim
 from jprim.testing import check_op
+from tests import harness
 
 RNG = np.random.default_rng(0)
 X, GAIN = RNG.standard_normal((2, 3), np.float32), RNG.standard_normal(3, np.float32)
@@ -118,6 +120,35 @@ def test_tolerances():
     assert list(failures(squash(), kwargs={}, **options)) == ["values"]
     assert check_op(squash(), (X, GAIN), atol=2e-3, **options) == ["values"]
     assert check_op(squash(), (X, GAIN), rtol=0.5, **options) == ["values"]
+
+
+@pytest.mark.parametrize("check", ["gradients", "kernel"])
+def test_a_tiny_gradient_is_held_to_its_own_size(check):
+    def faint(factor):
+        op = jprim.op(lambda x, gain: jnp.tanh(x) + 1e-7 * jnp.sin(gain), name="faint")
+
+        def rule(grad, x, gain, *, needs, factor=1):
+            slope = factor * 1e-7 * jnp.cos(gain)
+            return {"x": grad / jnp.cosh(x) ** 2, "gain": grad.sum(0) * slope}
+
+        scaled = functools.partial(rule, factor=factor)
+        op.def_backward(scaled if check == "gradients" else rule)
+        op.grad.def_kernel(scaled)
+        return op
+
+    skip = [*only(check), "form"]
+    assert check_op(faint(1), (X, GAIN), skip=skip) == [check]
+    assert "gradient of gain" in failures(faint(1.3), kwargs={}, skip=skip)[check]
+
+
+def test_the_harness_holds_a_small_array_to_its_own_size():
+    small, cancelled = np.float32([1e-4, -2e-4]), np.float32([1e-8, 0])
+    for compare in harness.assert_close, harness.assert_close_to_scale:
+        compare([X, small, -cancelled], [X, small, cancelled])
+        with pytest.raises(AssertionError):
+            compare([X, 1.01 * small], [X, small])
+        with pytest.raises(AssertionError):
+            compare(-cancelled, cancelled)
 
 
 def test_a_wrong_gradient_kernel():

@@ -35,5 +35,4 @@ def test_kernel_is_the_decomposition(case, number):
         outputs, kernels = harness.run(harness.flat(case, sample), *arrays)
     assert harness.has_kernel(kernels, case.op.name) or outputs[0].size == 0
     assert_close(outputs, harness.expected(case, sample, arrays))
-    # A gradient is a sum, whose error follows the size of its terms.
-    harness.check_op(case, sample, arrays, "kernel", atol=None)
+    harness.check_op(case, sample, arrays, "kernel")

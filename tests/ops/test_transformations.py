@@ -94,7 +94,7 @@ def test_kernels_keep_running_under_vmap(case):
 @for_each_case(harness.differentiable)
 def test_derivatives_of_both_modes_and_orders(case):
     sample, _, arrays = first(case)
-    harness.check_op(case, sample, arrays, "gradients", "higher_order", rtol=1e-6, atol=1e-6)
+    harness.check_op(case, sample, arrays, "gradients", "higher_order", rtol=1e-6)
 
 
 @for_each_case(lambda case: case.linear_in)

@@ -59,8 +59,13 @@ def both(flax, ours, *args):
 
 def assert_same(flax, ours, *args):
     got, wanted = both(flax, ours, *args)
-    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(wanted), strict=True):
-        (harness.assert_close_to_scale if harness.is_float(a) else harness.assert_close)(a, b)
+    for is_float, compare in (True, harness.assert_close_to_scale), (False, harness.assert_close):
+        compare(
+            *(
+                [x for x in jax.tree.leaves(tree) if harness.is_float(x) == is_float]
+                for tree in (got, wanted)
+            )
+        )
 
 
 @for_each(COMMON, thorough=VARIANTS)

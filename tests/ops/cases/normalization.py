@@ -107,7 +107,8 @@ CASES = [
             Sample(Floats("b", "m", "n"), Floats("n")),
             Sample(Floats("b", "m", "n"), axis=(1, 2), epsilon=0.1),
             Sample(Floats(3, 4, 2), Floats(3, 2), axis=(0, -1), epsilon=0).no_kernel(),
-            Sample(Floats()),
+            # Of one element, only epsilon leaves a gradient.
+            Sample(Floats(), epsilon=0.5),
             Sample(Floats(0, 3), Floats(3)),
         ],
         [
