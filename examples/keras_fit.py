@@ -16,7 +16,8 @@ import jprim
 def main() -> None:
     keras.utils.set_random_seed(0)
     rng = np.random.default_rng(0)
-    images, labels = rng.normal(size=(256, 16, 16, 1)).astype(np.float32), rng.integers(2, size=256)
+    images = rng.normal(size=(256, 16, 16, 1)).astype(np.float32)
+    labels = rng.integers(2, size=256).astype(np.int32)
     images[labels == 1, 4:12, 4:12] += 2
 
     model = keras.Sequential(
