@@ -16,6 +16,7 @@ SENTENCES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.torch
 def test_embeddings_match_pytorch():
     import torch
