@@ -27,6 +27,7 @@ class Ending {
 
   // Whether there is something to do, and little enough of it for `InRegisters`.
   bool IsShort() const { return options_.activation == kClamp && !IsEmpty(); }
+  bool IsLong() const { return options_.activation != kClamp; }
 
   // A function that ends the sums for `at`, in a run of y that starts at `column`.
   template <typename Position>

@@ -124,6 +124,12 @@ JPRIM_INLINE void ForEachVector(int64_t begin, int64_t end, Body body) {
   if (i < end) body(Tail{i, static_cast<int>(end - i)});
 }
 
+// Runs `body(i)` for each bit that is set, from the lowest up.
+template <typename Body>
+JPRIM_INLINE void ForEachBit(uint64_t bits, Body body) {
+  for (; bits != 0; bits &= bits - 1) body(__builtin_ctzll(bits));
+}
+
 // Folds each of the N vectors that `terms` gives, over all positions and lanes.
 template <size_t N, typename Combine, typename Terms>
 JPRIM_INLINE std::array<float, N> Reduce(int64_t begin, int64_t end, float identity,

@@ -49,6 +49,11 @@ JPRIM_INLINE Vec AtMost(Vec x, Vec high) { return high < x ? high : x; }
 
 JPRIM_INLINE Vec Abs(Vec x) { return (Vec)((Bits)x & 0x7fffffffu); }
 
+JPRIM_INLINE Vec Sqrt(Vec x) {
+  for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+  return x;
+}
+
 // Coefficients run from the highest power down.
 template <int N>
 JPRIM_INLINE Vec Polynomial(Vec x, const float (&coefficients)[N]) {
@@ -88,6 +93,20 @@ JPRIM_INLINE float Across(V x, Combine combine) {
     return Across(combine(halves[0], halves[1]), combine);
   }
 }
+
+// A bit for each lane where a comparison holds.
+JPRIM_INLINE uint32_t LanesWhere(Ints holds) {
+#if defined(__AVX512F__)
+  return _mm512_movepi32_mask((__m512i)holds);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((__m256)holds);
+#else
+  const Ints bits = holds & Ints{1, 2, 4, 8};
+  return bits[0] | bits[1] | bits[2] | bits[3];
+#endif
+}
+
+JPRIM_INLINE bool Any(Ints holds) { return LanesWhere(holds) != 0; }
 
 JPRIM_INLINE void AddInDouble(double* totals, Vec terms) {
   VectorOf<double, kLanes>::type sums;

@@ -3,6 +3,10 @@
 //
 // The polynomials are evaluated at 0, ±kA, ±kB and infinity. These lose fewer digits than ±1 and
 // ±2.
+//
+// The transforms mix a square's pixels, and a window's taps. So a result's rounding error follows
+// the largest of them, even those that it does not read, and an infinity spreads over the tile. The
+// kernels bound that error, and take the direct sum unless the result's own terms dwarf it.
 #pragma once
 
 #include "stencil.h"
@@ -64,15 +68,17 @@ JPRIM_INLINE Line<6> FromOutputs(const Line<4>& y) {
 }
 
 // Transforms a square along both axes. `load(i)` and `store(i, value)` count its places by rows.
+// `see(j, column)` is shown what was loaded.
 template <size_t kIn, size_t kOut, Line<kOut> (*kTransform)(const Line<kIn>&), typename Load,
-          typename Store>
-JPRIM_INLINE void BothWays(Load load, Store store) {
+          typename Store, typename See = std::nullptr_t>
+JPRIM_INLINE void BothWays(Load load, Store store, [[maybe_unused]] See see = nullptr) {
   Line<kIn> half[kOut];
 #pragma GCC unroll 1
   for (size_t j = 0; j < kIn; ++j) {
     Line<kIn> column;
 #pragma GCC unroll 6
     for (size_t i = 0; i < kIn; ++i) column[i] = load(i * kIn + j);
+    if constexpr (!std::is_null_pointer_v<See>) see(j, column);
     const Line<kOut> transformed = kTransform(column);
 #pragma GCC unroll 6
     for (size_t i = 0; i < kOut; ++i) half[i][j] = transformed[i];
@@ -85,18 +91,45 @@ JPRIM_INLINE void BothWays(Load load, Store store) {
   }
 }
 
-// A matrix for each point. They do not start a power of two apart, where they would evict each
-// other.
+// The bits of |x|. They compare as the numbers do, with NaN above infinity.
+JPRIM_INLINE Ints Magnitude(Vec x) { return (Ints)Abs(x); }
+JPRIM_INLINE Ints Larger(Ints a, Ints b) { return a > b ? a : b; }
+JPRIM_INLINE Ints Smaller(Ints a, Ints b) { return a < b ? a : b; }
+JPRIM_INLINE bool IsFinite(Ints magnitude) {
+  return !Any(magnitude >= Magnitude(Splat(kInfinity)));
+}
+
+// After the points come two more matrices, of magnitudes. Their products bound a result's error
+// from above, and its terms from below.
+constexpr int kUpper = kPoints, kLower = kPoints + 1, kMatrices = kPoints + 2;
+
+// Those matrices. They do not start a power of two apart, where they would evict each other.
 struct Stack {
   Stack(float* data, int64_t size) : data(data), stride(Stride(size)) {}
   static constexpr int64_t Stride(int64_t size) { return (CeilDiv(size, 16) | 1) * 16; }
-  static constexpr int64_t Size(int64_t size) { return kPoints * Stride(size); }
-  float* operator[](int64_t point) const { return data + point * stride; }
-  float* End() const { return (*this)[kPoints]; }
+  static constexpr int64_t Size(int64_t size) { return kMatrices * Stride(size); }
+  float* operator[](int64_t matrix) const { return data + matrix * stride; }
+  float* End() const { return (*this)[kMatrices]; }
 
   float* data;
   int64_t stride;
 };
+
+// The pixels of a square of an image, by rows. -1 is outside.
+template <int kSize>
+using Square = std::array<int64_t, kSize * kSize>;
+
+// Stands in for the padding. No more channels than this are taken at a time.
+constexpr float kPadding[128] = {};
+
+template <size_t N>
+JPRIM_INLINE std::array<const float*, N> RowsAt(const std::array<int64_t, N>& pixels,
+                                                RowsOf<const float> image) {
+  std::array<const float*, N> rows;
+  for (size_t i = 0; i < N; ++i)
+    rows[i] = pixels[i] < 0 ? kPadding : image.data + pixels[i] * image.stride;
+  return rows;
+}
 
 // The tiles of a stencil's own side, counted by rows.
 class Tiling {
@@ -119,25 +152,50 @@ class Tiling {
 
   int64_t Count() const { return count_; }
 
-  // The pixels of a tile, and those of the other side that it is made from. -1 is outside.
-  std::array<int64_t, kTile * kTile> Own(int64_t tile) const {
-    return Square<kTile>(tile, rows_.own, columns_.own, 0, 0);
+  // The pixels of a tile, and those of the other side that it is made from.
+  Square<kTile> Own(int64_t tile) const {
+    return SquareAt<kTile>(CornerOf(tile), rows_.own, columns_.own);
   }
-  std::array<int64_t, kPoints> Other(int64_t tile) const {
-    return Square<kSide>(tile, rows_.other, columns_.other, Margin(rows_), Margin(columns_));
+  Square<kSide> Other(int64_t tile) const {
+    const auto [image, top, left] = CornerOf(tile);
+    return SquareAt<kSide>({image, top - Margin(rows_), left - Margin(columns_)}, rows_.other,
+                           columns_.other);
+  }
+
+  // Runs `body(own, other)` on each pixel of a tile and its partner at `place` in its window, if
+  // both are inside.
+  template <typename Body>
+  JPRIM_INLINE void ForEachPair(int64_t tile, int place, Body body) const {
+    const auto [image, top, left] = CornerOf(tile);
+    const int64_t down = place / kWindow - Margin(rows_),
+                  right = place % kWindow - Margin(columns_);
+    const int64_t bottom = std::min({top + kTile, rows_.own, rows_.other - down});
+    const int64_t end = std::min({left + kTile, columns_.own, columns_.other - right});
+    for (int64_t y = std::max(top, -down); y < bottom; ++y) {
+      const int64_t own = (image * rows_.own + y) * columns_.own;
+      const int64_t other = (image * rows_.other + y + down) * columns_.other + right;
+      for (int64_t x = std::max(left, -right); x < end; ++x) body(own + x, other + x);
+    }
   }
 
  private:
+  struct Corner {
+    int64_t image, top, left;
+  };
+
+  Corner CornerOf(int64_t tile) const {
+    const int64_t line = tile / across_;
+    return {line / down_, line % down_ * kTile, tile % across_ * kTile};
+  }
+
   static int64_t Margin(const Stencil::Axis& axis) {
     return axis.forward ? axis.before : kWindow - 1 - axis.before;
   }
 
   template <int kSize>
-  std::array<int64_t, kSize * kSize> Square(int64_t tile, int64_t height, int64_t width,
-                                            int64_t above, int64_t before) const {
-    const int64_t line = tile / across_, image = line / down_;
-    const int64_t top = line % down_ * kTile - above, left = tile % across_ * kTile - before;
-    std::array<int64_t, kSize * kSize> pixels;
+  static Square<kSize> SquareAt(Corner corner, int64_t height, int64_t width) {
+    const auto [image, top, left] = corner;
+    Square<kSize> pixels;
     for (int64_t y = top, i = 0; y < top + kSize; ++y) {
       for (int64_t x = left; x < left + kSize; ++x) {
         const bool is_inside = y >= 0 && y < height && x >= 0 && x < width;
