@@ -76,8 +76,8 @@ def zeros(*shape, dtype=np.float32):
 
 
 IMAGES, ONE, STEPS = zeros(2, 1, 5, 5, 4), np.float32(1), np.int64([1, 1, 0] * 3)
-NONE, ENDING = zeros(0), layers.Activation().options()
-LAYER = {"ending": ENDING, "layout": np.int32(0)}
+NONE, EPILOGUE = zeros(0), layers.Activation().options()
+LAYER = {"epilogue": EPILOGUE, "layout": np.int32(0)}
 MISMATCHES = {
     "gelu": (X[:5], (X,), {}),
     "add": (X, (X, X[0, :7]), {}),
@@ -89,23 +89,23 @@ MISMATCHES = {
     "conv_kernel_grad": (zeros(1, 3, 3, 4, 4), (IMAGES, IMAGES), {"steps": 0 * STEPS}),
     "conv_depthwise": (
         IMAGES,
-        (IMAGES, zeros(1, 3, 3, 1, 4), NONE, zeros(3), NONE),
-        {"steps": STEPS, "ending": ENDING},
+        (IMAGES, zeros(1, 3, 3, 1, 4), NONE, zeros(3), *[NONE] * 3),
+        {"steps": STEPS, "epilogue": EPILOGUE},
     ),
-    "linear_fused": (X, (X, zeros(4, 4), NONE, NONE, NONE), LAYER),
+    "linear_fused": (X, (X, zeros(4, 4), *[NONE] * 5), LAYER),
     "conv_fused": (
         IMAGES,
-        (IMAGES, zeros(36, 4), NONE, NONE, X),
+        (IMAGES, zeros(36, 4), *[NONE] * 4, X),
         LAYER | {"steps": STEPS, "window": np.int64([1, 3, 3])},
     ),
     "conv_winograd": (
         IMAGES,
-        (IMAGES, zeros(36, 4), NONE, NONE, NONE),
+        (IMAGES, zeros(36, 4), *[NONE] * 5),
         LAYER | {"steps": 2 * STEPS},
     ),
     "conv_winograd_kernel_grad": (zeros(1, 3, 3, 5, 4), (IMAGES, IMAGES), {"steps": STEPS}),
     "conv_to_taps": (X[:5], (X,), {}),
-    "batch_norm_gated_grad": ([X, X[0], X[0]], (X, X, zeros(4, 7)), {"ending": ENDING}),
+    "batch_norm_activation_grad": ([X, X[0], X[0]], (X, X, zeros(4, 7)), {"epilogue": EPILOGUE}),
     "avg_pool": (IMAGES, (IMAGES, zeros(3)), {"slides": STEPS}),
     "batch_norm": (X, (X, zeros(4, 7)), {}),
     "group_norm": (IMAGES, (IMAGES, X[0], X[0]), {"groups": np.int64(5), "epsilon": ONE}),

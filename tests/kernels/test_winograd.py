@@ -200,7 +200,9 @@ def compiled(shape, outputs, padding):
         options = {"stride": 1, "padding": padding, "dilation": 1, "groups": 1, "channel_axis": -1}
         conv = convolution.Convolution.of(kernel, plan_of(2, x, kernel, **options))
         panels = layers.packed(kernel.reshape(-1, outputs), library.panel())
-        packed = conv.fused(x[:, None], layers.Ending(), layers.Weights(panels, outputs, "panels"))
+        packed = conv.fused(
+            x[:, None], layers.Epilogue(), layers.Weights(panels, outputs, "panels")
+        )
         return y, *pullback(dy), packed[:, 0]
 
     program = jax.jit(sums).lower(*Operands(shape, outputs, padding).arrays).compile()

@@ -90,21 +90,29 @@ def gradient(
     *others: Any,
     needs: Names,
     channel_axis: int,
-    gate: tuple[Activation, Array | None] | None = None,
+    activation: tuple[Activation, Array | None] | None = None,
     **options: Any,
 ) -> Gradients:
-    """`gate` is an activation after the norm, whose cotangent `grad.y` then is, and the bias."""
+    """The gradients of a batch norm, and of the `activation` after it, if one is given.
+
+    That comes with the norm's bias, and `grad.y` is then the cotangent of its result.
+    """
     channel, shard = checks.one_axis(x, channel_axis), current_shard()
     x, grad_y = jax.tree.map(lambda array: jnp.moveaxis(array, channel, -1), (x, grad.y))
-    if gate:
-        terms = _terms(options["moments"], others[2], gate[1], options["epsilon"])
+    if activation:
+        terms = _terms(options["moments"], others[2], activation[1], options["epsilon"])
         outputs = x, _per_channel(x), _per_channel(x)
         grad_y, *sums = library.call(
-            "batch_norm_gated_grad", outputs, grad_y, x, terms, ending=gate[0].options()
+            "batch_norm_activation_grad",
+            outputs,
+            grad_y,
+            x,
+            terms,
+            epilogue=activation[0].options(),
         )
 
     def take_sums(moments: Moments) -> tuple[Array, Array]:
-        if gate:
+        if activation:
             return sums[0], sums[1]
         operands = _as_rows(grad_y), _as_rows(x), *_origin_and_offset(moments)
         return shard.total(library.call("batch_norm_grad", (_per_channel(x),) * 2, *operands))

@@ -15,7 +15,7 @@ from jax import Array, lax
 from jprim.core import dtypes, settings
 from jprim.core.checks import Spec
 from jprim.kernels.cpu import batches, crossovers, layers, library, limits, products
-from jprim.kernels.cpu.layers import Ending, Weights, wide
+from jprim.kernels.cpu.layers import Epilogue, Weights, wide
 from jprim.lowering.target import Target
 from jprim.ops import conv_transpose, convolution
 from jprim.ops._common import Gradients, Names
@@ -75,21 +75,21 @@ class Convolution(NamedTuple):
         if self.is_pointwise:
             return products.dense("conv_pointwise", x, self.kernel[0, 0, 0], bias)
         if self.is_depthwise or self.takes_winograd(len(x)):
-            return self.fused(x, Ending(bias=bias))
+            return self.fused(x, Epilogue(bias=bias))
         return self._call("conv", Spec(self._shape(x), np.float32), x, self.kernel, wide(bias))
 
-    def fused(self, x: Array, ending: Ending, weights: Weights | None = None) -> Array:
+    def fused(self, x: Array, epilogue: Epilogue, weights: Weights | None = None) -> Array:
         """A dense or a depthwise convolution. Given `weights`, only the kernel's shape is read."""
         shape, steps = self._shape(x), self._steps()
         if self.is_depthwise:
-            return layers.call("conv_depthwise", shape, x, self.kernel, ending, steps=steps)
+            return layers.call("conv_depthwise", shape, x, self.kernel, epilogue, steps=steps)
         weights = weights or Weights(self.kernel, shape[-1])
         if self.is_pointwise:
-            return layers.dense(x, weights, ending)
+            return layers.dense(x, weights, epilogue)
         if self.takes_winograd(len(x)):
-            return layers.call("conv_winograd", shape, x, weights, ending, steps=steps)
+            return layers.call("conv_winograd", shape, x, weights, epilogue, steps=steps)
         window = np.array(self.kernel.shape[:3], np.int64)
-        return layers.call("conv_fused", shape, x, weights, ending, steps=steps, window=window)
+        return layers.call("conv_fused", shape, x, weights, epilogue, steps=steps, window=window)
 
     def backward(self, grad: Array, x: Array, is_x_needed: bool) -> tuple[Array, Array]:
         kernel, name = self.kernel, "conv"
@@ -100,7 +100,7 @@ class Convolution(NamedTuple):
         if self.is_depthwise:
             return self._call("conv_depthwise_grad", (x, kernel), grad, x, kernel)
         if self.takes_winograd(len(x), is_backward=True):
-            name, operands = "conv_winograd", (grad, Weights(kernel, grad.shape[-1]), Ending())
+            name, operands = "conv_winograd", (grad, Weights(kernel, grad.shape[-1]), Epilogue())
             grad_x = layers.call(f"{name}_input_grad", x.shape, *operands, steps=self._steps())
         else:
             grad_x = self._call("conv_input_grad", x, grad, kernel)
@@ -111,7 +111,7 @@ class Convolution(NamedTuple):
         sizes = _three([slide.size for slide in self.plan.slides], 1)
         shape = len(x), *sizes, self.kernel.shape[-2] * self.plan.groups
         if self.is_depthwise:
-            operands = shape, x, self.kernel, Ending()
+            operands = shape, x, self.kernel, Epilogue()
             return layers.call("conv_transpose_depthwise", *operands, steps=self._steps())
         return self._call("conv_transpose", Spec(shape, np.float32), x, self.kernel)
 

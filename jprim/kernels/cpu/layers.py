@@ -1,4 +1,4 @@
-"""What the kernels of whole layers take: weights in any type and layout, and an ending."""
+"""What the kernels of whole layers take: weights in any type and layout, and an epilogue."""
 
 import math
 from typing import Any, Literal, NamedTuple
@@ -11,7 +11,7 @@ from jprim.core import dtypes
 from jprim.core.checks import Spec
 from jprim.kernels.cpu import library
 
-# `ActivationKind` in ending.h, and `Weights::Layout` in weights.h.
+# `ActivationKind` in epilogue.h, and `Weights::Layout` in weights.h.
 _ACTIVATIONS = ("clamp", "tanh gelu", "exact gelu", "silu", "sigmoid", "tanh")
 _LAYOUTS = ("rows", "columns", "panels")
 
@@ -24,16 +24,21 @@ class Activation(NamedTuple):
     high: float = math.inf
 
     def options(self) -> dict[str, Any]:
-        """`EndingOptions` in ending.h."""
+        """`EpilogueOptions` in epilogue.h."""
         kind = np.int32(_ACTIVATIONS.index(self.name))
         return {"activation": kind, "low": np.float32(self.low), "high": np.float32(self.high)}
 
 
-class Ending(NamedTuple):
-    """`activation(y * scale + bias + residual)`. The first two have a value for each channel."""
+class Epilogue(NamedTuple):
+    """`activation((y * scale + bias) * second_scale + second_bias + residual)`.
+
+    The scales and the biases have a value for each channel.
+    """
 
     scale: Array | None = None
     bias: Array | None = None
+    second_scale: Array | None = None
+    second_bias: Array | None = None
     residual: Array | None = None
     activation: Activation = Activation()
 
@@ -66,10 +71,10 @@ def call(
     shape: tuple[int, ...],
     x: Array,
     weights: Array | Weights,
-    ending: Ending,
+    epilogue: Epilogue,
     **rest: Any,
 ) -> Array:
-    """Runs a kernel whose signature starts `WithEnding`."""
+    """Runs a kernel whose signature starts `WithEpilogue`."""
     if isinstance(weights, Weights):
         rest["layout"] = np.int32(_LAYOUTS.index(weights.layout))
         weights = weights.values
@@ -78,11 +83,11 @@ def call(
         Spec(shape, np.float32),
         wide(x),
         weights,
-        *map(wide, ending[:3]),
-        ending=ending.activation.options(),
+        *map(wide, epilogue[:-1]),
+        epilogue=epilogue.activation.options(),
         **{"vmap_method": "sequential", **rest},
     )
 
 
-def dense(x: Array, weights: Weights, ending: Ending, **rest: Any) -> Array:
-    return call("linear_fused", (*x.shape[:-1], weights.outputs), x, weights, ending, **rest)
+def dense(x: Array, weights: Weights, epilogue: Epilogue, **rest: Any) -> Array:
+    return call("linear_fused", (*x.shape[:-1], weights.outputs), x, weights, epilogue, **rest)

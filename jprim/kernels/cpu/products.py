@@ -11,7 +11,7 @@ from jprim import shapes
 from jprim.core import dtypes, settings
 from jprim.core.checks import Spec
 from jprim.kernels.cpu import batches, crossovers, layers, library, limits
-from jprim.kernels.cpu.layers import Ending, Weights, wide
+from jprim.kernels.cpu.layers import Epilogue, Weights, wide
 from jprim.lowering.target import Target
 from jprim.ops._common import Gradients, Names
 from jprim.ops._products import is_algorithm
@@ -165,7 +165,7 @@ def _linear_in_place(
     weights = (
         Weights(kernel, len(kernel), "columns") if transposed else Weights(kernel, kernel.shape[1])
     )
-    return dtypes.cast(layers.dense(x, weights, Ending(bias=bias), vmap_method=None), dtype)
+    return dtypes.cast(layers.dense(x, weights, Epilogue(bias=bias), vmap_method=None), dtype)
 
 
 @linear.grad.def_kernel(

@@ -13,7 +13,7 @@ from jprim.core import dtypes
 from jprim.core.call import spec_of
 from jprim.graph.graph import Value
 from jprim.kernels.cpu import convolution, layers, library, products
-from jprim.kernels.cpu.layers import Ending, Weights, wide
+from jprim.kernels.cpu.layers import Epilogue, Weights, wide
 from jprim.lowering.choice import choose
 from jprim.lowering.target import Placement
 from jprim.ops._correlation import Plan
@@ -73,12 +73,12 @@ def run(chain: Chain, arrays: Mapping[Value, Any], packed: packing.Packed | None
     x = at_hand(arrays[chain.x])
     residual = at_hand(arrays[chain.residual]) if chain.residual else None
     scale, bias = _scale_and_bias(chain, arrays, packed and packed.scale)
-    ending = Ending(scale, bias, residual, chain.activation)
+    epilogue = Epilogue(scale, bias, residual=residual, activation=chain.activation)
     weights = packed and Weights(packed.panels.kept(), chain.outputs, "panels")
     if chain.layer.kind in DENSE:
         layout: Any = "columns" if chain.is_transposed else "rows"
         weights = weights or Weights(at_hand(arrays[chain.weights]), chain.outputs, layout)
-        return dtypes.cast(layers.dense(x, weights, ending), chain.result.dtype)
+        return dtypes.cast(layers.dense(x, weights, epilogue), chain.result.dtype)
 
     plan, conv = _plan(chain), _shaped(chain)
     if weights is None and not isinstance(arrays[chain.weights], Fixed):
@@ -88,8 +88,8 @@ def run(chain: Chain, arrays: Mapping[Value, Any], packed: packing.Packed | None
         taps = applied(("taps", plan.axes), lambda x: wide(as_taps(x)), arrays[chain.weights])
         conv = conv._replace(kernel=at_hand(taps))
     if residual is not None:
-        ending = ending._replace(residual=convolution.as_images(residual, plan))
-    y = conv.fused(convolution.as_images(x, plan), ending, weights)
+        epilogue = epilogue._replace(residual=convolution.as_images(residual, plan))
+    y = conv.fused(convolution.as_images(x, plan), epilogue, weights)
     return dtypes.cast(convolution.from_images(y, chain.result.shape, plan), chain.result.dtype)
 
 

@@ -49,7 +49,7 @@ class Gate(NamedTuple):
 def _run(call: Any, activation: Activation, biases: int, *inputs: Any) -> list[Any]:
     count = len(call.in_avals)
     fn = functools.partial(
-        batch_norm.gradient, gate=(activation, inputs[count] if biases else None)
+        batch_norm.gradient, activation=(activation, inputs[count] if biases else None)
     )
     return kernel_function(call, Kernel(fn, "cpu", None))(*inputs[:count])
 

@@ -1,4 +1,4 @@
-"""The kernels of whole layers, with weights in every type and layout, and every ending."""
+"""The kernels of whole layers, with weights in every type and layout, and every epilogue."""
 
 from functools import partial
 
@@ -8,7 +8,7 @@ import numpy as np
 
 import jprim
 from jprim.kernels.cpu import convolution, layers, library
-from jprim.kernels.cpu.layers import Activation, Ending, Weights
+from jprim.kernels.cpu.layers import Activation, Epilogue, Weights
 from jprim.ops.convolution import BY_RANK, plan_of
 from tests.kernels.kernel_properties.draws import Property
 
@@ -24,8 +24,9 @@ ACTIVATIONS = {
 }
 
 
-def _ended(activation, y, scale, bias, residual):
-    y = y * scale + sum(term for term in (bias, residual) if term is not None)
+def _ended(activation, y, scale, bias, second_scale, second_bias, residual):
+    y = (y * scale + (0 if bias is None else bias)) * (1 if second_scale is None else second_scale)
+    y += sum(term for term in (second_bias, residual) if term is not None)
     return ACTIVATIONS[activation](y)
 
 
@@ -39,7 +40,8 @@ def _operands(draw, x_shape, kernel_shape, y_shape):
     # The scale keeps the sums near 1, where an activation does not hide their errors.
     spread = (150 if dtype == np.int8 else 4) * np.sqrt(max(np.prod(kernel_shape[:-1]), 1))
     scale = draw.floats(y_shape[-1]) / np.float32(2 * spread)
-    terms = (draw.choice([None, draw.floats(*shape)]) for shape in (y_shape[-1:], y_shape))
+    shapes = *[y_shape[-1:]] * 3, y_shape
+    terms = (draw.choice([None, draw.floats(*shape)]) for shape in shapes)
     return draw.floats(*x_shape), kernel, scale, *terms
 
 
@@ -48,10 +50,10 @@ def _weights(matrix, layout):
     return Weights(stored[layout], matrix.shape[1], layout)
 
 
-def _dense(layout, activation, x, kernel, *ending, in_lax=False):
+def _dense(layout, activation, x, kernel, *epilogue, in_lax=False):
     if in_lax:
-        return _ended(activation, x @ kernel.astype(np.float32), *ending)
-    return layers.dense(x, _weights(kernel, layout), Ending(*ending, activation))
+        return _ended(activation, x @ kernel.astype(np.float32), *epilogue)
+    return layers.dense(x, _weights(kernel, layout), Epilogue(*epilogue, activation))
 
 
 def dense(draw):
@@ -61,7 +63,7 @@ def dense(draw):
     return fn, *_operands(draw, (rows, inputs), (inputs, outputs), (rows, outputs))
 
 
-def _conv(options, layout, activation, x, kernel, scale, bias, residual, in_lax=False):
+def _conv(options, layout, activation, x, kernel, *epilogue, in_lax=False):
     wide = kernel.astype(np.float32)
     plan = plan_of(x.ndim - 2, x, kernel, **options)
     if in_lax:
@@ -69,12 +71,10 @@ def _conv(options, layout, activation, x, kernel, scale, bias, residual, in_lax=
         widths = [(0, 0), *((slide.before, slide.after) for slide in plan.slides), (0, 0)]
         x = jax.lax.optimization_barrier(jnp.pad(x, widths))
         y = BY_RANK[x.ndim - 2](x, wide, **options | {"padding": 0})
-        return _ended(activation, y, scale, bias, residual)
+        return _ended(activation, y, *epilogue)
     conv = convolution.Convolution.of(wide, plan)
     weights = _weights(kernel.reshape(-1, kernel.shape[-1]), layout)
-    y = conv.fused(
-        convolution.as_images(x, plan), Ending(scale, bias, residual, activation), weights
-    )
+    y = conv.fused(convolution.as_images(x, plan), Epilogue(*epilogue, activation), weights)
     return y.reshape(len(x), *(slide.positions for slide in plan.slides), -1)
 
 
@@ -103,7 +103,7 @@ def conv(form, draw):
     return fn, *_operands(draw, (batch, *sizes, inputs * groups), (*taps, inputs, outputs), y_shape)
 
 
-def _gated(name, x, scale, bias, grad, in_lax=False):
+def _activated_norm(name, x, scale, bias, grad, in_lax=False):
     def layer(x, scale, bias):
         return getattr(jax.nn, name)(
             jprim.batch_norm(x, bias, scale, scale, bias, training=True)[0]
@@ -116,10 +116,10 @@ def _gated(name, x, scale, bias, grad, in_lax=False):
         return (gradients if in_lax else jprim.recompose(gradients))(x, scale, bias, grad)
 
 
-def gated(draw):
+def activated_norm(draw):
     rows, channels = draw.shape(300, 70, least=1)
     shapes = (rows + 300, channels), (channels,), (channels,), (rows + 300, channels)
-    return partial(_gated, draw.choice(["relu", "relu6", "silu"])), *(
+    return partial(_activated_norm, draw.choice(["relu", "relu6", "silu"])), *(
         draw.floats(*x) for x in shapes
     )
 
@@ -131,8 +131,14 @@ def _property(draw, kernel, **traits):
 
 PROPERTIES = {
     "fused linear": _property(dense, "linear_fused"),
-    "gated batch norm": _property(gated, "batch_norm_gated_grad", spoils=(3,), regroups=True),
+    "activated batch norm": _property(
+        activated_norm, "batch_norm_activation_grad", spoils=(3,), regroups=True
+    ),
     "fused conv": _property(partial(conv, "direct"), "conv_fused"),
-    "fused winograd": _property(partial(conv, "winograd"), "conv_winograd", spoils=(0, 2, 3, 4)),
-    "fused depthwise": _property(partial(conv, "depthwise"), "conv_depthwise", spoils=(0, 2, 3, 4)),
+    "fused winograd": _property(
+        partial(conv, "winograd"), "conv_winograd", spoils=(0, *range(2, 7))
+    ),
+    "fused depthwise": _property(
+        partial(conv, "depthwise"), "conv_depthwise", spoils=(0, *range(2, 7))
+    ),
 }

@@ -160,7 +160,7 @@ def test_a_batch_norms_gradient_takes_its_activations(activation, is_fused):
         return activation(plain_ops.batch_norm(x, bias, scale, scale, bias, training=True)[0])
 
     kernels, rows = fused(programs.with_gradient(layer), IMAGES, 4 * BIAS[:24], BIAS[24:48])
-    assert ("batch_norm_gated_grad" in kernels) == ("batch_norm_grad" in rows) == is_fused
+    assert ("batch_norm_activation_grad" in kernels) == ("batch_norm_grad" in rows) == is_fused
 
 
 def test_winograd_is_close_to_float64_and_left_out_at_the_highest_precision():

@@ -5,7 +5,7 @@
 
 #include "activation.h"
 #include "column_sums.h"
-#include "ending.h"
+#include "epilogue.h"
 
 namespace jprim {
 namespace {
@@ -162,9 +162,9 @@ ffi::Future GradientSums(ffi::ThreadPool pool, Reals dy_buffer, Reals x_buffer,
 
 // The same sums, where an activation follows the norm: `dy` is the gradient of that, and `dz`
 // becomes the gradient of the norm's result. That result is computed again, as in Normalize.
-ffi::Future GatedSums(ffi::ThreadPool pool, Floats dy_buffer, Floats x_buffer, Floats terms_buffer,
-                      EndingOptions options, FloatsOut dz_buffer, FloatsOut total,
-                      FloatsOut correlation) {
+ffi::Future SumsThroughActivation(ffi::ThreadPool pool, Floats dy_buffer, Floats x_buffer,
+                                  Floats terms_buffer, EpilogueOptions options, FloatsOut dz_buffer,
+                                  FloatsOut total, FloatsOut correlation) {
   const int64_t rows = OuterSize(x_buffer, 1), n = AxisFromEnd(x_buffer, 0);
   JPRIM_REQUIRE(HaveSize(Size(x_buffer), dy_buffer, *dz_buffer) && HaveSize(4 * n, terms_buffer));
   JPRIM_REQUIRE(HaveSize(n, *total, *correlation));
@@ -172,7 +172,7 @@ ffi::Future GatedSums(ffi::ThreadPool pool, Floats dy_buffer, Floats x_buffer, F
               *terms = terms_buffer.typed_data();
   float* dz = dz_buffer->typed_data();
 
-  const auto run = [&](auto gate) {
+  const auto run = [&](auto through_activation) {
     const auto add_rows = [=](int64_t, int64_t first, int64_t end, std::array<float*, 2> sums) {
       constexpr int64_t kAtOnce = 8;
       for (; first < end; first += kAtOnce) {
@@ -185,7 +185,7 @@ ffi::Future GatedSums(ffi::ThreadPool pool, Floats dy_buffer, Floats x_buffer, F
             at.Prefetch(x + row + kAtOnce * n);
             at.Prefetch(dy + row + kAtOnce * n);
             const Vec centered = at.Load(x + row) - origin - offset;
-            const Vec g = gate(at.Load(dy + row), centered * factor + bias);
+            const Vec g = through_activation(at.Load(dy + row), centered * factor + bias);
             at.Store(dz + row, g);
             own_total += g;
             own_correlation += g * centered;
@@ -206,12 +206,12 @@ ffi::Future GatedSums(ffi::ThreadPool pool, Floats dy_buffer, Floats x_buffer, F
   return run([=](Vec g, Vec z) JPRIM_BODY { return (z > low) & ~(z >= high) ? g : Vec{}; });
 }
 
-JPRIM_KERNEL(batch_norm_gated_grad, GatedSums,
+JPRIM_KERNEL(batch_norm_activation_grad, SumsThroughActivation,
              WithPool()
                  .Arg<Floats>()
                  .Arg<Floats>()
                  .Arg<Floats>()
-                 .Attr<EndingOptions>("ending")
+                 .Attr<EpilogueOptions>("epilogue")
                  .Ret<Floats>()
                  .Ret<Floats>()
                  .Ret<Floats>());

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "column_sums.h"
-#include "ending.h"
+#include "epilogue.h"
 #include "stencil.h"
 
 namespace jprim {
@@ -212,7 +212,7 @@ void ConvolveGroup(PixelGroup group, const ConvChannels& channels, const float* 
 // Each input is loaded once, for all the taps that see it.
 template <int kTaps, int kStride>
 void ConvolveRun(const PixelRun run, int64_t channels, const float* x, const float* kernel,
-                 const Ending* ending, float* y) {
+                 const Epilogue* epilogue, float* y) {
   constexpr int kInputs = (kPixelsForward - 1) * kStride + kTaps;
   // A bit for each input that is not padding.
   const auto before = [&](int64_t place) {
@@ -244,7 +244,7 @@ void ConvolveRun(const PixelRun run, int64_t channels, const float* x, const flo
         if (p < run.count) at.Store(pixel, end(sums[p], pixel));
       }
     };
-    if (ending) return store(ending->InRegisters(at, 0));
+    if (epilogue) return store(epilogue->InRegisters(at, 0));
     store([](Vec sum, const float*) JPRIM_BODY { return sum; });
   };
   int64_t first = 0;
@@ -300,10 +300,11 @@ bool IsDepthwise(const Floats& x, const Floats& kernel, const Floats& y, Steps s
 
 template <bool kTransposed>
 ffi::Future Depthwise(ffi::ThreadPool pool, Floats x, Floats kernel, Floats scale, Floats bias,
-                      Floats residual, EndingOptions options, Steps steps, FloatsOut y_buffer) {
+                      Floats second_scale, Floats second_bias, Floats residual,
+                      EpilogueOptions options, Steps steps, FloatsOut y_buffer) {
   const Floats y = *y_buffer;
-  const Ending ending(scale, bias, residual, options, y);
-  JPRIM_REQUIRE(ending.fits && IsDepthwise(x, kernel, y, steps, kTransposed));
+  const Epilogue epilogue(scale, bias, second_scale, second_bias, residual, options, y);
+  JPRIM_REQUIRE(epilogue.fits && IsDepthwise(x, kernel, y, steps, kTransposed));
   const ConvChannels channels(kTransposed ? y : x, kernel);
   const float *x_data = x.typed_data(), *kernel_data = kernel.typed_data();
   float* const y_data = y.typed_data();
@@ -317,7 +318,7 @@ ffi::Future Depthwise(ffi::ThreadPool pool, Floats x, Floats kernel, Floats scal
   const auto convolve_run = RunConvolver(strips.Last(), channels);
   return ParallelRanges(pool, strips.Count(), strips.Cost(), [=](int64_t begin, int64_t end) {
     if (convolve_run) {
-      const Ending* in_registers = ending.IsShort() ? &ending : nullptr;
+      const Epilogue* in_registers = epilogue.IsShort() ? &epilogue : nullptr;
       strips.ForEachRun(begin, end, [&](PixelRun run) {
         convolve_run(run, channels.out, x_data, kernel_data, in_registers, y_data);
       });
@@ -325,7 +326,7 @@ ffi::Future Depthwise(ffi::ThreadPool pool, Floats x, Floats kernel, Floats scal
     } else {
       strips.ForEachGroup<kPixelsForward>(begin, end, convolve);
     }
-    ending.Apply({strips.FirstPixel(begin), strips.FirstPixel(end) - strips.FirstPixel(begin)});
+    epilogue.Apply({strips.FirstPixel(begin), strips.FirstPixel(end) - strips.FirstPixel(begin)});
   });
 }
 
@@ -355,11 +356,11 @@ auto WithThreeArrays() {
 }
 
 JPRIM_KERNEL(conv_depthwise, Depthwise<false>,
-             WithEnding<Floats>().Attr<Steps>("steps").Ret<Floats>());
+             WithEpilogue<Floats>().Attr<Steps>("steps").Ret<Floats>());
 JPRIM_KERNEL(conv_depthwise_grad, DepthwiseGrad<false>,
              WithThreeArrays().Ret<Floats>().Ret<Floats>());
 JPRIM_KERNEL(conv_transpose_depthwise, Depthwise<true>,
-             WithEnding<Floats>().Attr<Steps>("steps").Ret<Floats>());
+             WithEpilogue<Floats>().Attr<Steps>("steps").Ret<Floats>());
 JPRIM_KERNEL(conv_transpose_depthwise_grad, DepthwiseGrad<true>,
              WithThreeArrays().Ret<Floats>().Ret<Floats>());
 

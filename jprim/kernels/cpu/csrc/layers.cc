@@ -1,7 +1,7 @@
-// A dense layer or a convolution, with its weights in any type and layout, and its ending. Each
+// A dense layer or a convolution, with its weights in any type and layout, and its epilogue. Each
 // task makes a block of the result. A convolution's rows are patches, gathered a block at a time.
 
-#include "ending.h"
+#include "epilogue.h"
 #include "stencil.h"
 #include "weights.h"
 
@@ -48,11 +48,11 @@ struct Blocks {
 // `left(rows, depth)` gives a block of the left operand, which is at most `deepest` long.
 template <typename Left>
 ffi::Future Run(ffi::ThreadPool& pool, Left left, int64_t k, int64_t deepest, Weights weights,
-                Ending ending, const Floats& y) {
+                Epilogue epilogue, const Floats& y) {
   const Blocks blocks(OuterSize(y, 1), AxisFromEnd(y, 0), k, pool.num_threads());
   const RowsOf<float> result{y.typed_data(), blocks.n};
   const int64_t step = EvenStep(k, deepest, kLanes);
-  const bool has_few_rows = blocks.m <= kFewRows, tiles_end = ending.IsShort() && !has_few_rows;
+  const bool has_few_rows = blocks.m <= kFewRows, tiles_end = epilogue.IsShort() && !has_few_rows;
   return RunTasks(pool, blocks.Count(), [=](int64_t task) {
     const auto [rows, columns] = blocks.At(task);
     for (int64_t i = 0; i == 0 || i * step < k; ++i) {
@@ -66,23 +66,24 @@ ffi::Future Run(ffi::ThreadPool& pool, Left left, int64_t k, int64_t deepest, We
                             i > 0,
                             has_few_rows};
       if (tiles_end && (i + 1) * step >= k)
-        product.ending = &ending, product.column = columns.begin;
+        product.epilogue = &epilogue, product.column = columns.begin;
       MultiplyWeights(product);
     }
-    if (!tiles_end) ending.Apply(rows, columns);
+    if (!tiles_end) epilogue.Apply(rows, columns);
   });
 }
 
 ffi::Future Dense(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer kernel, Floats scale, Floats bias,
-                  Floats residual, EndingOptions options, int32_t layout, FloatsOut y) {
+                  Floats second_scale, Floats second_bias, Floats residual, EpilogueOptions options,
+                  int32_t layout, FloatsOut y) {
   const int64_t k = AxisFromEnd(x, 0), n = AxisFromEnd(*y, 0);
-  const Ending ending(scale, bias, residual, options, *y);
-  JPRIM_REQUIRE(ending.fits && OuterSize(x, 1) == OuterSize(*y, 1));
+  const Epilogue epilogue(scale, bias, second_scale, second_bias, residual, options, *y);
+  JPRIM_REQUIRE(epilogue.fits && OuterSize(x, 1) == OuterSize(*y, 1));
   JPRIM_REQUIRE(Weights::Fit(kernel, layout, k, n));
   const auto left = [all = RowsOf<const float>{x.typed_data(), k}](Range rows, Range depth) {
     return all.From(rows.begin, depth.begin);
   };
-  return Run(pool, left, k, 1 << 13, Weights::In(kernel, layout, k, n), ending, *y);
+  return Run(pool, left, k, 1 << 13, Weights::In(kernel, layout, k, n), epilogue, *y);
 }
 
 // A block of the patches [pixels, taps * channels], with zeros for the padding. It lasts until this
@@ -126,23 +127,26 @@ RowsOf<const float> GatherPatches(const Stencil& stencil, const float* x, int64_
 
 // The weights are [taps * in, out], and `window` holds the taps along each of the three axes.
 ffi::Future Conv(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer kernel, Floats scale, Floats bias,
-                 Floats residual, EndingOptions options, int32_t layout, Steps steps, Steps window,
-                 FloatsOut y) {
-  const Ending ending(scale, bias, residual, options, *y);
-  JPRIM_REQUIRE(ending.fits && Stencil::Fits(x, window, *y, steps));
+                 Floats second_scale, Floats second_bias, Floats residual, EpilogueOptions options,
+                 int32_t layout, Steps steps, Steps window, FloatsOut y) {
+  const Epilogue epilogue(scale, bias, second_scale, second_bias, residual, options, *y);
+  JPRIM_REQUIRE(epilogue.fits && Stencil::Fits(x, window, *y, steps));
   const Stencil stencil(*y, window, x, steps, true);
   const int64_t channels = AxisFromEnd(x, 0), k = stencil.Taps() * channels, n = AxisFromEnd(*y, 0);
   JPRIM_REQUIRE(Weights::Fit(kernel, layout, k, n));
   const auto left = [=, x = x.typed_data()](Range pixels, Range depth) {
     return GatherPatches(stencil, x, channels, pixels, depth);
   };
-  return Run(pool, left, k, kBlockDepth, Weights::In(kernel, layout, k, n), ending, *y);
+  return Run(pool, left, k, kBlockDepth, Weights::In(kernel, layout, k, n), epilogue, *y);
 }
 
-JPRIM_KERNEL(linear_fused, Dense, WithEnding().Attr<int32_t>("layout").Ret<Floats>());
-JPRIM_KERNEL(
-    conv_fused, Conv,
-    WithEnding().Attr<int32_t>("layout").Attr<Steps>("steps").Attr<Steps>("window").Ret<Floats>());
+JPRIM_KERNEL(linear_fused, Dense, WithEpilogue().Attr<int32_t>("layout").Ret<Floats>());
+JPRIM_KERNEL(conv_fused, Conv,
+             WithEpilogue()
+                 .Attr<int32_t>("layout")
+                 .Attr<Steps>("steps")
+                 .Attr<Steps>("window")
+                 .Ret<Floats>());
 
 }  // namespace layers
 }  // namespace jprim

@@ -30,7 +30,7 @@ __attribute__((noinline)) void Tile(const WeightProduct& p, Ahead ahead) {
 #pragma GCC unroll 8
   for (int i = 0; i < kRows; ++i) {
     __builtin_prefetch(p.c.data + i * p.c.stride, 1);
-    if (p.ending) p.ending->Prefetch(p.c.data + i * p.c.stride);
+    if (p.epilogue) p.epilogue->Prefetch(p.c.data + i * p.c.stride);
   }
   int64_t k = 0;
   for (; k + kPhases <= depth; k += kPhases) {
@@ -52,7 +52,7 @@ __attribute__((noinline)) void Tile(const WeightProduct& p, Ahead ahead) {
       }
     };
     if constexpr (kPhases == 1 && std::is_same_v<T, float>) {
-      if (p.ending) return store(p.ending->InRegisters(at, p.column));
+      if (p.epilogue) return store(p.epilogue->InRegisters(at, p.column));
     }
     store([](Vec sum, const float*) JPRIM_BODY { return sum; });
   };
@@ -89,7 +89,7 @@ void MultiplyBlocks(const WeightProduct& whole) {
       block.a.data += p * whole.a_step, block.c.data += column;
       block.b = whole.b.From(p, column).AsPanels(block.k, block.n, room);
       block.accumulates |= p > 0, block.column += column;
-      if (p + depth < whole.k) block.ending = nullptr;
+      if (p + depth < whole.k) block.epilogue = nullptr;
       MultiplyPanels(block);
     }
   }

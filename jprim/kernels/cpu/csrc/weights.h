@@ -1,7 +1,7 @@
 // Products with a layer's weights, which may be narrow, and may have been packed beforehand.
 #pragma once
 
-#include "ending.h"
+#include "epilogue.h"
 #include "tiles.h"
 
 namespace jprim {
@@ -71,8 +71,8 @@ struct WeightProduct {
   bool has_few_rows = false;
   // From one element of a row of a to the next.
   int64_t a_step = 1;
-  // A short ending, for a product that has more than a few rows. c starts at `column` of its y.
-  const Ending* ending = nullptr;
+  // A short epilogue, for a product that has more than a few rows. c starts at `column` of its y.
+  const Epilogue* epilogue = nullptr;
   int64_t column = 0;
 };
 

@@ -12,7 +12,7 @@
 
 #include "winograd.h"
 
-#include "ending.h"
+#include "epilogue.h"
 #include "gemm.h"
 
 namespace jprim {
@@ -99,7 +99,7 @@ struct Convolution {
   float* result;
   // Each is [k, n].
   std::array<Weights, kTaps> taps;
-  Ending ending;
+  Epilogue epilogue;
   // The tiles and columns of a task, and the channels that it takes at once.
   int64_t height = 0, width = 0, depth = 0;
 
@@ -148,7 +148,7 @@ struct Convolution {
     return !Any(fails);
   }
 
-  // Returns whether the sums are finite. A short ending is applied on the way.
+  // Returns whether the sums are finite. A short epilogue is applied on the way.
   bool StoreOutputs(Stack sums, int64_t offset, const Square<kTile>& pixels, Range columns) const {
     Ints largest{};
     ForEachVector(0, columns.size, [&, first = result + columns.begin, n = n](auto at) JPRIM_BODY {
@@ -163,10 +163,10 @@ struct Convolution {
                                             at.Store(row, end(value, row));
                                           });
       };
-      if (ending.IsShort())
-        return store([&, end = ending.InRegisters(at, columns.begin)](Vec sum, const float* row)
+      if (epilogue.IsShort())
+        return store([&, end = epilogue.InRegisters(at, columns.begin)](Vec sum, const float* row)
                          JPRIM_BODY {
-                           ending.Prefetch(row + kTile * n);
+                           epilogue.Prefetch(row + kTile * n);
                            return end(sum, row);
                          });
       store([](Vec sum, const float*) JPRIM_BODY { return sum; });
@@ -174,11 +174,11 @@ struct Convolution {
     return IsFinite(largest);
   }
 
-  void ApplyEnding(const Square<kTile>& pixels, Range columns) const {
+  void ApplyEpilogue(const Square<kTile>& pixels, Range columns) const {
     const int64_t length =
         std::count_if(&pixels[0], &pixels[kTile], [](int64_t pixel) { return pixel >= 0; });
     for (int row = 0; row < kTile && pixels[row * kTile] >= 0; ++row)
-      ending.Apply({pixels[row * kTile], length}, columns);
+      epilogue.Apply({pixels[row * kTile], length}, columns);
   }
 
   void SumDirectly(const int64_t* tiles, int64_t count, Range columns, float* room) const {
@@ -204,8 +204,8 @@ struct Convolution {
                   Factor{{PanelAt(place, channels, columns, room), kPanel}}, sums, true});
       }
     }
-    for (int64_t i = 0; i < count && ending.IsShort(); ++i)
-      ApplyEnding(tiling.Own(tiles[i]), columns);
+    for (int64_t i = 0; i < count && epilogue.IsShort(); ++i)
+      ApplyEpilogue(tiling.Own(tiles[i]), columns);
   }
 
   void Run(Range tiles, Range all_columns, float* scratch) const {
@@ -258,7 +258,8 @@ struct Convolution {
       }
       if (count > 0) SumDirectly(others, count, columns, weights.End());
     }
-    for (int64_t i = 0; i < tiles.size && ending.IsLong(); ++i) ApplyEnding(own[i], all_columns);
+    for (int64_t i = 0; i < tiles.size && epilogue.IsLong(); ++i)
+      ApplyEpilogue(own[i], all_columns);
   }
 };
 
@@ -266,12 +267,12 @@ struct Convolution {
 // gradient.
 template <bool kForward>
 ffi::Future Convolve(ffi::ThreadPool pool, Floats source, ffi::AnyBuffer kernel, Floats scale,
-                     Floats bias, Floats residual, EndingOptions options, int32_t layout,
-                     Steps steps, FloatsOut result) {
+                     Floats bias, Floats second_scale, Floats second_bias, Floats residual,
+                     EpilogueOptions options, int32_t layout, Steps steps, FloatsOut result) {
   static constexpr int64_t kSizes[] = {1, kWindow, kWindow};
   const Steps window(kSizes, 3);
-  const Ending ending(scale, bias, residual, options, *result);
-  JPRIM_REQUIRE(ending.fits && Stencil::Fits(source, window, *result, steps));
+  const Epilogue epilogue(scale, bias, second_scale, second_bias, residual, options, *result);
+  JPRIM_REQUIRE(epilogue.fits && Stencil::Fits(source, window, *result, steps));
   const Stencil stencil(*result, window, source, steps, kForward);
   const int64_t k = AxisFromEnd(source, 0), n = AxisFromEnd(*result, 0);
   const int64_t in = kForward ? k : n, out = kForward ? n : k;
@@ -279,7 +280,7 @@ ffi::Future Convolve(ffi::ThreadPool pool, Floats source, ffi::AnyBuffer kernel,
   JPRIM_REQUIRE(kForward || layout == Weights::kRows);
 
   Convolution conv{kForward, Tiling(stencil), k, n, source.typed_data(), result->typed_data(),
-                   {},       ending};
+                   {},       epilogue};
   for (int tap = 0; tap < kTaps; ++tap) {
     conv.taps[tap] = Weights::In(kernel, layout, kTaps * in, out).From(tap * in, 0);
     if (!kForward) conv.taps[tap].layout = Weights::kColumns;
@@ -307,7 +308,7 @@ ffi::Future Convolve(ffi::ThreadPool pool, Floats source, ffi::AnyBuffer kernel,
 }
 
 auto WithLayoutAndSteps() {
-  return WithEnding().Attr<int32_t>("layout").Attr<Steps>("steps").Ret<Floats>();
+  return WithEpilogue().Attr<int32_t>("layout").Attr<Steps>("steps").Ret<Floats>();
 }
 
 JPRIM_KERNEL(conv_winograd, Convolve<true>, WithLayoutAndSteps());

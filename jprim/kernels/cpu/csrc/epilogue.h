@@ -1,5 +1,5 @@
 // What follows a product or a convolution, while its result is still in registers or the cache:
-// activation(y * scale + bias + residual).
+// activation((y * scale + bias) * second_scale + second_bias + residual).
 #pragma once
 
 #include "loops.h"
@@ -10,17 +10,18 @@ namespace jprim {
 // layers.py has these in the same order.
 enum ActivationKind : int32_t { kClamp, kTanhGelu, kExactGelu, kSilu, kSigmoid, kTanh };
 
-struct EndingOptions {
+struct EpilogueOptions {
   int32_t activation;
   // The limits of kClamp.
   float low, high;
 };
 
-class Ending {
+class Epilogue {
  public:
-  // The scale and the bias have a value for each column of `y`. An empty buffer is absent.
-  Ending(const Floats& scale, const Floats& bias, const Floats& residual, EndingOptions options,
-         const Floats& y);
+  // The scales and the biases have a value for each column of `y`. An empty buffer is absent.
+  Epilogue(const Floats& scale, const Floats& bias, const Floats& second_scale,
+           const Floats& second_bias, const Floats& residual, EpilogueOptions options,
+           const Floats& y);
 
   void Apply(Range rows, Range columns) const;
   void Apply(Range rows) const { Apply(rows, {0, width_}); }
@@ -32,11 +33,13 @@ class Ending {
   // A function that ends the sums for `at`, in a run of y that starts at `column`.
   template <typename Position>
   JPRIM_INLINE auto InRegisters(Position at, int64_t column) const {
-    const Vec scale = scale_ ? at.Load(scale_ + column) : Splat(1);
-    const Vec bias = bias_ ? at.Load(bias_ + column) : Splat(-0.0f);
+    const auto load = [&](const float* row, float neutral)
+                          JPRIM_BODY { return row ? at.Load(row + column) : Splat(neutral); };
+    const Vec scale = load(scale_, 1), bias = load(bias_, -0.0f);
+    const Vec second_scale = load(second_scale_, 1), second_bias = load(second_bias_, -0.0f);
     const Vec low = Splat(options_.low), high = Splat(options_.high);
     return [=, residual = residual_, y = y_](Vec sums, const float* run) JPRIM_BODY {
-      Vec value = sums * scale + bias;
+      Vec value = (sums * scale + bias) * second_scale + second_bias;
       if (residual) value += at.Load(residual + (run - y));
       return AtMost(AtLeast(value, low), high);
     };
@@ -49,34 +52,36 @@ class Ending {
   bool fits;
 
  private:
-  // Whether a clamp's ending leaves y as it is.
+  // Whether a clamp's epilogue leaves y as it is.
   bool IsEmpty() const {
     const bool is_limited = options_.low > -kInfinity || options_.high < kInfinity;
-    return !scale_ && !bias_ && !residual_ && !is_limited;
+    return !scale_ && !bias_ && !second_scale_ && !second_bias_ && !residual_ && !is_limited;
   }
 
   template <typename Function>
   void ApplyWith(Range rows, Range columns, Function activate) const;
 
-  const float *scale_, *bias_, *residual_;
-  EndingOptions options_;
+  const float *scale_, *bias_, *second_scale_, *second_bias_, *residual_;
+  EpilogueOptions options_;
   float* y_;
   int64_t width_;
 };
 
-// The start of the signature of a layer: x, its weights, and then what makes its Ending.
+// The start of the signature of a layer: x, its weights, and then what makes its Epilogue.
 template <typename Kernel = ffi::AnyBuffer>
-auto WithEnding() {
+auto WithEpilogue() {
   return WithPool()
       .Arg<Floats>()
       .Arg<Kernel>()
       .template Arg<Floats>()
       .template Arg<Floats>()
       .template Arg<Floats>()
-      .template Attr<EndingOptions>("ending");
+      .template Arg<Floats>()
+      .template Arg<Floats>()
+      .template Attr<EpilogueOptions>("epilogue");
 }
 
 }  // namespace jprim
 
-XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jprim::EndingOptions, StructMember<int32_t>("activation"),
+XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jprim::EpilogueOptions, StructMember<int32_t>("activation"),
                                       StructMember<float>("low"), StructMember<float>("high"));

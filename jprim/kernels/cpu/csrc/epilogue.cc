@@ -1,12 +1,13 @@
-#include "ending.h"
+#include "epilogue.h"
 
 #include "activation.h"
 #include "loops.h"
 
 namespace jprim {
 
-Ending::Ending(const Floats& scale, const Floats& bias, const Floats& residual,
-               EndingOptions options, const Floats& y)
+Epilogue::Epilogue(const Floats& scale, const Floats& bias, const Floats& second_scale,
+                   const Floats& second_bias, const Floats& residual, EpilogueOptions options,
+                   const Floats& y)
     : fits(true), options_(options), y_(y.typed_data()), width_(AxisFromEnd(y, 0)) {
   const auto optional = [&](const Floats& buffer, int64_t size) {
     fits &= Size(buffer) == 0 || Size(buffer) == size;
@@ -14,12 +15,15 @@ Ending::Ending(const Floats& scale, const Floats& bias, const Floats& residual,
   };
   scale_ = optional(scale, width_);
   bias_ = optional(bias, width_);
+  second_scale_ = optional(second_scale, width_);
+  second_bias_ = optional(second_bias, width_);
   residual_ = optional(residual, Size(y));
 }
 
 template <typename Function>
-void Ending::ApplyWith(Range rows, Range columns, Function activate) const {
-  const float *scale = scale_, *bias = bias_;
+void Epilogue::ApplyWith(Range rows, Range columns, Function activate) const {
+  const float *scale = scale_, *bias = bias_, *second_scale = second_scale_,
+              *second_bias = second_bias_;
   for (int64_t row = rows.begin; row < rows.begin + rows.size; ++row) {
     const float* residual = residual_ ? residual_ + row * width_ : nullptr;
     ForEachVector(columns.begin, columns.begin + columns.size,
@@ -27,6 +31,8 @@ void Ending::ApplyWith(Range rows, Range columns, Function activate) const {
                     Vec value = at.Load(y);
                     if (scale) value *= at.Load(scale);
                     if (bias) value += at.Load(bias);
+                    if (second_scale) value *= at.Load(second_scale);
+                    if (second_bias) value += at.Load(second_bias);
                     if (residual) {
                       at.Prefetch(residual + later);
                       value += at.Load(residual);
@@ -36,7 +42,7 @@ void Ending::ApplyWith(Range rows, Range columns, Function activate) const {
   }
 }
 
-void Ending::Apply(Range rows, Range columns) const {
+void Epilogue::Apply(Range rows, Range columns) const {
   switch (options_.activation) {
     case kTanhGelu:
       return ApplyWith(rows, columns, [](Vec x) JPRIM_BODY { return TanhGelu::Value(x); });
