@@ -116,7 +116,7 @@ def numerical_gradients(fn, arrays, positions):
     return [gradient(position) for position in positions]
 
 
-def sizes_of(tree):
+def sizes_of(tree, rounding=1e-5):
     """For each array, the size that its errors are judged against: that of its largest element.
 
     One that is 0 but for rounding, such as the gradient of a key's bias, has the error of the terms
@@ -124,7 +124,7 @@ def sizes_of(tree):
     """
     sizes = [largest([np.asarray(x)]) if is_float(x) else 0.0 for x in jax.tree.leaves(tree)]
     terms = min(max(sizes, default=0), 1) or 1
-    return [size if size > 1e-5 * terms else terms for size in sizes]
+    return [size if size > rounding * terms else terms for size in sizes]
 
 
 def assert_close(actual, desired, dtype=None, *, floor=0.0):

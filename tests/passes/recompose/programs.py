@@ -48,10 +48,11 @@ def types_in(tree):
 
 
 def assert_close(actual, desired, tolerance):
-    for a, d in zip(jax.tree.leaves(actual), jax.tree.leaves(desired), strict=True):
-        a, d = np.asarray(a, np.float64), np.asarray(d, np.float64)
-        scale = np.max(np.abs(d), initial=1, where=np.isfinite(d))
-        np.testing.assert_allclose(a, d, rtol=0, atol=tolerance * scale)
+    actual, desired = (
+        [np.asarray(x, np.float64) for x in jax.tree.leaves(t)] for t in (actual, desired)
+    )
+    for a, d, size in zip(actual, desired, harness.sizes_of(desired, tolerance), strict=True):
+        np.testing.assert_allclose(a, d, rtol=0, atol=tolerance * size)
 
 
 def evaluated(fn, *args):
