@@ -8,7 +8,7 @@ TOOLS := $(CURDIR)/build/tools/bin
 # The instruction sets to build: widest (that this machine runs), all, or one by name.
 ISAS ?= widest
 
-.PHONY: demo test test-layers test-thorough test-without-torch oracles lint format reference example bench
+.PHONY: demo test test-layers test-programs test-thorough test-without-torch oracles lint format reference example bench
 .PHONY: h100 h100-thorough h100-table accelerator test-accelerator notebooks kernels
 .PHONY: libraries libraries-table libraries-environment wheels test-arm test-clang
 .PRECIOUS: $(VENV)/has-%
@@ -27,6 +27,11 @@ test-thorough: kernels $(VENV)/has-test $(VENV)/has-torch
 # recompose on ten times as many random layers as the other targets take.
 test-layers: kernels $(VENV)/has-test
 	JPRIM_RANDOM_LAYERS=400 $(PYTEST) tests/passes/recompose/test_never_worse.py
+
+# recompose and freeze on whole random programs. PROGRAMS is a count, or seeds such as 7,100:200.
+PROGRAMS ?= 1000
+test-programs: kernels $(VENV)/has-test
+	JPRIM_RANDOM_PROGRAMS=$(PROGRAMS) $(PYTEST) tests/passes/judge/test_programs.py
 
 test-without-torch: kernels $(VENV)/has-test
 	$(PYTEST) -m "not torch and not slow and not thorough"

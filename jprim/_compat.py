@@ -95,6 +95,23 @@ def scan_counts(equation: Any) -> tuple[int, int]:
     return len(constants), len(carried)
 
 
-def is_mapped(x: Any) -> bool:
-    """Whether a value inside `jax.vmap` differs along the mapped axis."""
-    return getattr(x, "batch_dim", None) is not None
+def mapped_axis(x: Any) -> int | None:
+    """Where a value inside `jax.vmap` has the mapped axis, if it differs along that."""
+    return getattr(x, "batch_dim", None)
+
+
+def have_checkify_enter(primitive: jex.Primitive) -> None:
+    """Has `checkify` check `call.jaxpr` in an equation's place. JAX has no public way to say so."""
+    try:
+        from jax._src.checkify import checkify_jaxpr, error_checks
+    except ImportError:
+        return
+
+    def rule(*arguments: Any, call: Any, **_: Any) -> Any:
+        count = len(arguments) - len(call.in_avals)
+        # From JAX 0.12 a context comes first.
+        *context, error, enabled = arguments[:count]
+        check: Any = checkify_jaxpr
+        return check(*context, call.jaxpr, enabled, error, *arguments[count:])
+
+    error_checks[primitive] = rule

@@ -14,7 +14,8 @@ from jax.interpreters.batching import fancy_primitive_batchers
 from jprim import _compat
 from jprim.core import checks, settings, tracing
 from jprim.core.arguments import Arguments, unwrapped
-from jprim.core.call import REGISTRY, Backward, Definition, Hook, Kernel, avals_of
+from jprim.core.call import REGISTRY, Backward, Call, Definition, Hook, Kernel, avals_of
+from jprim.core.rewrite import Rewrite
 from jprim.lowering import choice, execution
 from jprim.rules import abstract_eval, autodiff, batching, remat, sharding
 
@@ -27,13 +28,25 @@ H = TypeVar("H", bound=Hook)
 _BUILT_IN_PACKAGE = "jprim.ops."
 
 
-def _register_rules(primitive: Primitive) -> None:
+def register_rules(primitive: Primitive) -> None:
+    """Gives a primitive its rules. The parameter `call` of its equations is a Call or a Rewrite."""
+
+    def either(of_call: Hook, method: str) -> Hook:
+        def rule(*args: Any, call: Call | Rewrite, **_: Any) -> Any:
+            if isinstance(call, Rewrite):
+                return getattr(call, method)(*args)
+            return of_call(*args, call=call)
+
+        return rule
+
+    primitive.multiple_results = True
     primitive.def_impl(execution.run_eagerly)
     primitive.def_abstract_eval(abstract_eval.abstract_eval)
-    ad.primitive_jvps[primitive] = autodiff.jvp
-    ad.primitive_transposes[primitive] = autodiff.transpose
-    fancy_primitive_batchers[primitive] = batching.batch
+    ad.primitive_jvps[primitive] = either(autodiff.jvp, "jvp")
+    ad.primitive_transposes[primitive] = either(autodiff.transpose, "transpose")
+    fancy_primitive_batchers[primitive] = either(batching.batch, "batch")
     partial_eval.partial_eval_jaxpr_custom_rules[primitive] = remat.split
+    _compat.have_checkify_enter(primitive)
     # One rule for all platforms: a second one would emit the op twice in a multi-platform export.
     mlir.register_lowering(primitive, execution.lower)
 
@@ -223,7 +236,8 @@ class Op(_KernelHost, Generic[P, R]):
         functools.update_wrapper(self, fn, updated=())
         super().__init__(binder, binder.definition)
         self._entry = entry
-        REGISTRY[self.name] = self
+        if not binder.definition.is_private:
+            REGISTRY[self.name] = self
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         with checks.naming(self.name):
@@ -397,8 +411,15 @@ def op(
     if _is_built_in(REGISTRY.get(name)) and not _is_built_in(fn):
         raise ValueError(f"op: name is {name!r}, which is a built-in op: choose another name.")
     with checks.naming(name):
-        definition = Definition(name, _register_rules, fn, widen, _names(linear))
+        definition = Definition(name, register_rules, fn, widen, _names(linear))
         binder = _Binder(definition, _names(static))
+    return Op(binder, fn, binder)
+
+
+def private_op(fn: Callable[P, R]) -> Op[P, R]:
+    """Makes an op that only jprim's passes call. It is not listed, and exports hold its body."""
+    definition = Definition(fn.__name__, register_rules, fn, widen=False, is_private=True)
+    binder = _Binder(definition, ())
     return Op(binder, fn, binder)
 
 

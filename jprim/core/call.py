@@ -27,6 +27,10 @@ class Kernel(NamedTuple):
     residuals: bool = False
     experimental: bool = False
 
+    @property
+    def is_built_in(self) -> bool:
+        return (getattr(self.fn, "__module__", None) or "").startswith("jprim.")
+
 
 class Backward(NamedTuple):
     rule: Hook
@@ -59,6 +63,7 @@ class Definition:
     body: Hook | None = None
     widen: bool = True
     linear: tuple[str, ...] = ()
+    is_private: bool = False
     parent: "Definition | None" = None
     shape_rule: Hook | None = None
     backward: Backward | None = None
@@ -70,7 +75,6 @@ class Definition:
 
     def __post_init__(self) -> None:
         self.primitive = Primitive(f"jprim.{self.name}")
-        self.primitive.multiple_results = True
         self.register_rules(self.primitive)
         self._derived: dict[str, Definition] = {}
 

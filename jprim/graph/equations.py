@@ -1,17 +1,19 @@
-"""What the matcher needs to know about JAX's own equations."""
+"""What the passes need to know about JAX's own equations."""
 
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import jax
 
 from jprim import _compat
+from jprim.core import jaxprs
 from jprim.core.jaxprs import Equation, Jaxpr
+from jprim.core.rewrite import all_equations
 
 # What remat, scan and custom derivatives become under flags such as `jax_remat3`.
 _HIJAX_WRAPPERS = ("CustomJVPTraced", "CustomVJPTraced", "RematTraced", "Scan3")
-# The primitive of `arranging/regions.py`.
+# The primitive of `passes/regions.py`.
 REGION = "jprim_region"
 
 
@@ -36,8 +38,36 @@ def is_plain_jit(equation: Equation) -> bool:
 
 
 def is_jaxs_own_jit(equation: Equation) -> bool:
-    """Whether a jit equation is one of JAX's functions, such as `jnp.where`."""
-    return _is_in_jax(_compat.opened(equation.params["jaxpr"]).debug_info)
+    """Whether an equation is a plain call of one of JAX's functions, such as `jnp.where`."""
+    return is_plain_jit(equation) and _is_in_jax(_compat.opened(body_of(equation)).debug_info)
+
+
+def is_plain_call(equation: Equation) -> bool:
+    """Whether an equation means no more than its body: a plain jit, or an earlier pass's region."""
+    return equation.primitive.name == REGION or is_plain_jit(equation)
+
+
+def is_region_or_jaxs_own_jit(equation: Equation) -> bool:
+    return equation.primitive.name == REGION or is_jaxs_own_jit(equation)
+
+
+def is_any_call(equation: Equation) -> bool:
+    return equation.primitive.name in (REGION, *_compat.WRAPPERS)
+
+
+def inside(equation: Equation) -> Iterator[Equation]:
+    """The equations in its bodies, at any depth."""
+    return (x for body in jaxprs.inner_jaxprs(equation) for x in all_equations(body))
+
+
+def closed_over(equation: Equation) -> list[Any]:
+    """The arrays that its bodies close over, at any depth."""
+    bodies = (body for x in (equation, *inside(equation)) for body in jaxprs.inner_jaxprs(x))
+    return [array for body in bodies for array in _compat.constants(body)]
+
+
+def body_of(equation: Equation) -> Jaxpr:
+    return equation.params[_compat.WRAPPERS.get(equation.primitive.name, "jaxpr")]
 
 
 def transparent_body(equation: Equation) -> Jaxpr | None:
@@ -81,6 +111,13 @@ def comparable_params(equation: Equation) -> Hashable:
         (name, str(value) if _compat.is_jaxpr(value) else value)
         for name, value in equation.params.items()
     )
+
+
+def identity(equation: Equation) -> Hashable:
+    """Equal only for equations that compute the same. A body's text would hide its constants."""
+    body = transparent_body(equation)
+    params = str(body) if body else tuple(equation.params.items())
+    return equation.primitive, params, repr(equation.ctx)
 
 
 def is_pick(equation: Equation) -> bool:

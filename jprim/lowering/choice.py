@@ -25,6 +25,10 @@ PLATFORMS = {
     "tpu": ("tpu",),
 }
 
+# A call costs a microsecond. It also parts XLA's fusions, and keeps it from compiling a small loop
+# as one function. So a kernel stands in for plain JAX only if its arrays have this many elements.
+FEWEST_ELEMENTS = 2**15
+
 _SPLIT = "the program is split across devices"
 _UNTRIED = "has not been timed on this hardware"
 
@@ -60,12 +64,32 @@ def choose(call: Call, placement: Placement) -> Choice:
     return Choice(None, reason)
 
 
+def loses_to_plain_jax(call: Call, placement: Placement) -> str | None:
+    """Why a call should not replace the user's own equations, or None if a kernel beats them."""
+    if call.settings.implementation == "native" and _for_platforms(call.op.kernels, placement[0]):
+        return None
+    kernel, reason = choose(call, placement)
+    if kernel is None:
+        return reason
+    is_small = kernel.is_built_in and sum(aval.size for aval in call.avals) < FEWEST_ELEMENTS
+    return (
+        "it is too small to repay a kernel's call"
+        if is_small and kernel.platform == "cpu"
+        else None
+    )
+
+
 def in_lax(call: Call, placement: Placement) -> Callable[..., list[Any]]:
     """What runs where no kernel does: the last form that fits, or else the decomposition."""
+    form = form_for(call, placement)
+    return kernel_function(call, form) if form else call.expand
+
+
+def form_for(call: Call, placement: Placement) -> Kernel | None:
     for form in _for_platforms(call.op.forms, placement.platforms):
         if not (_obstacle(call, placement) or _ask(call, form.fits, placement)):
-            return kernel_function(call, form)
-    return call.expand
+            return form
+    return None
 
 
 def _for_platforms(kernels: list[Kernel], platforms: tuple[str, ...]) -> list[Kernel]:

@@ -9,7 +9,9 @@ from typing import Any
 import jax
 from jax.interpreters import mlir
 
+from jprim.core import jaxprs
 from jprim.core.call import Call, Kernel
+from jprim.core.rewrite import Rewrite
 from jprim.lowering import composite, naming, partition
 from jprim.lowering.choice import choose, in_lax, kernel_function
 from jprim.lowering.target import Placement
@@ -20,10 +22,12 @@ def placement_of(ctx: mlir.LoweringRuleContext) -> Placement:
     return Placement(_lowering_platforms(ctx), _is_partitioned(ctx), devices, _is_export(ctx))
 
 
-def lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any:
+def lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call | Rewrite, **_: Any) -> Any:
     placement = placement_of(ctx)
-    kernel, _ = choose(call, placement)
-    if placement.export:
+    if isinstance(call, Rewrite):
+        return mlir.lower_fun(_version(call, placement))(ctx, *operands)
+    kernel = choose(call, placement).kernel
+    if placement.export and not call.op.is_private:
         return composite.lower(ctx, call, *operands)
     ctx, fn = _with_devices(ctx, _stand_in_devices(ctx)), _function(call, kernel, placement)
     if kernel is None:
@@ -31,7 +35,7 @@ def lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any:
     return naming.lower(ctx, call.op.primitive.name, fn, *operands)
 
 
-def run_eagerly(*leaves: Any, call: Call) -> list[Any]:
+def run_eagerly(*leaves: Any, call: Call | Rewrite, **_: Any) -> list[Any]:
     """Evaluates an equation outside jit, as under `jax.disable_jit` and `jax_debug_nans`.
 
     The compiled function does not hold the primitive, so a re-run does not come back here.
@@ -39,9 +43,15 @@ def run_eagerly(*leaves: Any, call: Call) -> list[Any]:
     placement = Placement.of_arrays(leaves)
 
     def compiled() -> Callable[..., list[Any]]:
+        if isinstance(call, Rewrite):
+            return jax.jit(_version(call, placement))
         return jax.jit(_function(call, choose(call, placement).kernel, placement))
 
     return call.memoized(placement, compiled)(*leaves)
+
+
+def _version(rewrite: Rewrite, placement: Placement) -> Callable[..., list[Any]]:
+    return functools.partial(jaxprs.evaluate, rewrite.version_for(placement))
 
 
 def _function(call: Call, kernel: Kernel | None, placement: Placement) -> Callable[..., list[Any]]:

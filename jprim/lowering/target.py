@@ -1,5 +1,6 @@
 """What a call is compiled for."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self
 
@@ -59,6 +60,13 @@ class Placement(NamedTuple):
         device = next(iter(devices), None) or mesh.abstract_device or _default_device()
         sizes = [mesh.size, *(s.num_devices for s in shardings)]
         return cls((_lowering_platform(device),)).across(max(sizes))
+
+    @classmethod
+    def expected(cls) -> Self:
+        """Where the program that is being traced seems bound. Only lowering knows for sure."""
+        mesh = jax.sharding.get_abstract_mesh()
+        sizes = (size for name, size in mesh.shape.items() if name not in mesh.manual_axes)
+        return cls((_lowering_platform(_default_device()),)).across(math.prod(sizes))
 
     @property
     def target(self) -> Target:

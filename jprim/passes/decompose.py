@@ -11,8 +11,10 @@ from jprim import _compat
 from jprim.core import checks, jaxprs, settings
 from jprim.core.call import Call, call_of
 from jprim.core.jaxprs import Equation, Jaxpr
-from jprim.graph.equations import REGION
-from jprim.passes import walk
+from jprim.core.rewrite import all_equations, rewrite_of
+from jprim.graph import bodies
+from jprim.passes import tracing
+from jprim.passes.raising.raised import Raised
 from jprim.passes.selection import Ops, Selection
 
 P = ParamSpec("P")
@@ -52,10 +54,10 @@ def decompose(
 
     @functools.wraps(fn, updated=())
     def decomposed(*args: P.args, **kwargs: P.kwargs) -> R:
-        program = walk.trace(fn, args, kwargs)
+        program = tracing.trace(fn, args, kwargs)
         if _hides_an_op(program.jaxpr, selection):
             with settings.expanding(selection):
-                program = walk.trace(fn, args, kwargs)
+                program = tracing.trace(fn, args, kwargs)
         if _hides_an_op(program.jaxpr, selection):
             raise ValueError(
                 "decompose: an op lies in a hijax primitive that was traced beforehand."
@@ -78,9 +80,9 @@ class _Expansion:
         # For each primitive, the first op whose decomposition used it.
         self.origins: dict[str, str] = {}
 
-    def run(self, program: walk.Program) -> list[Any]:
+    def run(self, program: tracing.Program) -> list[Any]:
         expanded = functools.partial(self._expand, program.jaxpr, None)
-        calls = filter(None, map(call_of, walk.equations(program.jaxpr)))
+        calls = filter(None, map(call_of, all_equations(program.jaxpr)))
         has_residuals = any(call.plain for call in calls)
         if self.allowed is None and not has_residuals:
             return expanded(*program.inputs)
@@ -89,20 +91,20 @@ class _Expansion:
         if has_residuals:
             # Only a gradient that stays whole reads them.
             jaxpr = jaxprs.without_dead_code(jaxpr)
-        for equation in walk.equations(jaxpr):
+        for equation in all_equations(jaxpr):
             self._check(equation)
         return jaxpr_as_fun(jaxpr)(*program.inputs)
 
     def _expand(self, jaxpr: Jaxpr, origin: Call | None, *inputs: Any) -> list[Any]:
         """`origin` is the op that `jaxpr` is part of."""
-        return walk.rewrite(jaxpr, functools.partial(self._replacement, origin), *inputs)
+        return bodies.substituted(jaxpr, functools.partial(self._replacement, origin), *inputs)
 
     def _replacement(self, origin: Call | None, equation: Equation) -> Callable[..., Any] | None:
         call, name = call_of(equation), equation.primitive.name
         if call and self.selection(call):
             return functools.partial(self._expand, call.jaxpr, call)
-        if name == REGION:
-            return functools.partial(self._expand, equation.params["jaxpr"], origin)
+        if (rewrite := rewrite_of(equation)) and not self._keeps(equation):
+            return functools.partial(self._expand, rewrite.shown, origin)
         # `jax.numpy` wraps its functions in jit, which is no part of what an op means.
         if name in _compat.WRAPPERS and (not self._allows(name) or (origin and name == "jit")):
             return functools.partial(self._expand, equation.params[_compat.WRAPPERS[name]], origin)
@@ -110,12 +112,19 @@ class _Expansion:
             self.origins.setdefault(name, origin.op.name)
         return None
 
+    def _keeps(self, equation: Equation) -> bool:
+        """Whether an equation is a raised op that stays whole."""
+        rewrite = rewrite_of(equation)
+        return isinstance(rewrite, Raised) and not any(map(self.selection, rewrite.calls))
+
     def _allows(self, name: str) -> bool:
         return self.allowed is None or name in self.allowed
 
     def _check(self, equation: Equation) -> None:
         call, name = call_of(equation), equation.primitive.name
-        if not (self._allows(name) or (call and self.selection.keeps(call))):
+        if not (
+            self._allows(name) or rewrite_of(equation) or (call and self.selection.keeps(call))
+        ):
             origin = self.origins.get(name)
             source = f"the op {origin}" if origin else "the function itself"
             raise ValueError(
@@ -137,10 +146,10 @@ def _hides_an_op(jaxpr: Jaxpr, selection: Selection) -> bool:
     """Whether a chosen op is inside a hijax primitive, whose jaxpr cannot be replaced."""
     return any(
         (call := call_of(equation)) and selection(call)
-        for outer in walk.equations(jaxpr)
+        for outer in all_equations(jaxpr)
         if _is_hijax(outer)
         for inner in jaxprs.inner_jaxprs(outer)
-        for equation in walk.equations(inner)
+        for equation in all_equations(inner)
     )
 
 

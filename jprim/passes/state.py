@@ -8,16 +8,11 @@ from typing import Any, NamedTuple
 import jax
 
 from jprim.core.call import pick, spread
-from jprim.passes import walk
+from jprim.passes import mutation, tracing
+from jprim.passes.mutation import LostChange
 
-_LOST = "recompose: fn {}, and the change would be lost: {}."
-_CHANGES_ARGUMENTS = _LOST.format("changes its arguments in place", "return the new state instead")
 _KERAS_LOOPS = ("fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch")
 _KERAS_FIX = "use jprim.keras.convert(model), or recompose model.stateless_call"
-
-
-class LostChange(ValueError):
-    """A function changes something in place that cannot be taken across its trace."""
 
 
 @dataclasses.dataclass
@@ -43,9 +38,7 @@ def call_with_state(
     """Traces `fn`, and computes its result with `evaluate(jaxpr, *inputs)`."""
 
     def run(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        program = walk.trace(fn, args, kwargs)
-        if program.changes_arguments:
-            raise LostChange(_CHANGES_ARGUMENTS)
+        program = tracing.trace(fn, args, kwargs)
         return program.rebuild_result(evaluate(program.jaxpr, *program.inputs))
 
     # A program that has such objects has imported their library itself.
@@ -53,9 +46,24 @@ def call_with_state(
     if hasattr(sys.modules.get("keras"), "StatelessScope"):
         _check_is_no_keras_loop(fn)
         guarded = _guarded_against_keras(run)
-    if "flax.nnx" in sys.modules:
-        return _Objects().call(guarded, fn, args, kwargs)
-    return guarded(fn, *args, **kwargs)
+    objects = _Objects() if "flax.nnx" in sys.modules else None
+    # The function may be a model, or one of its methods.
+    if is_nnx_object(getattr(fn, "__self__", None)):
+        fn, args = fn.__func__, (fn.__self__, *args)  # type: ignore[attr-defined]
+    elif is_nnx_object(fn):
+        fn, args = type(fn).__call__, (fn, *args)
+    changes = mutation.Changes(fn, is_nnx_object)
+    if objects:
+        result, contents = objects.call(guarded, changes.record, args, kwargs)
+    else:
+        result, contents = guarded(changes.record, *args, **kwargs)
+    changes.repeat(contents, args, kwargs)
+    return result
+
+
+def is_nnx_object(x: Any) -> bool:
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(x, (nnx.Pytree, nnx.Variable))
 
 
 def _guarded_against_keras(run: Callable[..., Any]) -> Callable[..., Any]:
@@ -70,7 +78,7 @@ def _guarded_against_keras(run: Callable[..., Any]) -> Callable[..., Any]:
         with keras.StatelessScope(collect_losses=True) as scope:
             result = run(fn, *args, **kwargs)
         if scope.state_mapping:
-            raise LostChange(_LOST.format("updates a Keras variable", _KERAS_FIX))
+            raise LostChange("updates a Keras variable", _KERAS_FIX)
         return result
 
     return guarded
@@ -91,13 +99,8 @@ class _Objects:
     def call(
         self, run: Callable[..., Any], fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
-        # The function may be a model, or one of its methods.
-        if self._is_object(getattr(fn, "__self__", None)):
-            fn, args = fn.__func__, (fn.__self__, *args)
-        elif self._is_object(fn):
-            fn, args = type(fn).__call__, (fn, *args)
-        leaves, structure = jax.tree.flatten((args, kwargs), is_leaf=self._is_object)
-        flags = [self._is_object(leaf) for leaf in leaves]
+        leaves, structure = jax.tree.flatten((args, kwargs), is_leaf=is_nnx_object)
+        flags = [is_nnx_object(leaf) for leaf in leaves]
         objects = pick(leaves, flags)
         graphdef, state = self.nnx.split(objects)
 
@@ -111,35 +114,28 @@ class _Objects:
         self.nnx.update(objects, updates)
         return self._unpacked(result, objects)
 
-    def _is_object(self, x: Any) -> bool:
-        return isinstance(x, (self.nnx.Pytree, self.nnx.Variable))
-
     def _apply(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        have_changed = walk.watch(*args, *kwargs.values(), is_leaf=self._is_object)
         try:
-            result = fn(*args, **kwargs)
+            return fn(*args, **kwargs)
         except self.errors.TraceContextError as error:
             problem = "updates a Flax NNX object that it closes over"
-            raise LostChange(_LOST.format(problem, "pass it as an argument")) from error
-        if have_changed():
-            raise LostChange(_CHANGES_ARGUMENTS)
-        return result
+            raise LostChange(problem, "pass it as an argument") from error
 
     def _updates(self, graphdef: Any, state: Any, objects: list[Any]) -> Any:
         """The variables of `objects` that differ from what they were made of."""
         new_graphdef, new_state = self.nnx.split(objects)
         if new_graphdef != graphdef:
             fix = "use nnx.split and nnx.merge, and return the new state"
-            raise LostChange(_LOST.format("sets an attribute of a Flax NNX object", fix))
+            raise LostChange("sets an attribute of a Flax NNX object", fix)
         old = dict(self.nnx.to_flat_state(state))
         return self.nnx.from_flat_state(
             (path, variable)
             for path, variable in self.nnx.to_flat_state(new_state)
-            if not walk.are_same(jax.tree.leaves(old[path]), jax.tree.leaves(variable))
+            if not tracing.are_same(jax.tree.leaves(old[path]), jax.tree.leaves(variable))
         )
 
     def _parts(self, objects: list[Any]) -> list[Any]:
-        return [part for _, part in self.nnx.iter_graph(objects) if self._is_object(part)]
+        return [part for _, part in self.nnx.iter_graph(objects) if is_nnx_object(part)]
 
     def _packed(self, result: Any, objects: list[Any]) -> Any:
         given = {id(part): _Given(index) for index, part in enumerate(self._parts(objects))}
@@ -149,7 +145,7 @@ class _Objects:
                 return given[id(x)]
             return _New(*self.nnx.split(x)) if isinstance(x, self.nnx.Pytree) else x
 
-        return jax.tree.map(packed, result, is_leaf=self._is_object)
+        return jax.tree.map(packed, result, is_leaf=is_nnx_object)
 
     def _unpacked(self, result: Any, objects: list[Any]) -> Any:
         parts = self._parts(objects)

@@ -15,10 +15,8 @@ from jprim import _compat
 from jprim.core import jaxprs
 from jprim.core.call import Call, Cost, call_of, pick, spec_of
 from jprim.core.jaxprs import Aval, Equation, Jaxpr
+from jprim.graph import PRODUCTS
 from jprim.ops._costs import GUARD_SCOPE
-
-PRODUCTS = ("dot_general", "conv_general_dilated")
-
 
 # Primitives that move or relabel data, and do no arithmetic.
 _FREE = {

@@ -3,28 +3,31 @@
 import collections
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from jprim import _compat
 from jprim.core import dtypes, jaxprs
-from jprim.core.call import call_of, pick
+from jprim.core.call import Call, call_of, pick
 from jprim.core.jaxprs import Aval, Equation, Jaxpr
-from jprim.lowering.choice import choose
+from jprim.core.rewrite import Rewrite, all_equations, rewrite_of
+from jprim.graph import PRODUCTS
+from jprim.lowering import choice
 from jprim.lowering.target import Placement
-from jprim.passes import walk
-from jprim.passes.arranging import regions
+from jprim.ops import fused
+from jprim.passes import tracing
 from jprim.passes.raising import misses
+from jprim.passes.regions import Region
 from jprim.reports import cost
-from jprim.reports.explanation import PLAIN_JAX, Explanation, Row
+from jprim.reports.explanation import PLAIN_JAX, Explanation, Implementation, Row
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """Lists the ops in `fn(*args, **kwargs)`, their cost, and which get a kernel under jit.
 
-    It also lists what a `recompose` inside `fn` nearly raised. Nothing is run.
-    Arrays among the arguments may be ShapeDtypeStructs.
+    It also lists what a `recompose` inside `fn` nearly raised. Nothing is run, but a frozen
+    function prepares its weights. Arrays among the arguments may be ShapeDtypeStructs.
 
     >>> import jprim
     >>> report = explain(jprim.sqrt, jax.numpy.ones((4, 8)))
@@ -33,73 +36,105 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     """
     if not callable(fn):
         raise TypeError(f"explain: fn is {fn!r}, but must be a function.")
-    with misses.collected() as missed:
-        program = walk.trace(fn, args, kwargs)
+    with misses.collected() as log:
+        program = tracing.trace(fn, args, kwargs)
     placement = Placement.of_arrays([*program.inputs, *_compat.constants(program.jaxpr)])
-    placement = placement.across(max(map(_devices_named, walk.equations(program.jaxpr)), default=1))
+    placement = placement.across(max(map(_devices_named, all_equations(program.jaxpr)), default=1))
 
     groups = collections.defaultdict(list)
-    for row in _rows(program.jaxpr, placement, count=1):
+    for row in _rows(program.jaxpr, _Context(placement)):
         groups[row.op, row.shapes, row.implementation, row.reason, row.within].append(row)
-    return Explanation([_total(rows) for rows in groups.values()], missed)
+    return Explanation(
+        [_total(rows) for rows in groups.values()], log.misses, list(dict.fromkeys(log.weights))
+    )
 
 
-def _rows(
-    jaxpr: Jaxpr,
-    placement: Placement,
-    count: int,
-    within: str | None = None,
-    partners: dict[int, str] | None = None,
-) -> Iterator[Row]:
+class _Context(NamedTuple):
+    """Where an equation lies.
+
+    Attributes:
+        count: How often it runs.
+        within: The op whose decomposition it is part of.
+        verdict: How the ops run, and why, if what lies around them has decided that.
+    """
+
+    placement: Placement
+    count: int = 1  # type: ignore[assignment]
+    within: str | None = None
+    verdict: tuple[Implementation, str] | None = None
+
+
+def _rows(jaxpr: Jaxpr, context: _Context) -> Iterator[Row]:
     for equation in _compat.opened(jaxpr).eqns:
-        if (call := call_of(equation)) and partners and id(equation) in partners:
-            reason = f"it is fused with {partners[id(equation)]}"
-            row = _row(equation, call.op.name, count, cost.bytes_moved(call), reason, within)
-            yield dataclasses.replace(row, implementation="native")
-        elif call:
-            kernel, reason = choose(call, placement)
-            row = _row(equation, call.op.name, count, cost.bytes_moved(call), reason, within)
-            if kernel:
-                yield dataclasses.replace(row, implementation="native")
-            else:
-                yield row
-                yield from _rows(
-                    (call.plain or call).jaxpr, placement, count, within or call.op.name
-                )
-        elif equation.primitive.name in cost.PRODUCTS and within is None:
-            size = cost.size_in_bytes(v.aval for v in (*equation.invars, *equation.outvars))
-            yield _row(equation, equation.primitive.name, count, size, PLAIN_JAX, within)
-        inner_placement = placement
+        if rewrite := rewrite_of(equation):
+            yield from _rows_of_rewrite(rewrite, context)
+            continue
+        if call := call_of(equation):
+            yield from _rows_of_call(equation, call, context)
+        elif equation.primitive.name in PRODUCTS and context.within is None:
+            yield _row(equation, context, "as written", PLAIN_JAX)
+        inner = context._replace(count=context.count * cost.repetitions(equation))
         if equation.primitive.name == "shard_map":
-            inner_placement = placement._replace(
-                partitioned=_is_partly_automatic(equation), devices=0
+            is_split = _is_partly_automatic(equation)
+            inner = inner._replace(
+                placement=context.placement._replace(partitioned=is_split, devices=0)
             )
-        for inner in jaxprs.inner_jaxprs(equation):
-            times, fused = (
-                count * cost.repetitions(equation),
-                regions.fused_with(equation, placement),
-            )
-            yield from _rows(inner, inner_placement, times, within, fused)
+        for body in jaxprs.inner_jaxprs(equation):
+            yield from _rows(body, inner)
 
 
-def _row(
-    equation: Equation, op: str, count: int, size: int, reason: str, within: str | None
-) -> Row:
-    charged = 0 if within else count
+def _rows_of_rewrite(rewrite: Rewrite, context: _Context) -> Iterator[Row]:
+    if context.verdict:
+        return _rows(rewrite.shown, context)
+    if (reason := rewrite.refusal(context.placement)) is None:
+        return _rows(rewrite.rewritten, context)
+    # The ops in a region's written version each decide for themselves.
+    is_decided = not isinstance(rewrite, Region) and rewrite.shown is not rewrite.written
+    return _rows(
+        rewrite.shown, context._replace(verdict=("as written", reason) if is_decided else None)
+    )
+
+
+def _rows_of_call(equation: Equation, call: Call, context: _Context) -> Iterator[Row]:
+    implementation, reason = context.verdict or _verdict(call, context.placement)
+    body = (call.plain or call).jaxpr
+    if not call.op.is_private:
+        yield _row(equation, context, implementation, reason)
+        if implementation == "decomposition":
+            yield from _rows(body, context._replace(within=context.within or call.op.name))
+    elif implementation == "native":
+        parts = ", ".join(fused.parts_of(call))
+        yield from _rows(body, context._replace(verdict=("fused", f"one kernel does {parts}")))
+    elif implementation == "form":
+        yield from _rows(body, context._replace(verdict=("form", "it reads a packed table")))
+    else:
+        yield from _rows(body, context)
+
+
+def _verdict(call: Call, placement: Placement) -> tuple[Implementation, str]:
+    kernel, reason = choice.choose(call, placement)
+    return "native" if kernel else "form" if choice.form_for(
+        call, placement
+    ) else "decomposition", reason
+
+
+def _row(equation: Equation, context: _Context, implementation: Implementation, reason: str) -> Row:
+    charged = 0 if context.within else context.count
     call, operands = call_of(equation), equation.invars
+    size = cost.size_in_bytes(x.aval for x in (*equation.invars, *equation.outvars))
     if call:
         operands = pick(operands, (not flag for flag in call.hidden[: len(operands)]))
     products = charged * cost.product_flops(equation)
     return Row(
-        op=op,
+        op=call.op.name if call else equation.primitive.name,
         shapes=tuple(variable.aval.shape for variable in operands),
-        count=count,
-        implementation="decomposition",
+        count=context.count,
+        implementation=implementation,
         reason=reason,
         flops=products + charged * cost.other_flops(equation),
-        bytes=charged * size,
+        bytes=charged * (cost.bytes_moved(call) if call else size),
         product_flops=products,
-        within=within,
+        within=context.within,
         dtypes=_float_names([variable.aval for variable in operands]),
     )
 

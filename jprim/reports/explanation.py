@@ -5,13 +5,17 @@ import dataclasses
 import html
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import jax
 
 from jprim.passes.raising.misses import Miss
+from jprim.serving.narrowing import StoredMatrix
 
 PLAIN_JAX = "it is plain JAX"
+
+Implementation: TypeAlias = Literal["native", "fused", "form", "decomposition", "as written"]
+_KERNELS = ("native", "fused")
 
 _WIDTH, _MOST_NOTES = 100, 8
 _SUMMARY = ("op", "count", "dtypes", "flops", "bytes", "runs as")
@@ -27,7 +31,9 @@ class Row:
         op: The bare name, or that of a product in plain JAX: "dot_general", "conv_general_dilated".
         shapes: The shape of each array that the op takes.
         count: How often it runs, with the lengths of enclosing scans multiplied in.
-        implementation: "native" or "decomposition".
+        implementation: What runs: its kernel ("native"), a kernel that it shares with its
+            neighbours ("fused"), cheaper `lax` ("form"), its body ("decomposition"), or the user's
+            own equations ("as written").
         reason: Why it runs that way.
         flops: An estimate of the arithmetic in all `count` runs.
         bytes: The size of the operands and outputs of all `count` runs.
@@ -39,7 +45,7 @@ class Row:
     op: str
     shapes: tuple[tuple[int, ...], ...]
     count: int
-    implementation: Literal["native", "decomposition"]
+    implementation: Implementation
     reason: str
     flops: int
     bytes: int
@@ -55,10 +61,12 @@ class Explanation:
     Attributes:
         rows: Each op with each of its shapes. `table()` gives them as text.
         missed: What `recompose` nearly raised, and why it did not.
+        weights: How a frozen function stores each matrix.
     """
 
     rows: list[Row]
     missed: list[Miss] = dataclasses.field(default_factory=list)
+    weights: list[StoredMatrix] = dataclasses.field(default_factory=list)
 
     @property
     def flops(self) -> int:
@@ -106,7 +114,7 @@ class Explanation:
 
     def _notes(self) -> dict[str, list[str]]:
         refused = (
-            row for row in self.rows if row.within is None and row.implementation != "native"
+            row for row in self.rows if row.within is None and row.implementation not in _KERNELS
         )
         by_reason = _grouped(
             (row for row in refused if row.reason != PLAIN_JAX), lambda row: row.reason
@@ -119,7 +127,14 @@ class Explanation:
             f"{miss.op}: {miss.reason} ({miss.source}{f', {count} times' * (count > 1)})"
             for miss, count in collections.Counter(self.missed).most_common()
         ]
+        stored = collections.defaultdict(list)
+        for matrix in self.weights:
+            stored[f"{matrix.stored}, and {matrix.reason}"].append(matrix.name)
+        weights = [
+            f"{x[0]}{f' and {len(x) - 1} more' * (len(x) > 1)}: {how}" for how, x in stored.items()
+        ]
         notes = {
+            "Weights:": _first(weights, ".weights"),
             "Not on a kernel:": _first(reasons, ".table()"),
             "Missed by recompose:": _first(missed, ".missed"),
         }
@@ -150,7 +165,7 @@ def _runs_as(rows: list[Row]) -> str:
     return (
         kinds.pop()
         if len(kinds) == 1
-        else f"native for {_share_on_kernels(rows, 'bytes')} of bytes"
+        else f"kernels for {_share_on_kernels(rows, 'bytes')} of bytes"
     )
 
 
@@ -160,7 +175,7 @@ def _implementation(row: Row) -> str:
 
 def _share_on_kernels(rows: list[Row], amount: str) -> str:
     total = sum(getattr(row, amount) for row in rows)
-    native = sum(getattr(row, amount) for row in rows if row.implementation == "native")
+    native = sum(getattr(row, amount) for row in rows if row.implementation in _KERNELS)
     return "?" if jax.export.is_symbolic_dim(total) else f"{native / (total or 1):.0%}"
 
 

@@ -6,11 +6,12 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from jprim import _compat
 from jprim.core import tracing
 from jprim.core.arguments import Arguments
 from jprim.core.call import Call, Flags, avals_of, pick
 from jprim.core.jaxprs import Aval
-from jprim.rules import residuals
+from jprim.rules import residuals, sharding
 
 
 def batch(
@@ -23,7 +24,23 @@ def batch(
     flags = tuple(axis is not None for axis in axes)
     avals = avals_of(leaves)
     outputs = _batched(call, flags, avals).bind(*leaves)
-    return outputs, [0] * len(outputs)
+    are_mapped = call.memoized(("mapped", flags), lambda: _mapped_outputs(call, flags))
+    if pick(avals, flags)[0].shape[0] == 0 or sharding.explicit_sharding(outputs[0]):
+        are_mapped = [True] * len(outputs)
+    outputs = [y if flag else y[0] for y, flag in zip(outputs, are_mapped, strict=True)]
+    return outputs, [0 if flag else None for flag in are_mapped]
+
+
+def _mapped_outputs(call: Call, flags: Flags) -> list[bool]:
+    """Which outputs depend on a mapped operand, so that `out_axes=None` can take the others."""
+    if len(call.out_avals) == 1 or call.traced is None:
+        return [True] * len(call.out_avals)
+    body = _compat.opened(call.traced)
+    mapped = set(map(id, pick(body.invars, flags)))
+    for equation in body.eqns:
+        if not mapped.isdisjoint(map(id, equation.invars)):
+            mapped.update(map(id, equation.outvars))
+    return [id(y) in mapped for y in body.outvars]
 
 
 def _batched(call: Call, flags: Flags, avals: tuple[Aval, ...]) -> Call:

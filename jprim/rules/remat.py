@@ -7,8 +7,9 @@ from jax import ad_checkpoint
 
 from jprim import _compat
 from jprim.core import jaxprs
-from jprim.core.call import Call, call_of
+from jprim.core.call import call_of
 from jprim.core.jaxprs import Equation, Jaxpr
+from jprim.core.rewrite import rewrite_of
 
 
 def split(
@@ -33,18 +34,20 @@ def split(
 
 
 def _is_saved(policy: Callable[..., Any], equation: Equation) -> bool:
-    call: Call = equation.params["call"]
-    for asked in (equation, *_products((call.plain or call).jaxpr)):
-        answer = policy(asked.primitive, *(x.aval for x in asked.invars), **asked.params)
-        if answer is True or answer is ad_checkpoint.Saveable:
-            return True
-    return False
+    call = equation.params["call"]
+    body = (getattr(call, "plain", None) or call).jaxpr
+    return any(saves(policy, asked) for asked in (equation, *_products(body)))
+
+
+def saves(policy: Callable[..., Any], equation: Equation) -> bool:
+    answer = policy(equation.primitive, *(x.aval for x in equation.invars), **equation.params)
+    return answer is True or answer is ad_checkpoint.Saveable
 
 
 def _products(jaxpr: Jaxpr) -> Iterator[Equation]:
     for equation in _compat.opened(jaxpr).eqns:
         if equation.primitive.name in ("dot_general", "conv_general_dilated"):
             yield equation
-        call = call_of(equation)
+        call = call_of(equation) or rewrite_of(equation)
         for inner in [call.jaxpr] if call else jaxprs.inner_jaxprs(equation):
             yield from _products(inner)

@@ -1,214 +1,161 @@
 """`freeze`: a function compiled for serving, with what depends on its weights done once."""
 
-import functools
-import threading
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NoReturn
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.extend.core import Primitive
+from jax.interpreters import ad, mlir
+from jax.interpreters.batching import fancy_primitive_batchers
 
-from jprim import _compat
-from jprim.core import checks, jaxprs
-from jprim.core.arguments import unwrapped
-from jprim.core.call import pick, spread
-from jprim.core.settings import Settings
-from jprim.lowering.target import Placement
-from jprim.passes import state, walk
-from jprim.passes.arranging.fixed import Store
-from jprim.passes.arranging.staging import Staging, tied_shapes
-from jprim.passes.recompose import recompose
-
-_WEIGHTS = {None: None, "bfloat16": jnp.bfloat16, "float16": np.float16, "int8": np.int8}
-_ARRAYS = (jax.Array, np.ndarray)
-_CHANGES_STATE = (
-    "freeze: fn changes its state, which a frozen function cannot keep: put the model in "
-    "evaluation mode, or pass what changes as a later argument and return its new value."
-)
+from jprim.core import checks, dtypes, jaxprs
+from jprim.passes import tracing
+from jprim.serving import arguments, narrowing
+from jprim.serving.arguments import Places, Split
+from jprim.serving.compiler import Compiler, Constants, Program
 
 
 def freeze(
     fn: Callable[..., Any],
     *fixed: Any,
     weights: Literal["bfloat16", "float16", "int8"] | None = None,
+    static_argnums: int | Sequence[int] = (),
+    static_argnames: str | Sequence[str] = (),
     donate_argnums: int | Sequence[int] = (),
 ) -> Callable[..., Any]:
     """Returns `fn`, compiled for inference, as a function of the arguments after `fixed`.
 
-    `fn` is recomposed, and whatever depends on `fixed` alone is computed once: norms are folded,
-    and on a CPU weights are packed. From the first call on, the result does not hold the originals
-    of those. Each new shape is compiled on its first call, and shares them. Any thread may call it.
+    `fn` is recomposed, and whatever depends on `fixed` alone is computed once: norms become a scale
+    and a bias, and on a CPU weights are packed. Each new shape is compiled on its first call, and
+    shares them. The weights stay as they are now, whatever is later assigned or donated. Any thread
+    may call the result.
 
     Args:
-        fn: A function that JAX can trace, or a model that is a pytree, as in Flax NNX and Equinox.
-        *fixed: Its first arguments, such as the weights. JAX arrays are not copied, so they must
-            not be donated later.
-        weights: The type that dense layers and embedding tables are stored in. int8 has a scale for
-            each output. The arithmetic stays as it was. With None, results change only by rounding.
+        fn: A function that JAX can trace, or a model of Flax NNX, Equinox or Keras.
+        *fixed: Its first arguments, such as the weights.
+        weights: The type that dense layers and embedding tables are stored in, unless one would
+            lose too much. The arithmetic stays as it was. With None, nothing is narrowed.
+        static_argnums: As in `jax.jit`, counting from the first argument after `fixed`. A flag, a
+            string, an enum or a dtype is static without that.
+        static_argnames: Likewise, by name.
         donate_argnums: As in `jax.jit`, counting from the first argument after `fixed`.
 
-    >>> predict = freeze(lambda kernel, x: jax.nn.relu(x @ kernel), jnp.eye(2))
-    >>> print(predict(jnp.array([-1.0, 3.0])))
+    >>> predict = freeze(lambda kernel, x: jax.nn.relu(x @ kernel), np.eye(2))
+    >>> print(predict(np.array([-1.0, 3.0])))
     [0. 3.]
     """
     with checks.naming("freeze"):
         if not callable(fn):
             raise TypeError(f"fn is {fn!r}, but must be a function.")
         name = weights if weights is None or isinstance(weights, str) else _name_of(weights)
-        checks.one_of(_WEIGHTS, weights=name)
-        donated = (
-            tuple(donate_argnums) if isinstance(donate_argnums, Iterable) else (donate_argnums,)
-        )
-        if not all(type(place) is int and place >= 0 for place in donated):
-            raise ValueError(
-                f"donate_argnums is {donate_argnums!r}, but must hold positions from 0."
-            )
-        return _Frozen(*_with_model_first(fn, fixed), _WEIGHTS[name], donated)
+        checks.one_of([None, *narrowing.TYPES], weights=name)
+        parameters = arguments.positional_names(fn)
+        later = parameters[len(fixed) :]
+        static = Places.of("static", static_argnums, static_argnames, later)
+        donated = Places.of("donate", donate_argnums, (), later)
+        names = [
+            *parameters[: len(fixed)],
+            *(f"fixed[{i}]" for i in range(len(parameters), len(fixed))),
+        ]
+        fn, named = _with_model_first(fn, dict(zip(names, fixed, strict=True)))
+        return _Frozen(Compiler(fn, named, narrowing.TYPES.get(name or "")), later, static, donated)
 
 
 def _name_of(dtype: Any) -> Any:
     return np.dtype(dtype).name if isinstance(dtype, (type, np.dtype)) else repr(dtype)
 
 
-def _with_model_first(fn: Any, fixed: tuple[Any, ...]) -> tuple[Callable[..., Any], Any]:
-    """A model's own arrays are fixed too."""
-    if not jax.tree_util.treedef_is_leaf(jax.tree.structure(fn)):
-        return (lambda model, *args, **kwargs: model(*args, **kwargs)), (fn, *fixed)
-    if hasattr(fn, "__func__") and not jax.tree_util.treedef_is_leaf(
-        jax.tree.structure(fn.__self__)
-    ):
-        return fn.__func__, (fn.__self__, *fixed)
+def _with_model_first(fn: Any, fixed: dict[str, Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """The arrays of a model that is a pytree are fixed too."""
+    if not jax.tree_util.all_leaves([fn]):
+        return (lambda model, /, *args, **kwargs: model(*args, **kwargs)), {"self": fn} | fixed
+    if hasattr(fn, "__func__") and not jax.tree_util.all_leaves([fn.__self__]):
+        return fn.__func__, {"self": fn.__self__} | fixed
     return fn, fixed
 
 
-class _Program(NamedTuple):
-    compiled: Callable[..., Any]
-    constants: list[Any]
-    rebuild_result: Callable[[Sequence[Any]], Any]
-
-
 class _Frozen:
+    """Calls go through `jax.jit`, whose cache knows every type, context and mesh.
+
+    The constants are its first argument, and are guessed to be those of the last call. Where the
+    arguments need others, the jitted function computes nothing, and returns their program instead.
+    """
+
     def __init__(
-        self, fn: Callable[..., Any], fixed: Any, weights: Any, donated: tuple[int, ...]
+        self, compiler: Compiler, names: list[str], static: Places, donated: Places
     ) -> None:
-        self._fn, self._weights, self._donated = fn, weights, donated
-        self._lock, self._programs = threading.RLock(), dict[Hashable, _Program]()
-        leaves, self._structure = jax.tree.flatten(fixed)
-        leaves = list(map(unwrapped, leaves))
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
-            raise TypeError(
-                "a fixed argument is traced, but must be at hand: call freeze outside jit, grad "
-                "and vmap, or use jprim.recompose inside them."
+        self._names, self._static, self._donated = names, static, donated
+        self._constants, self._all_constants = Constants([], -1), compiler.constants
+        # Its cache keeps a program from being made again for the second guess.
+        program_for = jax.jit(lambda *args, **kwargs: compiler.program(args, kwargs))
+
+        def frozen(constants: Constants, /, *args: Any, **kwargs: Any) -> Any:
+            if missing := [x for x in donated.numbers if x >= max(len(args), len(names))]:
+                raise ValueError(
+                    f"freeze: donate_argnums holds {missing[0]}, but the call has {len(args)} "
+                    "positional arguments: count from the first one after the fixed arguments."
+                )
+            program: Program = program_for.eval_shape(*args, **kwargs)
+            if program.constants != constants.number:
+                return program
+            inputs = jax.tree.leaves((args, kwargs))
+            stored = (constants.arrays[place] for place in program.places)
+            outputs = program.run(*stored, *map(jax.lax.stop_gradient, inputs))
+            result = program.rebuild_result(_without_derivative(outputs, inputs))
+            return Split.of(result, tracing.is_array)
+
+        numbers = [1 + place for place in donated.numbers]
+        self._jitted = jax.jit(frozen, donate_argnums=numbers, donate_argnames=donated.names)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if any(self._static) or not arguments.are_arrays(args, kwargs):
+            args = tuple(
+                arguments.for_jit(self._name(i), x, i in self._static.numbers)
+                for i, x in enumerate(args)
             )
-        # A single integer may be meant as a size or an axis, as in `recompose`.
-        self._is_array = [walk.is_traced(leaf) and isinstance(leaf, _ARRAYS) for leaf in leaves]
-        with jax.core.eval_context():
-            self._store = Store()
-            # NumPy's arrays are copied, since their owner may write to them.
-            own = {
-                id(x): x if isinstance(x, jax.Array) else jnp.asarray(x.copy())
-                for x in pick(leaves, self._is_array)
+            kwargs = {
+                k: arguments.for_jit(k, x, k in self._static.names) for k, x in kwargs.items()
             }
-        arrays = {key: self._store.array(x) for key, x in own.items()}
-        self._arrays = [arrays[id(x)] for x in pick(leaves, self._is_array)]
-        self._specs = [_spec(x.value) for x in self._arrays]
-        self._others = spread([None] * len(self._arrays), self._is_array, leaves)
+        result = self._jitted(self._constants, *args, **kwargs)
+        if type(result) is Program:
+            self._constants = constants = self._all_constants[result.constants]
+            result = self._jitted(constants, *args, **kwargs)
+        return result.tree() if type(result) is Split else result
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        leaves, structure = jax.tree.flatten((args, kwargs))
-        key = structure, Settings.current(), *map(_signature, leaves)
-        if (program := self._programs.get(key)) is None:
-            with self._lock:
-                if key not in self._programs:
-                    self._programs[key] = self._compile(leaves, structure)
-            program = self._programs[key]
-        run = functools.partial(program.compiled, program.constants)
-        if any(isinstance(x, jax.core.Tracer) for x in leaves):
-            run = _without_derivative(run)
-        return program.rebuild_result(run(*filter(_is_dynamic, leaves)))
+    def _name(self, place: int) -> str:
+        return f"argument {place}" + "".join(f", {x}," for x in self._names[place : place + 1])
 
-    def _compile(self, leaves: list[Any], structure: Any) -> _Program:
-        are_dynamic = list(map(_is_dynamic, leaves))
-        specs = list(map(_spec, pick(leaves, are_dynamic)))
-        args, kwargs = jax.tree.unflatten(structure, spread(specs, are_dynamic, leaves))
-        if missing := [place for place in self._donated if place >= len(args)]:
-            raise ValueError(
-                f"freeze: donate_argnums holds {missing[0]}, but the call has {len(args)} "
-                "positional arguments: count from the first one after the fixed arguments."
-            )
-        program = self._trace(args, kwargs)
-        placement = Placement.of_arrays([*self._specs, *specs, *_compat.constants(program.jaxpr)])
-        staging = Staging(
-            self._store, placement, self._weights, tied_shapes(program.jaxpr, placement)
+
+def _without_derivative(outputs: list[Any], inputs: list[Any]) -> list[Any]:
+    """`outputs`, whose tangents raise if they are ever used. The custom rules have been lost."""
+
+    @jax.custom_jvp
+    def guarded(outputs: list[Any], inputs: list[Any]) -> list[Any]:
+        return outputs
+
+    @guarded.defjvp
+    def guarded_jvp(primals: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
+        changes = [x for x in tangents[1] if dtypes.is_inexact(x.dtype)]
+        refused = (
+            _REFUSE.bind(y, *changes) if dtypes.is_inexact(y.dtype) else y for y in tangents[0]
         )
-        staged = jax.make_jaxpr(functools.partial(staging.arrays, program.jaxpr, *self._arrays))
-        jaxpr = jaxprs.without_dead_code(staged(*specs))
-        with jax.core.eval_context():
-            constants = list(map(walk.as_array, _compat.constants(jaxpr)))
-        self._store.release(self._arrays)
+        return guarded(*primals), list(refused)
 
-        # The arrays of each argument, counting from 1.
-        owners = [
-            place
-            for place, x in enumerate(args)
-            for leaf in jax.tree.leaves(x)
-            if isinstance(leaf, jax.ShapeDtypeStruct)
-        ]
-        donated = [i for i, place in enumerate(owners, 1) if place in self._donated]
-        run = functools.partial(_evaluated, _compat.opened(jaxpr))
-        return _Program(jax.jit(run, donate_argnums=donated), constants, program.rebuild_result)
-
-    def _trace(self, args: Any, kwargs: Any) -> walk.Program:
-        def whole(arrays: list[Any], args: Any, kwargs: Any) -> Any:
-            fixed = jax.tree.unflatten(
-                self._structure, spread(arrays, self._is_array, self._others)
-            )
-            have_changed = walk.watch(*fixed, *args, *kwargs.values())
-            result = recompose(self._fn)(*fixed, *args, **kwargs)
-            if have_changed():
-                raise ValueError(_CHANGES_STATE)
-            return result
-
-        try:
-            program = walk.trace(whole, (self._specs, args, kwargs), {})
-        except state.LostChange as error:
-            raise ValueError(_CHANGES_STATE) from error
-        if any(isinstance(x, jax.core.Tracer) for x in _compat.constants(program.jaxpr)):
-            raise TypeError("freeze: fn closes over a traced value: pass that as an argument.")
-        return program
+    return guarded(list(map(jaxprs.as_array, outputs)), inputs)
 
 
-def _without_derivative(fn: Callable[..., Any]) -> Any:
-    """The program has lost its custom derivative rules, and its kernels have none."""
-
-    def refuse(*_: Any) -> Any:
-        raise TypeError("freeze: a frozen function has no derivative: use jprim.recompose(fn).")
-
-    guarded = jax.custom_jvp(lambda *arrays: fn(*arrays))
-    guarded.defjvp(refuse)
-    return guarded
+def _refuse(*_: Any, **__: Any) -> NoReturn:
+    raise TypeError("freeze: a frozen function has no derivative: use jprim.recompose(fn).")
 
 
-def _evaluated(jaxpr: Any, constants: list[Any], *arrays: Any) -> list[Any]:
-    return jaxpr_as_fun(ClosedJaxpr(jaxpr, constants))(*arrays)
+def _transpose(cotangent: Any, *operands: Any) -> list[None]:
+    return [None] * len(operands) if type(cotangent) is ad.Zero else _refuse()
 
 
-def _is_dynamic(x: Any) -> bool:
-    """Numbers are traced, as by `jax.jit`. Anything else, such as a flag, picks a program."""
-    return isinstance(x, (*_ARRAYS, np.generic, int, float, complex)) and not isinstance(x, bool)
-
-
-def _signature(x: Any) -> Any:
-    if isinstance(x, jax.core.Tracer):
-        return jax.typeof(x)
-    if isinstance(x, jax.Array):
-        return x.aval, x.sharding
-    return jax.typeof(x) if _is_dynamic(x) else (type(x), x)
-
-
-def _spec(x: Any) -> jax.ShapeDtypeStruct:
-    aval = jax.typeof(x)
-    sharding = None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
+_REFUSE = Primitive("jprim_no_derivative")
+_REFUSE.def_abstract_eval(lambda tangent, *_: tangent)
+_REFUSE.def_impl(_refuse)
+mlir.register_lowering(_REFUSE, _refuse)
+ad.primitive_transposes[_REFUSE] = _transpose
+fancy_primitive_batchers[_REFUSE] = lambda _, operands, axes: (_REFUSE.bind(*operands), axes[0])

@@ -11,7 +11,7 @@ from jax import Array
 
 from jprim.core import jaxprs
 from jprim.core.call import spread
-from jprim.passes import walk
+from jprim.core.rewrite import all_equations
 from jprim.passes.decompose import decompose
 from jprim.testing import numerics
 from jprim.testing.numerics import DIFFERENCE_ERROR, best_step, is_float, slope
@@ -125,7 +125,7 @@ def _narrows(subject: Subject, arrays: Sequence[Any]) -> bool:
         and not equation.invars[0].aval.weak_type
         and jnp.issubdtype(equation.outvars[0].aval.dtype, jnp.inexact)
         and jnp.finfo(equation.outvars[0].aval.dtype).bits < 64
-        for equation in walk.equations(jax.make_jaxpr(decompose(subject.outputs))(*arrays))
+        for equation in all_equations(jax.make_jaxpr(decompose(subject.outputs))(*arrays))
     )
 
 

@@ -10,9 +10,10 @@ import jax
 
 from jprim.core.call import Call, Definition, Kernel, call_of
 from jprim.core.jaxprs import Equation, Jaxpr
+from jprim.core.rewrite import all_equations
+from jprim.graph import bodies
 from jprim.lowering import choice
 from jprim.lowering.target import Placement
-from jprim.passes import walk
 from jprim.testing.subject import ALONE, Subject, fresh
 from jprim.testing.transformations import stack
 
@@ -139,8 +140,8 @@ def _with_only(
         return choice.kernel_function(call, chosen.kernel) if chosen else call.expand
 
     structure = jax.tree.structure(result)
-    return lambda *a: jax.tree.unflatten(structure, walk.rewrite(jaxpr, replacement, *a))
+    return lambda *a: jax.tree.unflatten(structure, bodies.substituted(jaxpr, replacement, *a))
 
 
 def _calls(jaxpr: Jaxpr) -> list[Call]:
-    return list(filter(None, map(call_of, walk.equations(jaxpr))))
+    return list(filter(None, map(call_of, all_equations(jaxpr))))

@@ -76,7 +76,7 @@ def zeros(*shape, dtype=np.float32):
 
 
 IMAGES, ONE, STEPS = zeros(2, 1, 5, 5, 4), np.float32(1), np.int64([1, 1, 0] * 3)
-NONE, EPILOGUE = zeros(0), layers.Activation().options()
+NONE, EPILOGUE = zeros(0), layers.attributes(layers.Activation())
 LAYER = {"epilogue": EPILOGUE, "layout": np.int32(0)}
 MISMATCHES = {
     "gelu": (X[:5], (X,), {}),

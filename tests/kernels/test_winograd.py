@@ -9,6 +9,7 @@ import pytest
 import jprim
 from jprim.kernels.cpu import convolution, layers, library
 from jprim.ops.convolution import plan_of
+from jprim.ops.fused import as_panels
 from tests import harness
 
 # A result's error, over the sum of its terms' magnitudes. So zeros are exact, and signs are kept.
@@ -199,7 +200,7 @@ def compiled(shape, outputs, padding):
         y, pullback = jax.vjp(functools.partial(jprim.conv2d, padding=padding), x, kernel)
         options = {"stride": 1, "padding": padding, "dilation": 1, "groups": 1, "channel_axis": -1}
         conv = convolution.Convolution.of(kernel, plan_of(2, x, kernel, **options))
-        panels = layers.packed(kernel.reshape(-1, outputs), library.panel())
+        panels = as_panels(kernel.reshape(-1, outputs), library.panel())
         packed = conv.fused(
             x[:, None], layers.Epilogue(), layers.Weights(panels, outputs, "panels")
         )

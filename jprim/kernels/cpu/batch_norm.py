@@ -13,8 +13,7 @@ from jax import Array
 
 from jprim.core import checks, dtypes
 from jprim.core.checks import Spec
-from jprim.kernels.cpu import batches, library, limits
-from jprim.kernels.cpu.layers import Activation
+from jprim.kernels.cpu import batches, layers, library, limits
 from jprim.kernels.cpu.normalization import parameter
 from jprim.kernels.cpu.products import column_sums
 from jprim.lowering.batch import Coupled, current_shard
@@ -31,6 +30,7 @@ from jprim.ops.batch_norm import (
     running_moments,
     with_statistics,
 )
+from jprim.ops.fused import Activation
 
 
 def _fits(x: Spec, *_: Any, **__: Any) -> str | None:
@@ -108,7 +108,7 @@ def gradient(
             grad_y,
             x,
             terms,
-            epilogue=activation[0].options(),
+            epilogue=layers.attributes(activation[0]),
         )
 
     def take_sums(moments: Moments) -> tuple[Array, Array]:

@@ -187,21 +187,10 @@ def _define_kernels(rank: int, is_transposed: bool) -> None:
         return products.product_fits(options["precision"], x=x, kernel=kernel, bias=bias)
 
     def is_large(x: Spec, kernel: Spec, *_: Any, target: Target, **options: Any) -> str | None:
-        plan = plan_of(x, kernel, options)
-        # XLA multiplies a grouped convolution as if it were dense, and the gaps of a stride too.
-        work = _pixels(plan, x, is_transposed) * kernel.size * plan.groups
-        return crossovers.reached(target, "conv", multiply_adds=work)
+        return _is_large(x, kernel, plan_of(x, kernel, options), target, is_transposed)
 
     def wins(x: Spec, kernel: Spec, *_: Any, target: Target, **options: Any) -> str | None:
-        plan = plan_of(x, kernel, options)
-        outputs = kernel.shape[plan.axes.rhs_spec[is_transposed]]
-        has_gaps = is_transposed and any(slide.stride > 1 for slide in plan.slides)
-        is_thin = min(_pixels(plan, x, is_transposed), outputs) < _THIN
-        if is_thin and plan.groups == 1 and not has_gaps:
-            return (
-                f"with under {_THIN} pixels or output channels, the kernel's tiles are nearly empty"
-            )
-        return is_large(x, kernel, target=target, **options)
+        return forward_wins(x, kernel, plan_of(x, kernel, options), target, is_transposed)
 
     @op.def_kernel(fits=fits, wins=wins, batch=batches.images(rank))
     def forward(x: Array, kernel: Array, bias: Array | None, **options: Any) -> Array:
@@ -228,6 +217,22 @@ def _define_kernels(rank: int, is_transposed: bool) -> None:
             "kernel": from_taps(grad_kernel, kernel.shape, plan),
             "bias": products.column_sums(grad),
         }
+
+
+def _is_large(x: Spec, kernel: Spec, plan: Plan, target: Target, is_transposed: bool) -> str | None:
+    # XLA multiplies a grouped convolution as if it were dense, and the gaps of a stride too.
+    work = _pixels(plan, x, is_transposed) * kernel.size * plan.groups
+    return crossovers.reached(target, "conv", multiply_adds=work)
+
+
+def forward_wins(
+    x: Spec, kernel: Spec, plan: Plan, target: Target, is_transposed: bool = False
+) -> str | None:
+    outputs = kernel.shape[plan.axes.rhs_spec[is_transposed]]
+    has_gaps = is_transposed and any(slide.stride > 1 for slide in plan.slides)
+    if min(_pixels(plan, x, is_transposed), outputs) < _THIN and plan.groups == 1 and not has_gaps:
+        return f"with under {_THIN} pixels or output channels, the kernel's tiles are nearly empty"
+    return _is_large(x, kernel, plan, target, is_transposed)
 
 
 def _pixels(plan: Plan, x: Spec, is_transposed: bool) -> int:

@@ -1,7 +1,6 @@
 """What the kernels of whole layers take: weights in any type and layout, and an epilogue."""
 
-import math
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,23 +9,13 @@ from jax import Array
 from jprim.core import dtypes
 from jprim.core.checks import Spec
 from jprim.kernels.cpu import library
+from jprim.ops.fused import Activation, Layout
 
 # `ActivationKind` in epilogue.h, and `Weights::Layout` in weights.h.
 _ACTIVATIONS = ("clamp", "tanh gelu", "exact gelu", "silu", "sigmoid", "tanh")
 _LAYOUTS = ("rows", "columns", "panels")
 
 WEIGHT_TYPES = tuple(map(np.dtype, (np.float32, jnp.bfloat16, np.float16, np.int8)))
-
-
-class Activation(NamedTuple):
-    name: str = "clamp"
-    low: float = -math.inf
-    high: float = math.inf
-
-    def options(self) -> dict[str, Any]:
-        """`EpilogueOptions` in epilogue.h."""
-        kind = np.int32(_ACTIVATIONS.index(self.name))
-        return {"activation": kind, "low": np.float32(self.low), "high": np.float32(self.high)}
 
 
 class Epilogue(NamedTuple):
@@ -44,11 +33,11 @@ class Epilogue(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """A matrix [in, outputs]: as it is, transposed, or as `packed` leaves it."""
+    """A matrix [in, outputs]: as it is, transposed, or as panels."""
 
     values: Array
     outputs: int
-    layout: Literal["rows", "columns", "panels"] = "rows"
+    layout: Layout = "rows"
 
 
 def wide(x: Array | None) -> Array:
@@ -56,14 +45,10 @@ def wide(x: Array | None) -> Array:
     return jnp.zeros(0, np.float32) if x is None else dtypes.cast(x, np.float32)
 
 
-def packed(matrix: Array, panel: int) -> Array:
-    """A matrix [k, n] as panels [n / panel, k, panel], which a kernel reads from end to end."""
-    padded = jnp.pad(matrix, [(0, 0), (0, -matrix.shape[1] % panel)])
-    return padded.reshape(len(matrix), -1, panel).swapaxes(0, 1)
-
-
-def unpacked(panels: Array, columns: int) -> Array:
-    return panels.swapaxes(0, 1).reshape(panels.shape[1], -1)[:, :columns]
+def attributes(activation: Activation) -> dict[str, Any]:
+    """`EpilogueOptions` in epilogue.h."""
+    kind, low, high = _ACTIVATIONS.index(activation.name), activation.low, activation.high
+    return {"activation": np.int32(kind), "low": np.float32(low), "high": np.float32(high)}
 
 
 def call(
@@ -84,7 +69,7 @@ def call(
         wide(x),
         weights,
         *map(wide, epilogue[:-1]),
-        epilogue=epilogue.activation.options(),
+        epilogue=attributes(epilogue.activation),
         **{"vmap_method": "sequential", **rest},
     )
 

@@ -123,7 +123,7 @@ def _linear_fits(
     return product_fits(precision, x=x, kernel=kernel, bias=bias)
 
 
-def _linear_wins(x: Spec, kernel: Spec, *_: Any, target: Target, **__: Any) -> str | None:
+def linear_wins(x: Spec, kernel: Spec, *_: Any, target: Target, **__: Any) -> str | None:
     return _is_large(target, "linear", math.prod(x.shape[:-1]), x, kernel)
 
 
@@ -137,7 +137,7 @@ def _linear_batch(x: Spec, *_: Any, **__: Any) -> set[str] | None:
     return batches.rows(x, axis=-1)
 
 
-@linear.def_kernel(fits=_linear_fits, wins=_linear_wins, batch=_linear_batch)
+@linear.def_kernel(fits=_linear_fits, wins=linear_wins, batch=_linear_batch)
 def _linear(x: Array, kernel: Array, bias: Array | None, *, transposed: bool, **_: Any) -> Array:
     dtype = jnp.result_type(x, kernel, *([] if bias is None else [bias]))
     return dtypes.cast(dense("linear", x, kernel, bias, transposed), dtype)

@@ -1,7 +1,7 @@
-"""The machinery of `recompose`.
+"""The pass that finds layers in plain JAX, and puts ops in their place.
 
-A jaxpr becomes a `graph`. The `matcher` looks in it for each of the `patterns`, which `pattern`
-declares, and follows axes with `layout`. `screening` spares it most of the search. A match is a
-`site`. `backward` finds a site's gradient, `members` maps a site over an axis that its op lacks,
-and `rewriting` chooses among the sites and puts their ops into the graph.
+The `matcher` looks in a graph for each of the `patterns`, which `pattern` declares, and follows
+axes with `layout`. `screening` spares it most of the search. `backward` finds a match's gradient,
+and `rewriting` chooses among the matches and splices each in as a `raised` op. `pairs` and
+`checkpoints` bring a forward and a backward pass together where they lie in two bodies.
 """

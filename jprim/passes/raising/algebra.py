@@ -1,4 +1,4 @@
-"""One form for each piece of algebra: a product or a sum is a flat bag, and a number.
+"""One form for each piece of algebra: a product or a sum is a flat multiset, and a number.
 
 So the order of factors and terms does not matter to the matcher, nor how a root, a power or a
 reciprocal is written. The program itself is never rewritten into this form.
@@ -11,15 +11,15 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import jax.numpy as jnp
 import numpy as np
 
-from jprim.graph.graph import FLOATS, Node, Value
+from jprim.graph import FLOATS, Node, Value
 
 # For each input of a node, its place and its weight: a factor's exponent, or a term's sign.
 Weights = Sequence[tuple[int, float]]
 
-# The way down from the top of a bag: which input to take at each equation.
+# The way down from the top of a multiset: which input to take at each equation.
 Path: TypeAlias = tuple[int, ...]
 
-# How many of the program's equations one bag may span.
+# How many of the program's equations one multiset may span.
 MOST_OPENED = 8
 
 _EXPONENTS = {
@@ -127,7 +127,7 @@ _BAGS |= dict.fromkeys((*_EXPONENTS, "integer_pow", "pow"), PRODUCTS)
 
 
 def algebra_of(value: Value) -> Algebra | None:
-    """The kind of bag that `value` is the top of, if any."""
+    """The kind of multiset that `value` is the top of, if any."""
     node = value.node
     kind = _BAGS.get(node.kind) if node else None
     if not (node and kind) or value.dtype not in FLOATS:

@@ -1,6 +1,6 @@
-"""Finding a site's backward pass, in a program that has been differentiated already.
+"""Finding a match's backward pass, in a program that has been differentiated already.
 
-No pattern describes one. The site's own equations are differentiated again, and the program is
+No pattern describes one. The match's own equations are differentiated again, and the program is
 searched for exactly the equations that come out.
 """
 
@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jprim.core import jaxprs
-from jprim.graph import equations
-from jprim.graph.graph import FLOATS, Graph, Node, Value
-from jprim.passes.raising.site import Site
+from jprim.graph import FLOATS, Graph, Node, Value, equations
+from jprim.graph.evaluation import evaluate
+from jprim.passes.raising.match import Match
 
 # Autodiff adds up the gradients of a value's uses with this, and nothing else uses it.
 SUM = "add_any"
@@ -31,7 +30,7 @@ class Gradient(NamedTuple):
 class Backward(NamedTuple):
     cotangent: Value
     gradients: dict[Value, Gradient]
-    # The values on the way from the site and the cotangent to the gradients.
+    # The values on the way from the match and the cotangent to the gradients.
     values: set[Value]
     # For a port whose gradient the program sums along other axes: the terms of that sum.
     unsummed: dict[Value, Value]
@@ -63,16 +62,16 @@ class Finder:
         self._program = program
         self._differentiated: dict[Hashable, Graph] = {}
 
-    def candidates(self, site: Site) -> Iterator[Backward]:
-        """The passes through `site`, with the most gradients first."""
+    def candidates(self, match: Match) -> Iterator[Backward]:
+        """The passes through `match`, with the most gradients first."""
         # The backward pass of an average reads nothing from the forward one.
-        is_average = "reduce_window_sum" in site.inner
-        if not (is_average or _is_read_later(site)):
+        is_average = "reduce_window_sum" in match.inner
+        if not (is_average or _is_read_later(match)):
             return
-        key = _structure(site)
+        key = _structure(match)
         if key not in self._differentiated:
-            self._differentiated[key] = _differentiated(site)
-        search = _Search(site, self._differentiated[key])
+            self._differentiated[key] = _differentiated(match)
+        search = _Search(match, self._differentiated[key])
         guesses = search.operands_among(self._program) if is_average else search.beside_forward()
         partial, tried = [], set()
         for guess in guesses:
@@ -86,20 +85,20 @@ class Finder:
         yield from sorted(partial, key=lambda found: -len(found.gradients))
 
 
-def _is_read_later(site: Site) -> bool:
+def _is_read_later(match: Match) -> bool:
     """A backward pass reads something that the forward pass had."""
-    # A custom derivative computes what it will read by itself, and so before the site ends.
-    if any(equations.transparent_body(node.equation) for node in site.nodes):
+    # A custom derivative computes what it will read by itself, and so before the match ends.
+    if any(equations.transparent_body(node.equation) for node in match.nodes):
         return True
-    result = site.result.value
-    values = [*site.ports, *(value for node in site.nodes[:-1] for value in node.outputs)]
+    result = match.result.value
+    values = [*match.ports, *(value for node in match.nodes[:-1] for value in node.outputs)]
     return len(result.live_users) > 1 or any(
         user.position > result.position for value in values for user in value.live_users
     )
 
 
-def _structure(site: Site) -> Hashable:
-    values = [*site.ports, *(value for node in site.nodes for value in node.outputs)]
+def _structure(match: Match) -> Hashable:
+    values = [*match.ports, *(value for node in match.nodes for value in node.outputs)]
     numbers = {value: number for number, value in enumerate(values)}
 
     def described(value: Value) -> Hashable:
@@ -107,24 +106,23 @@ def _structure(site: Site) -> Hashable:
             return numbers[value]
         return value.aval, repr(value.constant)
 
-    equations = [(node.operation, *map(described, node.inputs)) for node in site.nodes]
-    return *(port.aval for port in site.ports), *equations
+    equations = [(node.operation, *map(described, node.inputs)) for node in match.nodes]
+    return *(port.aval for port in match.ports), *equations
 
 
-def _differentiated(site: Site) -> Graph:
+def _differentiated(match: Match) -> Graph:
     """From the cotangent and the ports to the ports' gradients, and each node's output."""
-    floats = [port for port in site.ports if port.dtype in FLOATS]
+    floats = [port for port in match.ports if port.dtype in FLOATS]
     # What else is read has no array at hand: a constant input, or a branch that is not taken.
-    read = (value for node in site.nodes for value in node.inputs if value not in site.ports)
-    inside = set(site.nodes)
+    read = (value for node in match.nodes for value in node.inputs if value not in match.ports)
+    inside = set(match.nodes)
     fixed = list(dict.fromkeys(x for x in read if x.node not in inside and x.given is None))
-    inputs = [*site.ports, *fixed]
+    inputs = [*match.ports, *fixed]
 
     def forward(values: dict[Value, Any]) -> tuple[Any, list[Any]]:
-        for node in site.nodes:
-            operands = [values.get(value, value.given) for value in node.inputs]
-            (values[node.outputs[0]],) = jaxprs.rebind(node.equation, operands, node.params)
-        return values[site.result.value], [values[node.outputs[0]] for node in site.nodes]
+        wanted = [match.result.value, *(node.outputs[0] for node in match.nodes)]
+        result, *outputs = evaluate(match.nodes, list(values), wanted, list(values.values()))
+        return result, outputs
 
     def both(cotangent: Any, *arrays: Any) -> list[Any]:
         ports = dict(zip(inputs, arrays, strict=True))
@@ -135,22 +133,22 @@ def _differentiated(site: Site) -> Graph:
         )
         return [*pullback(cotangent), *outputs]
 
-    cotangent = site.result.value.aval.to_ct_aval()
-    with site.result.node.equation.ctx.manager:
+    cotangent = match.result.value.aval.to_ct_aval()
+    with match.result.node.equation.ctx.manager:
         jaxpr = jax.make_jaxpr(both)(cotangent, *(value.aval for value in inputs))
-    return Graph(jaxpr, [None] * (1 + len(site.ports)) + [value.constant for value in fixed])
+    return Graph(jaxpr, [None] * (1 + len(match.ports)) + [value.constant for value in fixed])
 
 
 class _Search:
-    """Looks up the values of a differentiated site in the program, from the inputs onward."""
+    """Looks up the values of a differentiated match in the program, from the inputs onward."""
 
-    def __init__(self, site: Site, expected: Graph) -> None:
-        self.site = site
-        self.cotangent, *ports = expected.inputs[: 1 + len(site.ports)]
-        floats = [port for port in site.ports if port.dtype in FLOATS]
+    def __init__(self, match: Match, expected: Graph) -> None:
+        self.match = match
+        self.cotangent, *ports = expected.inputs[: 1 + len(match.ports)]
+        floats = [port for port in match.ports if port.dtype in FLOATS]
         self.gradients = dict(zip(floats, expected.outputs, strict=False))
         forward = [*ports, *expected.outputs[len(floats) :]]
-        originals = [*site.ports, *(node.outputs[0] for node in site.nodes)]
+        originals = [*match.ports, *(node.outputs[0] for node in match.nodes)]
         # The program may compute one value several times.
         self.known: dict[Value, list[Value]] = collections.defaultdict(list)
         for value, original in zip(forward, originals, strict=True):
@@ -208,7 +206,7 @@ class _Search:
             else:
                 continue
             for gradient in itertools.islice(options, 1):
-                if gradient.value.position > self.site.result.value.position:
+                if gradient.value.position > self.match.result.value.position:
                     gradients[port] = gradient
             while expected.node and (expected.kind == "reduce_sum" or expected.source):
                 expected = expected.source or expected.node.inputs[0]

@@ -5,26 +5,24 @@ a block's last. A backward pass is found from its forward one, so those products
 the body too. Nothing reads them there, and they cost nothing.
 """
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
 from jax.interpreters import ad
 
 from jprim import _compat
+from jprim.core import jaxprs
 from jprim.core.jaxprs import Jaxpr
-from jprim.graph import equations
-from jprim.graph import graph as graphs
-from jprim.graph.graph import Graph, Node, Value
-from jprim.passes import walk
-from jprim.passes.evaluation import as_written, read, run_nodes
-from jprim.reports.cost import PRODUCTS
+from jprim.graph import PRODUCTS, Graph, Node, Value, ancestors, bodies, equations
+from jprim.graph.evaluation import evaluate
 
 
-def restore_products(graph: Graph, holds_attention: Callable[[Jaxpr], bool]) -> None:
-    """`holds_attention` says whether attention can be raised in a body, with its gradient."""
-    checkpoints = [x for x in graph.nodes if x.is_live and _is_backward_checkpoint(x)]
+def restore_products(graph: Graph, attention_wins: Callable[[Jaxpr], bool]) -> Graph:
+    """`attention_wins` says whether a body's attention and its gradient would run as kernels."""
+    checkpoints = [x for x in graph.live_nodes if is_backward_checkpoint(x)]
     if not checkpoints:
-        return
+        return graph
     numbering = _Numbering()
     numbering.add(graph)
     products = [node for node in graph.nodes if node.kind in PRODUCTS]
@@ -36,23 +34,27 @@ def restore_products(graph: Graph, holds_attention: Callable[[Jaxpr], bool]) -> 
         logits = body.saved_logits()
         with node.equation.ctx.manager:
             jaxpr = body.traced(logits)
-            if logits and not holds_attention(jaxpr):
+            if logits and not attention_wins(jaxpr):
                 logits, jaxpr = {}, body.traced({})
         node.equation = node.equation.replace(params=node.params | {"jaxpr": jaxpr})
-        for value in logits.values():
-            _disconnect(node, body.graph.inputs.index(value))
+        for place in map(body.graph.inputs.index, logits.values()):
+            # The body does not read these zeros, and JAX drops them when it lowers.
+            zeros = functools.partial(_zeros, node.inputs[place].aval)
+            (node.inputs[place],) = graph.add(zeros, [], node)
+        graph.splice(functools.partial(_applied, node), node.inputs, node)
+    return graph.edited()
 
 
-def _is_backward_checkpoint(node: Node) -> bool:
+def is_backward_checkpoint(node: Node) -> bool:
     return node.kind in ("checkpoint", "remat2") and bool(node.params.get("differentiated"))
 
 
-def _disconnect(node: Node, place: int) -> None:
-    """Gives a body zeros for an operand that it does not read. JAX drops them when it lowers."""
-    old = node.inputs[place]
-    old.users.remove(node)
-    node.inputs[place] = zeros = Value(old.aval, users=[node])
-    graphs.replace(node, lambda: [ad.instantiate_zeros(ad.Zero(old.aval))], [], [zeros])
+def _zeros(aval: Any) -> list[Any]:
+    return [ad.instantiate_zeros(ad.Zero(aval))]
+
+
+def _applied(node: Node, *operands: Any) -> list[Any]:
+    return jaxprs.rebind(node.equation, operands, node.params)
 
 
 def _operation(node: Node) -> Hashable:
@@ -101,13 +103,13 @@ class _Body:
         number.add(self.graph)
         self.saved = {number(x): x for x in self.graph.inputs}
         computed = {number(x): x for own in self.graph.nodes[::-1] for x in own.outputs}
-        at_hand = computed | self.saved
+        available = computed | self.saved
         self.number = number
         self.products = {
-            product: [at_hand[number(x)] for x in product.inputs]
+            product: [available[number(x)] for x in product.inputs]
             for product in earlier
             if number(product.outputs[0]) not in computed
-            and all(number(x) in at_hand for x in product.inputs)
+            and all(number(x) in available for x in product.inputs)
         }
 
     def saved_logits(self) -> dict[Node, Value]:
@@ -118,23 +120,21 @@ class _Body:
             if x.kind == "dot_general" and x.params["dimension_numbers"][1][0]
         ]
         operands = (x.node for product in batched for x in self.products[product] if x.node)
-        needed = {x for node in graphs.ancestors(operands) for x in node.inputs}
+        needed = {x for node in ancestors(operands) for x in node.inputs}
         saved = {product: self.saved.get(self.number(product.outputs[0])) for product in batched}
         return {product: x for product, x in saved.items() if x and x in needed}
 
     def traced(self, replaced: dict[Node, Value]) -> Jaxpr:
         """With each product as early as can be. Those in `replaced` stand in for inputs."""
-
-        def run(*inputs: Any) -> list[Any]:
-            arrays = dict(zip(self.graph.inputs, inputs, strict=True))
-            pending = dict(self.products)
-            for node in self.graph.nodes:
-                for product, operands in list(pending.items()):
-                    if all(x in arrays for x in operands):
-                        (result,) = as_written(product, read(pending.pop(product), arrays))
-                        if product in replaced:
-                            arrays[replaced[product]] = result
-                run_nodes([node], arrays)
-            return read(self.graph.outputs, arrays)
-
-        return walk.retraced(self.jaxpr, run)
+        nodes, pending, known = [], dict(self.products), set(self.graph.inputs)
+        for node in self.graph.nodes:
+            for product in [x for x, operands in pending.items() if known.issuperset(operands)]:
+                result = replaced.get(product) or Value(product.outputs[0].aval)
+                nodes.append(Node(product.kind, product.equation, pending.pop(product), 0))
+                nodes[-1].outputs = [result]
+            nodes.append(node)
+            known.update(node.outputs)
+        graph = self.graph
+        return bodies.retraced(
+            self.jaxpr, lambda *inputs: evaluate(nodes, graph.inputs, graph.outputs, inputs)
+        )

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import jax.numpy as jnp
 from jax import Array
 
-from jprim.graph.graph import Node, Value
+from jprim.graph import Node, Value
 
 
 class Mismatch(Exception):

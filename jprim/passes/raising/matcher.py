@@ -8,24 +8,24 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jprim.graph.graph import FLOATS, Node, Value, holds
+from jprim.graph import FLOATS, Node, Value, holds
 from jprim.passes.raising import layout as layouts
 from jprim.passes.raising.algebra import Path
 from jprim.passes.raising.layout import Axis, Factor, Layout, Mismatch, merged, require
+from jprim.passes.raising.match import Match, Placed
 from jprim.passes.raising.pairing import Pairing
 from jprim.passes.raising.pattern import CHOICE, Example, Hole
 from jprim.passes.raising.screening import Screen
-from jprim.passes.raising.site import Placed, Site
 
 
-def sites(example: Example, result: Value, screen: Screen) -> Iterator[Site]:
+def matches(example: Example, result: Value, screen: Screen) -> Iterator[Match]:
     """Each way in which `result` is computed as the example's is, the fullest first."""
     if not screen.may_be(example.result, result):
         return
     pairing = Pairing(example, screen)
     for _ in pairing.pair(example.result, result):
         try:
-            yield _Survey(pairing).site(result)
+            yield _Survey(pairing).match(result)
         except Mismatch:
             continue
 
@@ -44,7 +44,7 @@ class _Survey:
         self.input_layouts: dict[Node, list[Layout]] = {}
         self.all_layouts: list[Layout] = []
 
-    def site(self, result: Value) -> Site:
+    def match(self, result: Value) -> Match:
         self.dtype, constants = result.dtype, {}
         for hole, uses in self.pairing.uses.items():
             name, kind = self.pairing.holes[hole]
@@ -72,13 +72,15 @@ class _Survey:
             for hole, sign in paired.signs.items()
         }
         placed, letters = Placed(result, layouts.settled(layout)), self._letters(merged(layout))
-        return Site(placed, operands, constants, terms, inner, letters, self.input_layouts)
+        return Match(placed, operands, constants, terms, inner, letters, self.input_layouts)
 
     def _visit(self, wanted: Value, found: Value, layout: Layout, least: Any) -> None:
         """`least` is the narrowest type that `found` may have been rounded to."""
         wanted, names = wanted.base, []
         while (
-            wanted.node and wanted.kind == CHOICE.name and (wanted, found) not in self.pairing.bags
+            wanted.node
+            and wanted.kind == CHOICE.name
+            and (wanted, found) not in self.pairing.multisets
         ):
             names.append(wanted.node.params["name"])
             wanted = self.pairing.choices[wanted.node].base
@@ -86,16 +88,16 @@ class _Survey:
             return
 
         terms, top = self.pairing.terms.get(wanted), Placed(found, layout)
-        bag = terms.bag if terms else self.pairing.bags.get((wanted, found))
-        # A bag that is just one of its items may be a hole's view.
-        if bag is None or () not in bag:
-            stop = self.ports.get(wanted, found.base) if bag is None else found.base
+        multiset = terms.multiset if terms else self.pairing.multisets.get((wanted, found))
+        # A multiset that is just one of its items may be a hole's view.
+        if multiset is None or () not in multiset:
+            stop = self.ports.get(wanted, found.base) if multiset is None else found.base
             top = self._behind_views(found, layout, stop, least)
         found, layout = top
-        for name in filter(None, (*names, None if bag is not None else wanted.kind)):
+        for name in filter(None, (*names, None if multiset is not None else wanted.kind)):
             self.inner[name].append(top)
-        if bag is not None:
-            self._visit_bag(bag, (), found, layout, least)
+        if multiset is not None:
+            self._visit_multiset(multiset, (), found, layout, least)
             return
         if wanted.node is None:
             for old, new in zip(self.layouts.setdefault(wanted, layout), layout, strict=True):
@@ -114,17 +116,17 @@ class _Survey:
         ):
             self._visit(value, found.node.inputs[place], inputs[place], least)
 
-    def _visit_bag(
-        self, bag: dict[Path, Value], path: Path, found: Value, layout: Layout, least: Any
+    def _visit_multiset(
+        self, multiset: dict[Path, Value], path: Path, found: Value, layout: Layout, least: Any
     ) -> None:
-        if path in bag:
-            self._visit(bag[path], found, layout, least)
+        if path in multiset:
+            self._visit(multiset[path], found, layout, least)
         elif found.constant is None:
             found, layout = self._behind_views(found, layout, found.base, least)
             assert found.node
             inputs, _ = self._enter(found, layout, least)
             for place, value in enumerate(found.node.inputs):
-                self._visit_bag(bag, (*path, place), value, inputs[place], least)
+                self._visit_multiset(multiset, (*path, place), value, inputs[place], least)
 
     def _behind_views(self, found: Value, layout: Layout, stop: Value, least: Any) -> Placed:
         while found is not stop:

@@ -6,11 +6,11 @@ import os
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 
-from jprim.graph import equations
-from jprim.graph.graph import Node
+from jprim.graph import Node, equations
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,8 +29,11 @@ class Miss:
 
 
 class Log:
+    """What the passes have to tell `explain`."""
+
     def __init__(self) -> None:
         self.misses: list[Miss] = []
+        self.weights: list[Any] = []
 
 
 # Part of jit's cache key, so that a function that was traced before is matched again.
@@ -43,10 +46,10 @@ _OURS = tuple(
 
 
 @contextlib.contextmanager
-def collected() -> Iterator[list[Miss]]:
+def collected() -> Iterator[Log]:
     log = Log()
     with current_log(log):
-        yield log.misses
+        yield log
 
 
 def report(op: str, reason: str, node: Node) -> None:

@@ -6,7 +6,7 @@ Views are skipped on both sides, so neither layout nor float type has to agree.
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jprim.graph.graph import FLOATS, Node, Value
+from jprim.graph import FLOATS, Node, Value
 from jprim.passes.raising.algebra import (
     MOST_OPENED,
     PRODUCTS,
@@ -27,7 +27,7 @@ class _Terms(NamedTuple):
     """A sum that is paired with a `plus_terms`: its top, and the hole for each term."""
 
     total: Value
-    bag: dict[Path, Value]
+    multiset: dict[Path, Value]
     signs: dict[Value, float]
 
 
@@ -37,7 +37,7 @@ class Pairing:
     Attributes:
         choices: The spelling that is taken at each choice.
         orders: For two paired values, the order of the program's inputs that fits the example's.
-        bags: For two paired sums or products, what each of the program's items is in the example.
+        multisets: For two paired sums or products, the example's item for each of the program's.
         holes: The example's, and one more for each term that a `plus_terms` has met.
         terms: The program's sum that each `plus_terms` is.
         uses: The program's values that fill each hole.
@@ -48,7 +48,7 @@ class Pairing:
         self.example, self.screen = example, screen
         self.choices: dict[Node, Value] = {}
         self.orders: dict[tuple[Value, Value], Sequence[int]] = {}
-        self.bags: dict[tuple[Value, Value], dict[Path, Value]] = {}
+        self.multisets: dict[tuple[Value, Value], dict[Path, Value]] = {}
         self._signs: dict[tuple[Value, Value], float] = {}
         self.holes = dict(example.holes)
         self.terms: dict[Value, _Terms] = {}
@@ -62,14 +62,14 @@ class Pairing:
             return
         if sign != 1:
             # Anything is a product of one factor, which can take the sign.
-            yield from self._pair_bags(PRODUCTS, wanted, found, sign)
+            yield from self._pair_multisets(PRODUCTS, wanted, found, sign)
         elif wanted.node and wanted.kind == CHOICE.name:
             for spelling in self._spellings(wanted.node):
                 yield from self.pair(spelling, found)
         elif wanted.kind == PLUS_TERMS.name:
             yield from self._pair_terms(wanted, found)
         elif (algebra := algebra_of(wanted)) and wanted.constant is None:
-            yield from self._pair_bags(algebra, wanted, found, sign)
+            yield from self._pair_multisets(algebra, wanted, found, sign)
         elif wanted.constant is not None:
             if found.constant is not None and Number.of(found.constant).agrees_with(
                 Number.of(wanted.constant)
@@ -144,9 +144,9 @@ class Pairing:
         for item in terms_within(found):
             for _ in self.pair(first, item.value, item.weight):
                 others = {Value(term.aval): other for other in _beside(found, item.path)}
-                bag = {item.path: first} | {other.path: x for x, other in others.items()}
+                multiset = {item.path: first} | {other.path: x for x, other in others.items()}
                 signs = {x: other.weight for x, other in others.items()}
-                self.terms[wanted] = _Terms(found.base, bag, signs)
+                self.terms[wanted] = _Terms(found.base, multiset, signs)
                 for number, (x, other) in enumerate(others.items()):
                     self.holes[x] = f"{name} {number}", hole
                     self.uses[x], self.numbers[x] = [other.value], []
@@ -156,10 +156,10 @@ class Pairing:
                     del self.holes[x], self.uses[x], self.numbers[x]
                 del self.terms[wanted]
 
-    def _pair_bags(
+    def _pair_multisets(
         self, algebra: Algebra, wanted: Value, found: Value, sign: float
     ) -> Iterator[None]:
-        if (wanted, found) in self.bags:
+        if (wanted, found) in self.multisets:
             if self._signs[wanted, found] == sign:
                 yield
             return
@@ -177,22 +177,22 @@ class Pairing:
             )
             may_be_traced = free is not None and self._hole(free) == SCALAR
             for taker in (free, None) if may_be_traced else (free,):
-                paired = self.bags[wanted, found] = dict[Path, Value]()
+                paired = self.multisets[wanted, found] = dict[Path, Value]()
                 needed = {x: weight for x, weight in items.items() if x is not taker}
-                bag = _Bag(self, algebra, needed, paired, opens_first=taker is not None)
-                for total in bag.share_out([Item(found, 1)], algebra.neutral, MOST_OPENED):
+                multiset = _Multiset(self, algebra, needed, paired, opens_first=taker is not None)
+                for total in multiset.share_out([Item(found, 1)], algebra.neutral, MOST_OPENED):
                     if taker is not None:
                         yield from self._fill_with_number(
                             taker, algebra.left_over(total, number, items[taker])
                         )
                     elif total.agrees_with(number):
                         yield
-                del self.bags[wanted, found]
+                del self.multisets[wanted, found]
 
     def _flattened(
         self, algebra: Algebra, wanted: Value, start: Number, found: Value
     ) -> Iterator[tuple[dict[Value, float], Number]]:
-        """The example's bag, once for each way to take its choices that `found` may fit."""
+        """The example's multiset, once for each way to take its choices that `found` may fit."""
 
         def ways(
             pending: list[Item], items: dict[Value, float], number: Number
@@ -228,7 +228,7 @@ def _beside(total: Value, path: Path) -> Iterator[Item]:
         yield from terms
 
 
-class _Bag(NamedTuple):
+class _Multiset(NamedTuple):
     """Shares out the program's factors or terms among the example's, which `needed` counts down."""
 
     pairing: Pairing
@@ -239,7 +239,7 @@ class _Bag(NamedTuple):
     opens_first: bool
 
     def share_out(self, pending: list[Item], total: Number, budget: int) -> Iterator[Number]:
-        """Yields the number that the program's bag has, whenever all of its items are paired."""
+        """Yields the number in the program's multiset, whenever all of its items are paired."""
         if not pending:
             if not any(self.needed.values()):
                 yield total

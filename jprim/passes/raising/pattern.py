@@ -11,7 +11,7 @@ from jax.extend.core import Primitive
 
 from jprim import _compat
 from jprim.core import settings
-from jprim.graph.graph import Graph, Value
+from jprim.graph import Graph, Value
 
 CHOICE = Primitive("choice")
 CHOICE.def_abstract_eval(lambda first, *others, name: first)
@@ -38,7 +38,7 @@ def named(name: str, value: Array) -> Array:
 def plus_terms(first: Array, term: Array) -> Array:
     """Matches `first` with one or more terms added or subtracted, in any order.
 
-    `term` is a hole that has no other use. `Site.terms` lists the operands that fill it.
+    `term` is a hole that has no other use. `Match.terms` lists the operands that fill it.
     """
     return PLUS_TERMS.bind(first, term)
 
@@ -93,7 +93,7 @@ class Pattern:
 
     Attributes:
         example: Takes the holes by name.
-        replace: Takes a `Site`, and computes its result with the op, or raises `Mismatch`.
+        replace: Takes a `Match`, and computes its result with the op, or raises `Mismatch`.
         needs: Primitives of which every spelling has one. Other programs skip the pattern.
     """
 

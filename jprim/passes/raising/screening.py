@@ -7,7 +7,7 @@ on the state of the search, and each is worked out only once.
 from typing import Any
 
 from jprim.core import dtypes
-from jprim.graph.graph import FLOATS, Node, Value
+from jprim.graph import FLOATS, Node, Value
 from jprim.passes.raising import layout as layouts
 from jprim.passes.raising import misses
 from jprim.passes.raising.algebra import (
@@ -40,14 +40,14 @@ class Screen:
         self._counts: dict[tuple[Algebra, Value, int], int] = {}
 
     def may_be(self, wanted: Value, found: Value, within: Algebra | None = None) -> bool:
-        """False only if `found` cannot be `wanted`, or have it as part of a bag of this kind."""
+        """False only if `found` cannot be `wanted`, or have it in a multiset of this kind."""
         key = within, wanted.base, found.base
         if (answer := self._answers.get(key)) is None:
             answer = self._answers[key] = self._decide(*key)
         return answer
 
     def most_items(self, algebra: Algebra, top: Value, depth: int = MOST_OPENED) -> int:
-        """How many items a bag can be opened into."""
+        """How many items a multiset can be opened into."""
         top = top.base
         if (key := (algebra, top, depth)) not in self._counts:
             node = top.node if depth and top.constant is None else None
@@ -95,7 +95,7 @@ class Screen:
         return not is_true_sum or self.most_items(SUMS, found) >= 2
 
     def _items_of(self, algebra: Algebra, top: Value) -> list[Value]:
-        """All that could be an item of the bag."""
+        """All that could be an item of the multiset."""
         if (algebra, top) not in self._items:
             items, level = {top: None}, [top]
             for _ in range(MOST_OPENED):

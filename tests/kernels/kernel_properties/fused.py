@@ -8,8 +8,9 @@ import numpy as np
 
 import jprim
 from jprim.kernels.cpu import convolution, layers, library
-from jprim.kernels.cpu.layers import Activation, Epilogue, Weights
+from jprim.kernels.cpu.layers import Epilogue, Weights
 from jprim.ops.convolution import BY_RANK, plan_of
+from jprim.ops.fused import Activation, as_panels
 from tests.kernels.kernel_properties.draws import Property
 
 ACTIVATIONS = {
@@ -46,7 +47,7 @@ def _operands(draw, x_shape, kernel_shape, y_shape):
 
 
 def _weights(matrix, layout):
-    stored = {"rows": matrix, "columns": matrix.T, "panels": layers.packed(matrix, library.panel())}
+    stored = {"rows": matrix, "columns": matrix.T, "panels": as_panels(matrix, library.panel())}
     return Weights(stored[layout], matrix.shape[1], layout)
 
 

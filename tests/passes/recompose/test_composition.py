@@ -218,12 +218,16 @@ def test_explain_shows_what_was_raised_and_its_kernels_run():
     assert {"layer_norm", "layer_norm_grad"} <= harness.run(step, x)[1]
 
 
-def test_a_changed_argument_is_refused():
+def test_a_change_to_an_argument_reaches_the_caller():
     def fn(state):
-        state["x"] = jax.nn.gelu(state["x"])
+        state["x"] = jax.nn.gelu(state.pop("y")[0])
+        state["all"].append(state["x"] + 1)
 
-    with pytest.raises(ValueError, match=r"^recompose: fn changes its arguments.*return the new"):
-        jprim.recompose(fn)({"x": X})
+    kept, state = [X], {"y": [X], "name": "text"}
+    state["all"] = kept
+    jprim.recompose(fn)(state)
+    assert state.keys() == {"all", "name", "x"} and state["all"] is kept and kept[0] is X
+    assert_same([state["x"], kept[1]], [jax.nn.gelu(X), jax.nn.gelu(X) + 1])
 
 
 def stateful_model():

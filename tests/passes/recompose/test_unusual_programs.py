@@ -103,8 +103,13 @@ def test_a_pytree_may_compute_its_leaves(rewrite):
     def also_changes(box, state):
         state["x"] = box.x
 
-    with pytest.raises(ValueError, match="changes its arguments"):
-        rewrite(also_changes)(Doubled(jnp.asarray(X)), {"x": X})
+    box, state = Doubled(jnp.asarray(X)), {"x": 0 * X}
+    if rewrite is jprim.recompose:
+        rewrite(also_changes)(box, state)
+        assert_same(state["x"], box.x)
+    else:
+        with pytest.raises(ValueError, match="changes its arguments"):
+            rewrite(also_changes)(box, state)
 
 
 @pytest.mark.parametrize(
@@ -131,7 +136,7 @@ def test_a_number_whose_value_is_known_may_be_an_axis(rewrite, axis):
     assert_same(rewrite(fn)(X, axis=axis, flag=np.True_), jax.nn.silu(X).sum(0))
 
 
-@pytest.mark.parametrize("place", [(matcher._Survey, "site"), (backward.Finder, "candidates")])
+@pytest.mark.parametrize("place", [(matcher._Survey, "match"), (backward.Finder, "candidates")])
 def test_a_fault_of_its_own_warns_once_and_leaves_the_code(monkeypatch, place):
     def faulty(*_):
         raise ValueError("not enough values")
@@ -146,7 +151,7 @@ def test_a_fault_of_its_own_warns_once_and_leaves_the_code(monkeypatch, place):
         jprim.recompose(fn)(X)
 
 
-def test_a_faulty_replacement_leaves_only_its_own_sites(monkeypatch):
+def test_a_faulty_replacement_leaves_only_its_own_matches(monkeypatch):
     monkeypatch.setattr(activations.activation, "silu", lambda x: x.reshape(-1, 7)[99, 99, 99])
     with pytest.warns(RuntimeWarning, match="pattern silu"):
         assert check(lambda x: jax.nn.gelu(jax.nn.silu(x)), X) == ["gelu"]
@@ -299,17 +304,12 @@ def test_a_tied_table_is_not_copied_to_be_transposed():
     assert compiled.memory_analysis().temp_size_in_bytes < 2e6
 
 
-@pytest.mark.parametrize(
-    "look_up", [lambda table, ids: table[ids], lambda table, ids: jprim.embedding(ids, table)]
-)
-def test_the_gradients_of_one_table_are_merged(look_up):
+def test_a_table_that_is_read_several_times_gets_each_gradient():
     def fn(table, ids):
-        return (
-            sum(jnp.sin(look_up(table, row)) for row in ids) + look_up(table, ids[0, :1]) * table[0]
-        )
+        return sum(jnp.sin(table[row]) for row in ids) + table[ids[0, :1]] * table[0]
 
     ops = check(with_gradient(fn), W, np.int32([[0, 3], [3, 3], [7, 1]]))
-    assert (ops.count("embedding"), ops.count("embedding_grad")) == (4, 2)
+    assert (ops.count("embedding"), ops.count("embedding_grad")) == (4, 4)
 
 
 LOSSES = {

@@ -11,8 +11,8 @@ from jprim.ops import activation
 from jprim.ops import logsumexp as logsumexps
 from jprim.ops import softmax as softmaxes
 from jprim.passes.raising.layout import Layout, require
+from jprim.passes.raising.match import Match
 from jprim.passes.raising.pattern import CONSTANT, either, parameter, replaces
-from jprim.passes.raising.site import Site
 
 
 def _tanh_gelu(x: Array) -> Array:
@@ -26,13 +26,13 @@ def _exact_gelu(x: Array) -> Array:
 
 
 @replaces(_tanh_gelu, "tanh", x="a")
-def tanh_gelu(site: Site) -> tuple[Array, Layout]:
-    return activation.gelu(site.array("x", site.layout)), site.layout
+def tanh_gelu(match: Match) -> tuple[Array, Layout]:
+    return activation.gelu(match.array("x", match.layout)), match.layout
 
 
 @replaces(_exact_gelu, "erf erfc", x="a")
-def exact_gelu(site: Site) -> tuple[Array, Layout]:
-    return activation.gelu(site.array("x", site.layout), approximate=False), site.layout
+def exact_gelu(match: Match) -> tuple[Array, Layout]:
+    return activation.gelu(match.array("x", match.layout), approximate=False), match.layout
 
 
 def _sigmoid(x: Array) -> Array:
@@ -40,26 +40,26 @@ def _sigmoid(x: Array) -> Array:
 
 
 @replaces(lambda x: x * _sigmoid(x), "logistic exp", x="a")
-def silu(site: Site) -> tuple[Array, Layout]:
-    return activation.silu(site.array("x", site.layout)), site.layout
+def silu(match: Match) -> tuple[Array, Layout]:
+    return activation.silu(match.array("x", match.layout)), match.layout
 
 
 @replaces(lambda x, y: x * _sigmoid(x) * y, "logistic exp", x="a", y=parameter("a"))
-def swiglu(site: Site) -> tuple[Array, Layout]:
-    require(site.operands["y"].value.constant is None)
-    x, y = site.array("x", site.layout), site.whole("y", site.layout)
-    return activation.swiglu(x, y), site.layout
+def swiglu(match: Match) -> tuple[Array, Layout]:
+    require(match.operands["y"].value.constant is None)
+    x, y = match.array("x", match.layout), match.whole("y", match.layout)
+    return activation.swiglu(x, y), match.layout
 
 
 @replaces(lambda x, slope: x * lax.logistic(slope * x), "logistic", x="a", slope=CONSTANT)
-def steeper_silu(site: Site) -> tuple[Array, Layout]:
+def steeper_silu(match: Match) -> tuple[Array, Layout]:
     """CLIP's "quick gelu" has a slope of 1.702."""
-    slope = float(site.constants["slope"])
+    slope = float(match.constants["slope"])
     require(1 < slope < 4)
-    x = site.array("x", site.layout)
+    x = match.array("x", match.layout)
     # `slope * x` may overflow where the result, which is x itself by then, does not.
     is_large = x > jnp.finfo(x.dtype).max / 4
-    return jnp.where(is_large, x, activation.silu(slope * x) / slope), site.layout
+    return jnp.where(is_large, x, activation.silu(slope * x) / slope), match.layout
 
 
 def _peak(x: Array) -> Array:
@@ -97,26 +97,26 @@ def _log_softmax(x: Array, where: Array) -> Array:
     return either(unmasked_log_softmax(x), jax.nn.log_softmax(x, where=where))
 
 
-def _along_rows(op: Callable[..., Array], site: Site) -> tuple[Array, Layout]:
-    x, where = site.array("x", site.layout), site.compact("where", site.layout)
-    return op(x, site.axes("r"), where), site.layout
+def _along_rows(op: Callable[..., Array], match: Match) -> tuple[Array, Layout]:
+    x, where = match.array("x", match.layout), match.compact("where", match.layout)
+    return op(x, match.axes("r"), where), match.layout
 
 
 @replaces(_softmax, "exp", x="br", where=parameter("br", bool))
-def softmax(site: Site) -> tuple[Array, Layout]:
-    return _along_rows(softmaxes.softmax, site)
+def softmax(match: Match) -> tuple[Array, Layout]:
+    return _along_rows(softmaxes.softmax, match)
 
 
 @replaces(_log_softmax, "log", x="br", where=parameter("br", bool))
-def log_softmax(site: Site) -> tuple[Array, Layout]:
-    return _along_rows(softmaxes.log_softmax, site)
+def log_softmax(match: Match) -> tuple[Array, Layout]:
+    return _along_rows(softmaxes.log_softmax, match)
 
 
 @replaces(_logsumexp, "log", x="br", where=parameter("br", bool))
-def logsumexp(site: Site) -> tuple[Array, Layout]:
-    layout, summed = site.operands["x"].layout, site.part("x", "r")
+def logsumexp(match: Match) -> tuple[Array, Layout]:
+    layout, summed = match.operands["x"].layout, match.part("x", "r")
     require(summed and all(axis in layout for axis in summed))
-    axes, where = tuple(map(layout.index, summed)), site.compact("where", layout)
-    y = logsumexps.logsumexp(site.array("x"), axes, where=where)
+    axes, where = tuple(map(layout.index, summed)), match.compact("where", layout)
+    y = logsumexps.logsumexp(match.array("x"), axes, where=where)
     assert isinstance(y, Array)
     return y, [axis for axis in layout if axis not in summed]

@@ -13,9 +13,9 @@ from jprim.ops import conv_transpose as transposed_convolutions
 from jprim.ops import convolution as convolutions
 from jprim.ops._correlation import move_groups
 from jprim.passes.raising.layout import Layout, require
+from jprim.passes.raising.match import Match, Placed
 from jprim.passes.raising.pattern import either, parameter, replaces
 from jprim.passes.raising.patterns.layers import precision_of
-from jprim.passes.raising.site import Placed, Site
 from jprim.shapes import Size
 
 
@@ -25,10 +25,10 @@ def _convolution(x: Array, kernel: Array, bias: Array) -> Array:
 
 
 @replaces(_convolution, "conv_general_dilated", x="biw", kernel="oik", bias=parameter("o"))
-def convolution(site: Site) -> tuple[Array, Layout]:
-    (product,) = site.inner["conv_general_dilated"]
+def convolution(match: Match) -> tuple[Array, Layout]:
+    (product,) = match.inner["conv_general_dilated"]
     require(len(product.layout) - 2 in convolutions.BY_RANK)
-    return (_kernel_gradient if _sums_over_a_batch(product) else _layer)(site, product)
+    return (_kernel_gradient if _sums_over_a_batch(product) else _layer)(match, product)
 
 
 # Each of lax's three specs lists the batch or outputs, the channels, and then the space.
@@ -44,15 +44,15 @@ def _sums_over_a_batch(product: Placed) -> bool:
     return bool(data[1] == weights[1] == 0 or (data == weights and taps > positions))
 
 
-def _layer(site: Site, product: Placed) -> tuple[Array, Layout]:
+def _layer(match: Match, product: Placed) -> tuple[Array, Layout]:
     params = product.node.params
     require(params["batch_group_count"] == 1)
     data, weights, result = params["dimension_numbers"]
     channel_axis = 1 if data[1] == 1 else -1
     layout = [product.layout[axis] for axis in _of_images(result, channel_axis)]
-    x = site.as_input("x", product.node).transpose(_of_images(data, channel_axis))
-    kernel = site.as_input("kernel", product.node, 1)
-    bias = site.whole("bias", [layout[channel_axis]])
+    x = match.as_input("x", product.node).transpose(_of_images(data, channel_axis))
+    kernel = match.as_input("kernel", product.node, 1)
+    bias = match.whole("bias", [layout[channel_axis]])
     if set(params["lhs_dilation"]) == {1}:
         layer = convolutions.BY_RANK[x.ndim - 2]
         options = {"stride": params["window_strides"], "padding": params["padding"]}
@@ -92,14 +92,14 @@ def _as_transposed(
     return lax.rev(kernel, taps), (inputs, outputs, *taps), options
 
 
-def _kernel_gradient(site: Site, product: Placed) -> tuple[Array, Layout]:
+def _kernel_gradient(match: Match, product: Placed) -> tuple[Array, Layout]:
     """The op's own gradient. The layer may be in another loop's body, or be hidden by vmap."""
     params = product.node.params
-    require("bias" not in site.operands and set(params["lhs_dilation"]) == {1})
+    require("bias" not in match.operands and set(params["lhs_dilation"]) == {1})
     data, cotangent, weights = ((b, a, *space) for a, b, *space in params["dimension_numbers"])
     channel_axis = 1 if data[1] == 1 else -1
-    x = site.as_input("x", product.node).transpose(_of_images(data, channel_axis))
-    grad = site.as_input("kernel", product.node, 1).transpose(_of_images(cotangent, channel_axis))
+    x = match.as_input("x", product.node).transpose(_of_images(data, channel_axis))
+    grad = match.as_input("kernel", product.node, 1).transpose(_of_images(cotangent, channel_axis))
     order = _of_kernel(weights, channel_axis)
     shape = [product.value.shape[axis] for axis in order]
 

@@ -9,8 +9,8 @@ from jax import Array
 from jprim.core import dtypes
 from jprim.ops.dropout import Rate, dropout_op
 from jprim.passes.raising.layout import Axis, Layout, merged, require
+from jprim.passes.raising.match import Match
 from jprim.passes.raising.pattern import SCALAR, either, key, replaces
-from jprim.passes.raising.site import Site
 
 
 def _example(x: Array, keys: Array, keep: Array) -> Array:
@@ -22,28 +22,28 @@ def dropped(x: Array, mask: Array, keep: Array) -> Array:
     return either(jnp.where(mask, x / keep, 0.0), either(jnp.where(mask, x, 0.0), x * mask) / keep)
 
 
-def drawn_axes(site: Site) -> Layout:
+def drawn_axes(match: Match) -> Layout:
     """The layout of the random numbers that one key gives."""
-    (bits, *others) = site.inner["random_bits"]
+    (bits, *others) = match.inner["random_bits"]
     require(not others)
     return bits.layout[len(bits.node.inputs[0].shape) :]
 
 
 @replaces(_example, "random_bits", x="ea", keys=key("e"), keep=SCALAR)
-def dropout(site: Site) -> tuple[Array, Layout]:
+def dropout(match: Match) -> tuple[Array, Layout]:
     # Under vmap, each example has a key of its own.
-    examples, drawn = site.part("keys", "e"), merged(drawn_axes(site))
+    examples, drawn = match.part("keys", "e"), merged(drawn_axes(match))
     require(set(merged(examples)).isdisjoint(drawn))
-    own = [axis for axis in site.layout if not axis or not set(axis) <= set(merged(examples))]
+    own = [axis for axis in match.layout if not axis or not set(axis) <= set(merged(examples))]
     varying = [place for place, axis in enumerate(own) if set(axis) <= set(drawn)]
-    if merged(own[place] for place in varying) != drawn or not _is_split(site, examples, own):
+    if merged(own[place] for place in varying) != drawn or not _is_split(match, examples, own):
         # The order of the axes decides which element gets which number.
-        shared = (f for f in merged(site.layout) if f not in (*merged(examples), *drawn))
+        shared = (f for f in merged(match.layout) if f not in (*merged(examples), *drawn))
         own, varying = [tuple(shared), drawn], [1]
 
-    keep = site.constants.get("keep")
+    keep = match.constants.get("keep")
     if keep is None:
-        keep = dtypes.cast(site.array("keep", []), jnp.result_type(float))
+        keep = dtypes.cast(match.array("keep", []), jnp.result_type(float))
     rate = Rate(keep=keep if isinstance(keep, Array) else float(keep))
     axis = None if len(varying) == len(own) else tuple(varying)
 
@@ -52,9 +52,9 @@ def dropout(site: Site) -> tuple[Array, Layout]:
 
     mapped = functools.reduce(lambda fn, _: jax.vmap(fn), examples, drop)
     layout = [*examples, *own]
-    return mapped(site.array("x", layout), site.array("keys", examples)), layout
+    return mapped(match.array("x", layout), match.array("keys", examples)), layout
 
 
-def _is_split(site: Site, examples: Layout, own: list[Axis]) -> bool:
+def _is_split(match: Match, examples: Layout, own: list[Axis]) -> bool:
     """Whether each factor of the result is in just one of two layouts."""
-    return len(merged([*examples, *own])) == len(site.result.factors)
+    return len(merged([*examples, *own])) == len(match.result.factors)

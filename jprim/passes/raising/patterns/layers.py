@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jprim.graph.graph import Node, Value
+from jprim.graph import Node, Value
 from jprim.ops import indexing, linear_algebra
 from jprim.passes.raising.layout import Axis, Layout, merged, of_source, require
+from jprim.passes.raising.match import Match, Placed
 from jprim.passes.raising.pattern import Hole, either, parameter, replaces
-from jprim.passes.raising.site import Placed, Site
 
 # Enough for any activation.
 _MOST_ELEMENTWISE_STEPS = 16
@@ -33,16 +33,16 @@ def _linear(x: Array, kernel: Array, bias: Array) -> Array:
 
 
 @replaces(_linear, "dot_general", x="bi", kernel="io", bias=parameter("o"))
-def linear(site: Site) -> tuple[Array, Layout]:
-    x, kernel = site.operands["x"], site.operands["kernel"]
-    features, outputs = merged(site.part("x", "i")), merged(site.part("kernel", "o"))
-    product = site.inner["dot_general"][0].node
+def linear(match: Match) -> tuple[Array, Layout]:
+    x, kernel = match.operands["x"], match.operands["kernel"]
+    features, outputs = merged(match.part("x", "i")), merged(match.part("kernel", "o"))
+    product = match.inner["dot_general"][0].node
     # An inner or an outer product is no layer. Nor is a kernel's gradient, which sums over rows.
     require(product.outputs[0].shape and product.params["dimension_numbers"][0][0])
     require(any(_ends_with(operand, features) for operand in (x, kernel)))
     # The product is symmetric: without a bias to tell, the kernel is what less work went into.
     is_weights = product.inputs[1].base is kernel.value.base and _is_from_storage(kernel.value)
-    if not ((outputs and "bias" in site.operands) or is_weights):
+    if not ((outputs and "bias" in match.operands) or is_weights):
         require(_effort(kernel) <= _effort(x))
         if _effort(kernel) == _effort(x) and _has_batch_last(product):
             require(product.inputs[0].base is kernel.value.base)
@@ -52,9 +52,9 @@ def linear(site: Site) -> tuple[Array, Layout]:
     # A kernel that is stored as [out, in] is read that way, and not copied.
     transposed = bool(features and outputs) and as_stored(kernel) == (*outputs, *features)
     operands = (
-        site.whole("x", [*rows, features]),
-        site.whole("kernel", [outputs, features] if transposed else [features, outputs]),
-        site.whole("bias", [outputs]),
+        match.whole("x", [*rows, features]),
+        match.whole("kernel", [outputs, features] if transposed else [features, outputs]),
+        match.whole("bias", [outputs]),
     )
     precision = precision_of(product, *operands)
     if isinstance(precision, tuple) and product.inputs[0].base is not x.value.base:
@@ -117,16 +117,16 @@ def _batched(a: Array, b: Array) -> Array:
 
 
 @replaces(_batched, "dot_general", a="emk", b="ekn")
-def matmul(site: Site) -> tuple[Array, Layout]:
+def matmul(match: Match) -> tuple[Array, Layout]:
     """A dense layer for each expert, or for each member of an ensemble."""
-    batch, rows, depth = (site.part("a", letter) for letter in "emk")
-    inner, columns = merged(depth), merged(site.part("b", "n"))
+    batch, rows, depth = (match.part("a", letter) for letter in "emk")
+    inner, columns = merged(depth), merged(match.part("b", "n"))
     # Other products would need copies that XLA's own does without, as attention's two would.
     wanted = [*batch, merged(rows), inner], [*batch, inner, columns]
-    require(batch and rows and inner and columns and site.operands["b"].value.base.node is None)
-    require([site.operands[name].factors for name in "ab"] == list(map(merged, wanted)))
-    a, b = (site.array(name, layout) for name, layout in zip("ab", wanted, strict=True))
-    product = site.inner["dot_general"][0].node
+    require(batch and rows and inner and columns and match.operands["b"].value.base.node is None)
+    require([match.operands[name].factors for name in "ab"] == list(map(merged, wanted)))
+    a, b = (match.array(name, layout) for name, layout in zip("ab", wanted, strict=True))
+    product = match.inner["dot_general"][0].node
     precision = precision_of(product, a, b)
     require(not isinstance(precision, tuple) or precision[0] == precision[1])
     return linear_algebra.matmul(a, b, precision=precision), [*batch, merged(rows), columns]
@@ -138,11 +138,11 @@ def _embedding(table: Array, ids: Array) -> Array:
 
 
 @replaces(_embedding, "gather", table="vf", ids=Hole("b", int))
-def embedding(site: Site) -> tuple[Array, Layout]:
+def embedding(match: Match) -> tuple[Array, Layout]:
     """A gather of whole rows. Where the program wraps negative ids, it has done so by now."""
-    (rows,) = site.inner["gather"]
+    (rows,) = match.inner["gather"]
     params = rows.node.params
-    table, starts = site.as_input("table", rows.node), site.as_input("ids", rows.node, 1)
+    table, starts = match.as_input("table", rows.node), match.as_input("ids", rows.node, 1)
     numbers, mode = params["dimension_numbers"], params["mode"]
     require(table.ndim == 2 and params["slice_sizes"] == (1, table.shape[1]))
     require(not numbers.operand_batching_dims and 1 not in numbers.collapsed_slice_dims)

@@ -6,9 +6,9 @@ from jax import Array, lax
 
 from jprim.ops import loss
 from jprim.passes.raising.layout import Layout, merged, require
+from jprim.passes.raising.match import Match
 from jprim.passes.raising.pattern import Hole, replaces
 from jprim.passes.raising.patterns.activations import unmasked_log_softmax, unmasked_logsumexp
-from jprim.passes.raising.site import Site
 
 
 def _picked(x: Array, labels: Array) -> Array:
@@ -25,16 +25,16 @@ def _log_likelihood(x: Array, labels: Array) -> Array:
 
 
 @replaces(_cross_entropy, "pick", x="bc", labels=Hole("b", int))
-def cross_entropy(site: Site) -> tuple[Array, Layout]:
-    losses, is_valid, logits, rows = _losses(site)
+def cross_entropy(match: Match) -> tuple[Array, Layout]:
+    losses, is_valid, logits, rows = _losses(match)
     # Without its label's logit, a row still has the gradient of its logsumexp.
     first = jnp.take_along_axis(logits, jnp.zeros_like(is_valid, jnp.int32)[..., None], -1)[..., 0]
     return losses + jnp.where(is_valid, 0, first + jnp.nan), rows
 
 
 @replaces(_log_likelihood, "pick", x="bc", labels=Hole("b", int))
-def log_likelihood(site: Site) -> tuple[Array, Layout]:
-    losses, is_valid, _, rows = _losses(site)
+def log_likelihood(match: Match) -> tuple[Array, Layout]:
+    losses, is_valid, _, rows = _losses(match)
     return jnp.where(is_valid, -losses, jnp.nan), rows
 
 
@@ -43,22 +43,22 @@ def _one_hot_log_likelihood(x: Array, labels: Array) -> Array:
 
 
 @replaces(_one_hot_log_likelihood, "iota", x="bc", labels=Hole("b", int, "parameter"))
-def one_hot_log_likelihood(site: Site) -> tuple[Array, Layout]:
-    require(len(merged(site.part("x", "c"))) == 1)
-    losses, is_valid, _, rows = _losses(site)
+def one_hot_log_likelihood(match: Match) -> tuple[Array, Layout]:
+    require(len(merged(match.part("x", "c"))) == 1)
+    losses, is_valid, _, rows = _losses(match)
     return jnp.where(is_valid, -losses, 0), rows
 
 
-def _losses(site: Site) -> tuple[Array, Array, Array, Layout]:
+def _losses(match: Match) -> tuple[Array, Array, Array, Layout]:
     """The loss of each row, taken for class 0 where its label is not valid."""
-    for pick in site.inner.get("pick", ()):
+    for pick in match.inner.get("pick", ()):
         mode, fill = pick.node.params["mode"], pick.node.params["fill_value"]
         require(mode == lax.GatherScatterMode.FILL_OR_DROP and (fill is None or fill != fill))
     # Along another axis the op has no kernel, and the softmax alone is raised.
-    classes = merged(site.part("x", "c"))
-    require(site.operands["x"].factors[-len(classes) :] == classes)
-    rows = site.part("x", "b")
-    logits, labels = site.whole("x", [*rows, classes]), site.array("labels", rows)
+    classes = merged(match.part("x", "c"))
+    require(match.operands["x"].factors[-len(classes) :] == classes)
+    rows = match.part("x", "b")
+    logits, labels = match.whole("x", [*rows, classes]), match.array("labels", rows)
     require(jnp.issubdtype(labels.dtype, jnp.integer))
     # Where the program wraps negative labels, it has done so by now.
     is_valid = (labels >= 0) & (labels <= min(logits.shape[-1] - 1, jnp.iinfo(labels.dtype).max))

@@ -7,28 +7,28 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jprim.core import dtypes
-from jprim.graph.graph import Value
+from jprim.graph import Value
 from jprim.ops import batch_norm as batch_norms
 from jprim.ops import normalization
 from jprim.passes.raising.layout import Axis, Layout, Mismatch, merged, require, size_of
-from jprim.passes.raising.members import Replace, each_member
+from jprim.passes.raising.match import Match
 from jprim.passes.raising.pattern import CONSTANT, either, named, near_miss, parameter, replaces
-from jprim.passes.raising.site import Site
+from jprim.passes.raising.vmapped import Replace, each_member
 
 
 def _in_ensembles_too(replace: Replace) -> Replace:
     """Also takes parameters that differ along the first axis, as those of an ensemble do."""
 
     @functools.wraps(replace)
-    def alone_or_mapped(site: Site) -> tuple[Array, Layout]:
+    def alone_or_mapped(match: Match) -> tuple[Array, Layout]:
         try:
-            return replace(site)
+            return replace(match)
         except Mismatch:
-            varied = set(merged(x.factors for name, x in site.operands.items() if name != "x"))
-            require(0 < len(varied) < len(site.result.factors))
-            first = site.result.factors[0]
-            require(first in varied and site.letters[first] in "kc")
-            return each_member(site, first, replace)
+            varied = set(merged(x.factors for name, x in match.operands.items() if name != "x"))
+            require(0 < len(varied) < len(match.result.factors))
+            first = match.result.factors[0]
+            require(first in varied and match.letters[first] in "kc")
+            return each_member(match, first, replace)
 
     return alone_or_mapped
 
@@ -69,12 +69,12 @@ _AFFINE = {"scale": parameter("krs"), "bias": parameter("krs"), "epsilon": CONST
 
 @replaces(_standardization, "pow rsqrt sqrt", x="krs", share=CONSTANT, **_AFFINE)
 @_in_ensembles_too
-def layer_norm(site: Site) -> tuple[Array, Layout]:
+def layer_norm(match: Match) -> tuple[Array, Layout]:
     """Layer, batch and group norm differ only in the axes that they keep and that they scale."""
-    kept = {factor for factor, letter in site.letters.items() if letter == "k"}
-    parameters = [site.operands[x].factors for x in ("scale", "bias") if x in site.operands]
+    kept = {factor for factor, letter in match.letters.items() if letter == "k"}
+    parameters = [match.operands[x].factors for x in ("scale", "bias") if x in match.operands]
     affine = merged(parameters)
-    axes = dict(enumerate(site.layout))
+    axes = dict(enumerate(match.layout))
     scaled = {place for place, axis in axes.items() if not set(axis).isdisjoint(affine)}
     outer = {place for place, axis in axes.items() if not kept.isdisjoint(axis)}
     inner = {place for place, axis in axes.items() if not kept.issuperset(axis)}
@@ -82,40 +82,40 @@ def layer_norm(site: Site) -> tuple[Array, Layout]:
     if outer.isdisjoint(inner):
         is_along_rows = len(axes) - 1 in inner and max(outer, default=-1) < min(inner)
         # One factor for each row, with no bias, is a mask after a layer norm.
-        require(not (is_along_rows and scaled and scaled == outer and "bias" not in site.operands))
+        require(not (is_along_rows and scaled and scaled == outer and "bias" not in match.operands))
         if len(outer) <= 1 and (scaled == outer if scaled else not is_along_rows):
-            return _training_batch_norm(site, outer)
+            return _training_batch_norm(match, outer)
         if scaled <= inner and (len(scaled) != 1 or scaled == inner):
-            return _layer_norm(site, sorted(inner))
+            return _layer_norm(match, sorted(inner))
     # The channels may still be split into their groups.
     channel, *others = sorted(scaled | (outer & inner))
     require(others in ([], [channel + 1]))
-    channels = merged(site.layout[channel : channel + 1 + len(others)])
+    channels = merged(match.layout[channel : channel + 1 + len(others)])
     if others:
         # Each parameter covers those channels. One that is as large as x, or the same along each
         # group, is a residual or a gate after a layer norm.
         require(all(set(factors) == set(affine) for factors in parameters))
-        require(len(affine) < len(site.result.factors) and not kept.issuperset(affine))
-    layout = [*site.layout[:channel], channels, *site.layout[channel + 1 + len(others) :]]
+        require(len(affine) < len(match.result.factors) and not kept.issuperset(affine))
+    layout = [*match.layout[:channel], channels, *match.layout[channel + 1 + len(others) :]]
     batch = [axis - len(others) * (axis > channel) for axis in sorted(outer - {channel, *others})]
-    return _group_norm(site, layout, channel, batch)
+    return _group_norm(match, layout, channel, batch)
 
 
-def _epsilon(site: Site) -> float:
-    epsilon = site.constants["epsilon"]
+def _epsilon(match: Match) -> float:
+    epsilon = match.constants["epsilon"]
     # The shortest decimal that rounds to it, which is what the program says.
     return float(epsilon if dtypes.is_half(epsilon.dtype) else str(epsilon))
 
 
-def _affine(site: Site, layout: Layout) -> list[Array | None]:
-    return [site.array(name, layout) for name in ("scale", "bias")]
+def _affine(match: Match, layout: Layout) -> list[Array | None]:
+    return [match.array(name, layout) for name in ("scale", "bias")]
 
 
-def _layer_norm(site: Site, axes: list[int]) -> tuple[Array, Layout]:
-    affine = _affine(site, [site.layout[axis] for axis in axes])
-    x = site.array("x", site.layout)
-    y = normalization.layer_norm(x, *affine, axis=_from_end(x, axes), epsilon=_epsilon(site))
-    return y, site.layout
+def _layer_norm(match: Match, axes: list[int]) -> tuple[Array, Layout]:
+    affine = _affine(match, [match.layout[axis] for axis in axes])
+    x = match.array("x", match.layout)
+    y = normalization.layer_norm(x, *affine, axis=_from_end(x, axes), epsilon=_epsilon(match))
+    return y, match.layout
 
 
 def _from_end(x: Array, axes: list[int]) -> int | tuple[int, ...]:
@@ -123,42 +123,44 @@ def _from_end(x: Array, axes: list[int]) -> int | tuple[int, ...]:
     return counted[0] if len(counted) == 1 else counted
 
 
-def _group_norm(site: Site, given: Layout, channel: int, batch: list[int]) -> tuple[Array, Layout]:
+def _group_norm(
+    match: Match, given: Layout, channel: int, batch: list[int]
+) -> tuple[Array, Layout]:
     channels = given[channel]
-    groups = tuple(factor for factor in channels if site.letters[factor] == "k")
+    groups = tuple(factor for factor in channels if match.letters[factor] == "k")
     require(channels[: len(groups)] == groups)
     order = [*batch, *(axis for axis in range(len(given)) if axis not in batch)]
     layout = [given[axis] for axis in order]
     y = normalization.group_norm(
-        site.array("x", layout),
+        match.array("x", layout),
         size_of(groups),
-        *_affine(site, [channels]),
-        epsilon=_epsilon(site),
+        *_affine(match, [channels]),
+        epsilon=_epsilon(match),
         channel_axis=order.index(channel) - len(order),
         batch_dims=len(batch),
     )
     return y, layout
 
 
-def _with_channels(site: Site, axes: set[int]) -> tuple[Layout, int, Axis]:
+def _with_channels(match: Match, axes: set[int]) -> tuple[Layout, int, Axis]:
     """The result's layout, with a last axis of size 1 if there is only one channel."""
     require(len(axes) <= 1)
-    layout = site.layout if axes or site.layout[-1:] == [()] else [*site.layout, ()]
+    layout = match.layout if axes or match.layout[-1:] == [()] else [*match.layout, ()]
     channel = min(axes, default=len(layout) - 1) - len(layout)
     return layout, channel, layout[channel]
 
 
-def _training_batch_norm(site: Site, axes: set[int]) -> tuple[Array, Layout]:
-    layout, channel, channels = _with_channels(site, axes)
-    x = site.array("x", layout)
+def _training_batch_norm(match: Match, axes: set[int]) -> tuple[Array, Layout]:
+    layout, channel, channels = _with_channels(match, axes)
+    x = match.array("x", layout)
     # The program keeps its running statistics itself.
     zeros = jnp.zeros(size_of(channels), dtypes.compute_dtype(x.dtype))
-    options: Any = {"momentum": 0.0, "epsilon": _epsilon(site), "channel_axis": channel}
+    options: Any = {"momentum": 0.0, "epsilon": _epsilon(match), "channel_axis": channel}
     y, _, _, batch = batch_norms.in_training(
-        x, zeros, zeros, *_affine(site, [channels]), axis_name=None, **options
+        x, zeros, zeros, *_affine(match, [channels]), axis_name=None, **options
     )
-    site.offer("batch mean", batch.mean, [channels])
-    site.offer("batch variance", batch.variance, [channels])
+    match.offer("batch mean", batch.mean, [channels])
+    match.offer("batch variance", batch.variance, [channels])
     return y, layout
 
 
@@ -167,17 +169,17 @@ _PER_CHANNEL = dict.fromkeys(("mean", "variance", "scale", "bias"), parameter("c
 
 @replaces(_normalized, "pow rsqrt sqrt", x="bc", epsilon=CONSTANT, **_PER_CHANNEL)
 @_in_ensembles_too
-def batch_norm(site: Site) -> tuple[Array, Layout]:
-    x = site.operands["x"].value
+def batch_norm(match: Match) -> tuple[Array, Layout]:
+    x = match.operands["x"].value
     # Otherwise this is what is left of some other norm.
-    require(all(_has_state(site.operands[name].value, x) for name in ("mean", "variance")))
-    layout, channel, channels = _with_channels(site, set(site.axes("c")))
+    require(all(_has_state(match.operands[name].value, x) for name in ("mean", "variance")))
+    layout, channel, channels = _with_channels(match, set(match.axes("c")))
     y, _, _ = batch_norms.batch_norm(
-        site.array("x", layout),
-        site.whole("mean", [channels]),
-        site.whole("variance", [channels]),
-        *_affine(site, [channels]),
-        epsilon=_epsilon(site),
+        match.array("x", layout),
+        match.whole("mean", [channels]),
+        match.whole("variance", [channels]),
+        *_affine(match, [channels]),
+        epsilon=_epsilon(match),
         channel_axis=channel,
     )
     return y, layout
@@ -203,8 +205,8 @@ def _rms_norm(x: Array, scale: Array, epsilon: Array) -> Array:
 
 @replaces(_rms_norm, "pow rsqrt sqrt", x="kr", scale=parameter("kr"), epsilon=CONSTANT)
 @_in_ensembles_too
-def rms_norm(site: Site) -> tuple[Array, Layout]:
-    axes, x = list(site.axes("r")), site.array("x", site.layout)
-    scale = site.array("scale", [site.layout[axis] for axis in axes])
-    y = normalization.rms_norm(x, scale, axis=_from_end(x, axes), epsilon=_epsilon(site))
-    return y, site.layout
+def rms_norm(match: Match) -> tuple[Array, Layout]:
+    axes, x = list(match.axes("r")), match.array("x", match.layout)
+    scale = match.array("scale", [match.layout[axis] for axis in axes])
+    y = normalization.rms_norm(x, scale, axis=_from_end(x, axes), epsilon=_epsilon(match))
+    return y, match.layout

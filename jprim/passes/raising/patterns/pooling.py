@@ -6,11 +6,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jprim.graph.graph import rounded
+from jprim.graph import rounded
 from jprim.ops import pooling
 from jprim.passes.raising.layout import Layout, require
+from jprim.passes.raising.match import Match, Placed
 from jprim.passes.raising.pattern import CONSTANT, either, named, replaces
-from jprim.passes.raising.site import Placed, Site
 
 _MAX_POOLS = {1: pooling.max_pool1d, 2: pooling.max_pool2d, 3: pooling.max_pool3d}
 _AVERAGE_POOLS = {1: pooling.avg_pool1d, 2: pooling.avg_pool2d, 3: pooling.avg_pool3d}
@@ -26,8 +26,10 @@ def _windows(pooled: Placed) -> dict[int, tuple[Any, ...]]:
     return {axis: slide for axis, slide in enumerate(slides) if slide != (1, 1, (0, 0))}
 
 
-def _pool(site: Site, pooled: Placed, ops: dict[int, Any], **options: Any) -> tuple[Array, Layout]:
-    windows, x, layout = _windows(pooled), site.as_input("x", pooled.node), pooled.layout
+def _pool(
+    match: Match, pooled: Placed, ops: dict[int, Any], **options: Any
+) -> tuple[Array, Layout]:
+    windows, x, layout = _windows(pooled), match.as_input("x", pooled.node), pooled.layout
     require(windows)
     is_channels_first = x.ndim - 1 in windows
     space = range(min(windows), x.ndim if is_channels_first else x.ndim - 1)
@@ -44,8 +46,8 @@ def _maxima(x: Array) -> Array:
 
 
 @replaces(_maxima, "reduce_window_max", x="a")
-def max_pool(site: Site) -> tuple[Array, Layout]:
-    return _pool(site, site.inner["reduce_window_max"][0], _MAX_POOLS)
+def max_pool(match: Match) -> tuple[Array, Layout]:
+    return _pool(match, match.inner["reduce_window_max"][0], _MAX_POOLS)
 
 
 def _averages(x: Array, count: Array) -> Array:
@@ -56,14 +58,14 @@ def _averages(x: Array, count: Array) -> Array:
 
 
 @replaces(_averages, "reduce_window_sum", x="a", count=CONSTANT)
-def avg_pool(site: Site) -> tuple[Array, Layout]:
-    (sums,) = site.inner["sums"]
-    if "count" in site.constants:
-        count = site.constants["count"]
+def avg_pool(match: Match) -> tuple[Array, Layout]:
+    (sums,) = match.inner["sums"]
+    if "count" in match.constants:
+        count = match.constants["count"]
         require(count == rounded(math.prod(sums.node.params["window_dimensions"]), count.dtype))
     else:
-        require(_geometry(site.inner["counts"][0]) == _geometry(sums))
-    return _pool(site, sums, _AVERAGE_POOLS, count_include_pad="count" in site.constants)
+        require(_geometry(match.inner["counts"][0]) == _geometry(sums))
+    return _pool(match, sums, _AVERAGE_POOLS, count_include_pad="count" in match.constants)
 
 
 def _geometry(pooled: Placed) -> list[Any]:

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jprim.graph.graph import Graph, Node, Value
+from jprim.graph import Graph, Node, Value
 from jprim.ops import _taps
 from jprim.ops.resize import resize
 from jprim.passes.raising.layout import Layout, require
+from jprim.passes.raising.match import Match
 from jprim.passes.raising.pattern import Hole, either, named, parameter, replaces
-from jprim.passes.raising.site import Site
 
 
 def _table_of(old: int, new: int, method: str, antialias: bool = True) -> Value:
@@ -53,10 +53,10 @@ def _linear(x: Array, rows: Array, columns: Array, is_row: Array, is_column: Arr
     is_row=parameter("hp", bool),
     is_column=parameter("wq", bool),
 )
-def resize_linear(site: Site) -> tuple[Array, Layout]:
-    layout, x = list(site.operands["x"].layout), site.array("x")
+def resize_linear(match: Match) -> tuple[Array, Layout]:
+    layout, x = list(match.operands["x"].layout), match.array("x")
     shape, antialiased = list(x.shape), {True, False}
-    for weights, axes in site.inner["weights"]:
+    for weights, axes in match.inner["weights"]:
         require(len(axes) == 2)
         (old, new), (old_size, new_size) = axes, weights.shape
         require(old and old in layout)
@@ -83,12 +83,12 @@ def _nearest(x: Array, rows: Array, columns: Array) -> Array:
 
 
 @replaces(_nearest, "floor", x="ab", rows=Hole("p", int), columns=Hole("q", int))
-def resize_nearest(site: Site) -> tuple[Array, Layout]:
-    gathers = site.inner["gather"]
+def resize_nearest(match: Match) -> tuple[Array, Layout]:
+    gathers = match.inner["gather"]
     last, first = gathers[0], gathers[-1]
     require(last is first or last.node.inputs[0] is first.value)
     require(len({_resized_axis(gather.node) for gather in gathers}) == len(gathers))
-    return resize(site.as_input("x", first.node), last.value.shape, "nearest"), last.layout
+    return resize(match.as_input("x", first.node), last.value.shape, "nearest"), last.layout
 
 
 def _resized_axis(gather: Node) -> int:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from jax import Array
 
 from jprim.core import dtypes
-from jprim.graph.graph import FLOATS, Node, Value, ancestors, holds
+from jprim.graph import FLOATS, Node, Value, ancestors, holds
 from jprim.passes.raising.layout import Axis, Factor, Layout, arranged, merged, require
 
 
@@ -26,7 +26,7 @@ class Placed(NamedTuple):
 
 
 @dataclasses.dataclass
-class Site:
+class Match:
     """Equations that compute what a pattern's example does.
 
     Attributes:
@@ -38,6 +38,7 @@ class Site:
         input_layouts: How each matched equation takes its inputs.
         arrays: The operands' arrays, while the replacement is traced.
         offers: Meanwhile, the named inner values that the replacement computes too.
+        wins_on: The platforms where a replacement says that its op wins without a kernel.
     """
 
     result: Placed
@@ -49,6 +50,7 @@ class Site:
     input_layouts: dict[Node, list[Layout]]
     arrays: dict[str, Array] = dataclasses.field(default_factory=dict)
     offers: dict[str, tuple[Array, Layout]] = dataclasses.field(default_factory=dict)
+    wins_on: tuple[str, ...] | None = None
 
     @functools.cached_property
     def ports(self) -> list[Value]:

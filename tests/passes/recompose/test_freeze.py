@@ -41,8 +41,11 @@ def decoder():
 
 
 def held_bytes():
+    """Arrays that share their memory count once."""
     gc.collect()
-    return sum(x.nbytes for x in jax.live_arrays())
+    arrays = [x for x in jax.live_arrays() if harness.is_float(x) or x.dtype == np.int8]
+    shards = [shard.data for x in arrays for shard in x.addressable_shards]
+    return sum({x.unsafe_buffer_pointer(): x.nbytes for x in shards}.values())
 
 
 @pytest.mark.parametrize(
@@ -91,8 +94,7 @@ def test_a_whole_generate_loop(weights):
     predict = jprim.freeze(generate, decoder(), weights=weights)
     programs.assert_same(predict(IDS[:, :1], 5), wanted, 0.06 if weights else 2e-5)
     # Nothing is packed inside the call.
-    (program,) = predict._programs.values()
-    compiled = program.compiled.lower(program.constants, IDS[:, :1], 5).compile()
+    compiled = predict._jitted.lower(predict._constants, IDS[:, :1], 5).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < SIZE.vocab_size * SIZE.hidden_size
 
 
@@ -177,8 +179,8 @@ def test_arguments_keywords_and_donation():
 
 
 def test_many_threads_with_new_shapes_at_once():
-    kernel, start = normal(300, 400), threading.Barrier(8)
-    predict = jprim.freeze(lambda kernel, x: jax.nn.relu(x @ kernel), kernel)
+    kernel, start, traces = normal(300, 400), threading.Barrier(8), []
+    predict = jprim.freeze(lambda w, x: traces.append(x.shape) or jax.nn.relu(x @ w), kernel)
 
     def serve(number):
         x = normal(1 + 9 * (number % 3), 300) + number
@@ -188,7 +190,7 @@ def test_many_threads_with_new_shapes_at_once():
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(serve, range(8)))
-    assert len(predict._programs) == 3
+    assert len(traces) == 3
 
 
 def test_a_batch_split_across_devices():
@@ -234,4 +236,4 @@ def test_a_long_computation_on_fixed_values_is_done_once():
     predict = jprim.freeze(merged, *fixed)
     programs.assert_same(predict(x), merged(*fixed, x), 1e-4)
     names = harness.primitives_in(jax.make_jaxpr(predict)(x))
-    assert "sin" not in names and names.count("ffi_call") + names.count("jprim.linear") == 1
+    assert "sin" not in names and names.count("jprim.fused_linear") == 1

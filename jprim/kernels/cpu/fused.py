@@ -1,0 +1,159 @@
+"""Kernels for a layer with its epilogue, and for a batch norm's gradient with its activation's."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jprim.core import dtypes
+from jprim.core.call import Call, Kernel
+from jprim.core.checks import Spec
+from jprim.kernels.cpu import batch_norm, convolution, layers, library, products
+from jprim.kernels.cpu.layers import Epilogue, Weights
+from jprim.lowering.choice import kernel_function
+from jprim.lowering.target import Target
+from jprim.ops._correlation import Plan
+from jprim.ops._windows import output_shape
+from jprim.ops.convolution import plan_of
+from jprim.ops.fused import (
+    Activation,
+    Affine,
+    Layout,
+    Matrix,
+    fused_batch_norm_grad,
+    fused_conv,
+    fused_linear,
+)
+
+# With fewer outputs, most of a panel would be padding.
+_NARROW = 8
+# With fewer inputs or outputs, the start and end of a tile of unpacked weights outweigh its sums.
+_WIDE = 64
+
+
+def _fits(*_: Any, precision: Any, **__: Any) -> str | None:
+    return products.product_fits(precision)
+
+
+def _linear_wins(
+    x: Spec, weights: Spec, *_: Any, layout: Layout, outputs: int, target: Target, **options: Any
+) -> str | None:
+    rows, kernel = math.prod(x.shape[:-1]), Spec((x.shape[-1], outputs), weights.dtype)
+    if rows > products.FEW_ROWS and (reason := products.has_own_instructions(x, kernel)):
+        return reason
+    if layout == "panels" and weights.dtype.itemsize < np.dtype(options["dtype"]).itemsize:
+        # Anything else would widen all of the weights on every call.
+        return None
+    if layout == "panels":
+        # The answer hardly depends on the rows, so that one copy of the weights serves all shapes.
+        return f"it has under {_NARROW} outputs" if outputs < _NARROW else None
+    if rows <= products.FEW_ROWS:
+        return products.few_rows_win(x, kernel, target=target)
+    # A product that is only as fast as XLA's still saves a pass over its result.
+    is_wide = min(kernel.shape) >= _WIDE
+    return None if is_wide else products.linear_wins(x, kernel, target=target)
+
+
+def _batch(rank: int, x: Spec, residual: Spec | None) -> set[str] | None:
+    return {"x", *["residual"] * (residual is not None)} if x.ndim > rank else None
+
+
+@fused_linear.def_kernel(
+    fits=_fits, wins=_linear_wins, batch=lambda x, _, __, residual, **___: _batch(1, x, residual)
+)
+def _linear(
+    x: Array,
+    weights: Array,
+    affine: Affine,
+    residual: Array | None,
+    *,
+    layout: Layout,
+    outputs: int,
+    activation: Activation,
+    precision: Any,
+    dtype: Any,
+) -> Array:
+    epilogue = Epilogue(*affine, residual, activation)
+    return dtypes.cast(layers.dense(x, Weights(weights, outputs, layout), epilogue), dtype)
+
+
+def _kernel_of(weights: Any, packed_from: Matrix | None) -> Any:
+    return weights if packed_from is None else Spec(packed_from.shape, packed_from.dtype)
+
+
+def _plan(x: Any, kernel: Any, options: Any) -> Plan:
+    return plan_of(kernel.ndim - 2, x, kernel, **dict(options))
+
+
+def _shaped(x: Any, kernel: Any, options: Any) -> convolution.Convolution:
+    """The convolution, with only the shape of its kernel."""
+    plan = _plan(x, kernel, options)
+    taps = jax.eval_shape(functools.partial(convolution.as_taps, plan=plan), kernel)
+    return convolution.Convolution(taps, plan, dict(options)["precision"])
+
+
+def _conv_fits(
+    x: Spec, weights: Spec, *_: Any, packed_from: Matrix | None, options: Any, **__: Any
+) -> str | None:
+    conv = _shaped(x, _kernel_of(weights, packed_from), options)
+    if conv.plan.groups > 1 and not conv.is_depthwise:
+        return "it is grouped, and the kernel takes dense and depthwise convolutions"
+    return _fits(precision=conv.precision)
+
+
+def _conv_wins(
+    x: Spec, weights: Spec, *_: Any, packed_from: Any, options: Any, target: Target, **__: Any
+) -> str | None:
+    kernel = _kernel_of(weights, packed_from)
+    plan = _plan(x, kernel, options)
+    if packed_from and packed_from.outputs < _NARROW:
+        return f"it has under {_NARROW} outputs"
+    return convolution.forward_wins(x, kernel, plan, target)
+
+
+def _conv_batch(
+    x: Spec, weights: Spec, _: Any, residual: Spec | None, *, packed_from: Any, **__: Any
+) -> set[str] | None:
+    return _batch(_kernel_of(weights, packed_from).ndim - 1, x, residual)
+
+
+@fused_conv.def_kernel(fits=_conv_fits, wins=_conv_wins, batch=_conv_batch)
+def _conv(
+    x: Array,
+    weights: Array,
+    affine: Affine,
+    residual: Array | None,
+    *,
+    packed_from: Matrix | None,
+    options: Any,
+    activation: Activation,
+    dtype: Any,
+) -> Array:
+    conv, panels = _shaped(x, _kernel_of(weights, packed_from), options), None
+    if packed_from:
+        panels = Weights(weights, packed_from.outputs, "panels")
+    else:
+        conv = convolution.Convolution.of(weights, conv.plan, conv.precision)
+    residual = None if residual is None else convolution.as_images(residual, conv.plan)
+    epilogue = Epilogue(*affine, residual, activation)
+    y = conv.fused(convolution.as_images(x, conv.plan), epilogue, panels)
+    shape = output_shape(x, conv.plan.slides)
+    return dtypes.cast(convolution.from_images(y, shape, conv.plan), dtype)
+
+
+@fused_batch_norm_grad.def_kernel(fits=lambda *_, **__: library.unavailable())
+def _batch_norm_grad(
+    grad: Array,
+    normalized: Array,
+    bias: Array | None,
+    others: list[Array],
+    *,
+    gradient: Call,
+    activation: Activation,
+) -> list[Array]:
+    """Computes `normalized` again from the norm's input, so that it need not be kept."""
+    fn = functools.partial(batch_norm.gradient, activation=(activation, bias))
+    return kernel_function(gradient, Kernel(fn, "cpu", None))(grad, *others)

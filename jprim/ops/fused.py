@@ -1,0 +1,231 @@
+"""Private ops, which only the passes call: layers with their epilogues, and packed weights."""
+
+import math
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jprim.core import dtypes
+from jprim.core.call import Call
+from jprim.define import private_op
+from jprim.ops import activation as activations
+from jprim.ops import convolution
+from jprim.ops._common import along
+from jprim.ops.indexing import embedding
+from jprim.ops.linear_algebra import linear
+
+# What a scale brings the largest weight to.
+_LARGEST = {np.dtype(np.int8): 127, np.dtype(np.float16): 2**14}
+
+
+class Activation(NamedTuple):
+    name: Literal["clamp", "tanh gelu", "exact gelu", "silu", "sigmoid", "tanh"] = "clamp"
+    low: float = -math.inf
+    high: float = math.inf
+
+    def __call__(self, x: Array) -> Array:
+        if self.name == "clamp":
+            return jnp.clip(x, self.low, self.high)
+        if self.name.endswith("gelu"):
+            return activations.gelu(x, approximate=self.name == "tanh gelu")
+        others: Any = {"silu": activations.silu, "sigmoid": jax.nn.sigmoid, "tanh": jnp.tanh}
+        return others[self.name](x)
+
+
+class Affine(NamedTuple):
+    """`(y * scale + bias) * second_scale + second_bias`, with a float32 for each channel.
+
+    Folding the two stages into one would turn an infinite scale into inf - inf.
+    """
+
+    scale: Array | None = None
+    bias: Array | None = None
+    second_scale: Array | None = None
+    second_bias: Array | None = None
+
+
+class Matrix(NamedTuple):
+    """How an array of `shape` and `dtype` is a matrix [inputs, outputs].
+
+    Its axes are put in `order`. Then the outputs come last, or first if it `is_transposed`.
+    """
+
+    shape: tuple[int, ...]
+    dtype: Any
+    outputs: int
+    is_transposed: bool = False
+    order: tuple[int, ...] | None = None
+
+    @property
+    def inputs(self) -> int:
+        return math.prod(self.shape) // self.outputs
+
+    def of(self, array: Array) -> Array:
+        array = array.transpose(self.order) if self.order else array
+        if self.is_transposed:
+            return array.reshape(self.outputs, -1).T
+        return array.reshape(-1, self.outputs)
+
+    def undone(self, matrix: Array) -> Array:
+        order = self.order or range(len(self.shape))
+        array = (matrix.T if self.is_transposed else matrix).reshape([self.shape[i] for i in order])
+        return array.transpose(np.argsort(order).tolist()).astype(self.dtype)
+
+
+class Format(NamedTuple):
+    """The type that a matrix is stored in, and its scales."""
+
+    dtype: Any
+    scales_outputs: bool = False
+    scales_inputs: bool = False
+
+
+class Packed(NamedTuple):
+    """A matrix as panels [outputs / width, inputs, width], which a kernel reads from end to end."""
+
+    panels: Array
+    output_scales: Array | None = None
+    input_scales: Array | None = None
+
+
+Layout: TypeAlias = Literal["rows", "columns", "panels"]
+
+
+@private_op
+def pack(array: Array, *, matrix: Matrix, width: int, format: Format) -> Packed:
+    values, output_scales, input_scales = matrix.of(array), None, None
+    if format.scales_inputs:
+        input_scales = _largest(values, axis=1)
+        values = values.astype(np.float32) / input_scales[:, None]
+    if format.scales_outputs:
+        output_scales = _largest(values, axis=0) / _LARGEST[np.dtype(format.dtype)]
+        values = values.astype(np.float32) / output_scales[None]
+        values = jnp.round(values) if format.dtype == np.int8 else values
+    return Packed(as_panels(values.astype(format.dtype), width), output_scales, input_scales)
+
+
+def as_panels(matrix: Array, width: int) -> Array:
+    padded = jnp.pad(matrix, [(0, 0), (0, -matrix.shape[1] % width)])
+    return padded.reshape(len(matrix), -1, width).swapaxes(0, 1)
+
+
+def _largest(values: Array, axis: int) -> Array:
+    largest = jnp.abs(values).max(axis).astype(np.float32)
+    return jnp.where(largest == 0, 1, largest)
+
+
+def unpacked(packed: Packed, matrix: Matrix) -> Array:
+    values = _from_panels(packed.panels, matrix.outputs)
+    if packed.output_scales is not None:
+        values = values.astype(np.float32) * packed.output_scales[None]
+    if packed.input_scales is not None:
+        values = values * packed.input_scales[:, None]
+    return matrix.undone(values)
+
+
+def _from_panels(panels: Array, outputs: int) -> Array:
+    return panels.swapaxes(0, 1).reshape(panels.shape[1], -1)[:, :outputs]
+
+
+@private_op
+def fused_linear(
+    x: Array,
+    weights: Array,
+    affine: Affine,
+    residual: Array | None,
+    *,
+    layout: Layout,
+    outputs: int,
+    activation: Activation,
+    precision: Any,
+    dtype: Any,
+) -> Array:
+    """`weights` is [inputs, outputs], or the transpose of that, or panels, in any type."""
+    kernel = _from_panels(weights, outputs) if layout == "panels" else weights
+    y = linear(_wide(x), _wide(kernel), precision=precision, transposed=layout == "columns")
+    return _epilogue(y, y.ndim - 1, affine, residual, activation).astype(dtype)
+
+
+@private_op
+def fused_conv(
+    x: Array,
+    weights: Array,
+    affine: Affine,
+    residual: Array | None,
+    *,
+    packed_from: Matrix | None,
+    options: tuple[tuple[str, Any], ...],
+    activation: Activation,
+    dtype: Any,
+) -> Array:
+    """`weights` is the convolution's kernel, or else panels."""
+    kernel = weights if packed_from is None else unpacked(Packed(weights), packed_from)
+    y = convolution.BY_RANK[kernel.ndim - 2](_wide(x), _wide(kernel), **dict(options))
+    channel = dict(options)["channel_axis"] % y.ndim
+    return _epilogue(y, channel, affine, residual, activation).astype(dtype)
+
+
+def _epilogue(
+    y: Array, channel: int, affine: Affine, residual: Array | None, activation: Activation
+) -> Array:
+    for step, vector in zip((jnp.multiply, jnp.add) * 2, affine, strict=True):
+        y = y if vector is None else step(y, along(vector, y, [channel]))
+    return activation(y if residual is None else y + _wide(residual))
+
+
+def _wide(x: Array) -> Array:
+    return dtypes.cast(x, np.float32)
+
+
+@private_op
+def packed_embedding(ids: Array, packed: Packed, *, matrix: Matrix, padding_idx: Any) -> Array:
+    """A look-up in a table that is stored as its transpose, so that a dense layer can share it."""
+    return embedding(ids, unpacked(packed, matrix), padding_idx=padding_idx)
+
+
+@packed_embedding.def_form
+def _unpack_only_the_rows(ids: Array, packed: Packed, *, matrix: Matrix, padding_idx: Any) -> Array:
+    panels, scales, features = packed
+    # The op itself says which ids give zeros or NaN.
+    scales = jnp.ones(matrix.outputs, np.float32) if scales is None else scales
+    factor = embedding(ids, scales[:, None], padding_idx=padding_idx)
+    panel, place = jnp.divmod(jnp.clip(ids.astype(np.int32), 0, len(scales) - 1), panels.shape[-1])
+    rows = embedding(panel, panels[..., 0]) if panels.shape[-1] == 1 else panels[panel, :, place]
+    rows = _wide(rows) * factor
+    rows = rows if features is None else rows * along(features, rows, [rows.ndim - 1])
+    return jnp.where(factor == 0, 0, rows).astype(matrix.dtype)
+
+
+@private_op
+def fused_batch_norm_grad(
+    grad: Array,
+    normalized: Array,
+    bias: Array | None,
+    others: list[Array],
+    *,
+    gradient: Call,
+    activation: Activation,
+) -> list[Array]:
+    """The gradient of an activation, and then a batch norm's `gradient`, given `others`."""
+    if activation.name == "clamp":
+        passes = (normalized > activation.low) & ~(normalized >= activation.high)
+        return gradient.bind(jnp.where(passes, grad, 0), *others)
+    return gradient.bind(jax.vjp(activation.__call__, normalized)[1](grad)[0], *others)
+
+
+def parts_of(call: Call) -> list[str]:
+    """What a fused op does, in words and in order."""
+    arguments: Any = call.convention
+    given = dict(zip(arguments.operand_names, arguments.tree.unflatten(call.specs), strict=True))
+    activation = arguments.options["activation"]
+    last = [activation.name] * (activation != Activation())
+    if "affine" not in given:
+        return [f"the gradients of {last[0]}", "batch_norm"]
+    weights, names = given["weights"], ("a scale", "a bias") * 2
+    layout = arguments.options.get("layout") == "panels" or arguments.options.get("packed_from")
+    steps = [name for name, x in zip(names, given["affine"], strict=True) if x is not None]
+    product = f"the product with {'packed ' * bool(layout)}{weights.dtype} weights"
+    return [product, *steps, *["a residual"] * (given["residual"] is not None), *last]

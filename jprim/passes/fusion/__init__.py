@@ -1,0 +1,1 @@
+"""The pass that gives a layer and what follows it to one kernel."""

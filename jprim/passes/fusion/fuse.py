@@ -1,0 +1,102 @@
+"""Puts fused ops in the place of layers."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jprim.core import settings
+from jprim.core.call import call_of
+from jprim.core.jaxprs import Jaxpr
+from jprim.graph import Graph, Node, Value, bodies, equations
+from jprim.kernels.cpu.layers import wide
+from jprim.lowering import choice
+from jprim.ops.fused import Packed, fused_conv, fused_linear
+from jprim.passes import regions
+from jprim.passes.fusion import norm_gradients
+from jprim.passes.fusion.layers import LAYERS, Layer, layers_in
+from jprim.passes.fusion.ops import ONE_CPU
+
+
+def fuse(graph: Graph) -> Graph:
+    """Encloses in a region what one CPU kernel may be able to do, at any depth."""
+    if not regions.may_be_rewritten():
+        return graph
+    for layer in layers_in(graph):
+        if not layer.is_bare and is_large(layer.op):
+            regions.enclose(graph, layer.nodes, _FUSED_LAYER)
+    norm_gradients.enclose(graph)
+    return bodies.rewritten(graph, bodies.once(_fused_body), holds_large_layer)
+
+
+def _fused_body(body: Jaxpr, _: Any) -> Jaxpr:
+    return bodies.edited(body, fuse)
+
+
+def _fuse_layers(graph: Graph) -> Graph:
+    for layer in layers_in(graph):
+        splice(graph, layer)
+    return graph.edited()
+
+
+_FUSED_LAYER = regions.Kind(_fuse_layers, fuse)
+
+
+def is_large(node: Node) -> bool:
+    return _is_large(node.equation)
+
+
+def _is_large(equation: Any) -> bool:
+    size = sum(x.aval.size for x in (*equation.invars, *equation.outvars))
+    return type(size) is int and size >= choice.FEWEST_ELEMENTS
+
+
+def holds_large_layer(
+    node: Node, kinds: frozenset[str] = LAYERS | {norm_gradients.GRADIENT}
+) -> bool:
+    inside = equations.inside(node.equation)
+    return any(x.primitive.name in kinds and _is_large(x) for x in inside)
+
+
+def splice(
+    graph: Graph,
+    layer: Layer,
+    pack: Callable[[Any], Packed] | None = None,
+    at_any_size: bool = False,
+) -> bool:
+    """Puts the fused op in a layer's place if its kernel wins, and says whether it did."""
+    vectors = (x for vector in layer.affine.values() for x in vector.inputs)
+    inputs = list(
+        dict.fromkeys([layer.x, layer.weights, *vectors, *filter(None, [layer.residual])])
+    )
+
+    def fused(*arrays: Any) -> list[Any]:
+        with settings.default_semantics():
+            return [_fused(layer, dict(zip(inputs, arrays, strict=True)), pack)]
+
+    (result,) = graph.add(fused, inputs, layer.nodes[-1])
+    call = call_of(result.node.equation) if result.node else None
+    if call is None or layer.result.aval != result.aval or not choice.choose(call, ONE_CPU).kernel:
+        return False
+    if not at_any_size and choice.loses_to_plain_jax(call, ONE_CPU):
+        return False
+    layer.replace(graph, result)
+    return True
+
+
+def _fused(layer: Layer, arrays: dict[Value, Any], pack: Callable[[Any], Packed] | None) -> Any:
+    x, weights, output_scales = arrays[layer.x], arrays[layer.weights], None
+    residual = arrays[layer.residual] if layer.residual else None
+    if pack:
+        weights, output_scales, input_scales = pack(weights)
+        x = x if input_scales is None else wide(x) * input_scales
+    affine = layer.vectors(arrays, output_scales)
+    common: Any = {"activation": layer.activation, "dtype": layer.result.dtype}
+    if not layer.is_dense:
+        common |= {"packed_from": layer.matrix if pack else None}
+        return fused_conv(x, weights, affine, residual, options=(*layer.options.items(),), **common)
+    layout: Any = "panels" if pack else "columns" if layer.is_transposed else "rows"
+    if not pack:
+        weights = weights.reshape(
+            (layer.outputs, -1) if layer.is_transposed else (-1, layer.outputs)
+        )
+    common |= {"layout": layout, "outputs": layer.outputs}
+    return fused_linear(x, weights, affine, residual, **layer.options, **common)

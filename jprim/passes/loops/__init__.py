@@ -1,0 +1,1 @@
+"""The pass that rearranges recurrent scans."""

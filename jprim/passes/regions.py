@@ -1,0 +1,103 @@
+"""A region is some equations that a pass rewrites, if they come to be compiled for one CPU.
+
+Anywhere else, and in an export, they are lowered as written.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import Primitive
+
+from jprim.core.call import Flags, avals_of
+from jprim.core.jaxprs import Jaxpr
+from jprim.core.rewrite import Rewrite
+from jprim.core.settings import Settings
+from jprim.define import register_rules
+from jprim.graph import Graph, Node, Value, ancestors, equations
+from jprim.graph.graph import Keyed, traced
+from jprim.lowering.target import Placement
+from jprim.passes import derivatives
+from jprim.passes.derivatives import Function
+
+_REGION = Primitive(equations.REGION)
+register_rules(_REGION)
+
+
+class Kind(NamedTuple):
+    """What a pass does with its regions.
+
+    Attributes:
+        rewrite: The pass itself, on the region's graph.
+        enclose: Finds the regions again, after a transformation has dissolved one.
+        helps_gradients: Whether that is worth doing in the halves of a derivative too.
+    """
+
+    rewrite: Callable[[Graph], Graph]
+    enclose: Callable[[Graph], Graph] = lambda graph: graph
+    helps_gradients: bool = False
+
+
+class Region(Rewrite):
+    def __init__(self, written: Jaxpr, kind: Kind, settings: Settings) -> None:
+        super().__init__(_REGION, written)
+        self.kind, self.settings = kind, settings
+
+    @functools.cached_property
+    def rewritten(self) -> Jaxpr:
+        with self.settings.restored():
+            return self.kind.rewrite(Graph(self.written, inlines=equations.is_jaxs_own_jit)).jaxpr()
+
+    def refusal(self, placement: Placement) -> str | None:
+        return None if placement.is_one_cpu else "the program is not for one CPU"
+
+    def jvp(self, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        def halves(perturbed: Flags) -> Function:
+            return self._enclosed(derivatives.differentiated(self.written, perturbed, True))
+
+        rule = functools.partial(derivatives.jvp_rule, self, primals, tangents)
+        return rule(halves) if self.kind.helps_gradients else rule()
+
+    def transpose(self, cotangents: Sequence[Any], *operands: Any) -> list[Any]:
+        def transposed(linear: Flags, reached: Flags) -> Function:
+            return self._enclosed(derivatives.transposed(self.written, linear, reached))
+
+        return derivatives.transpose_rule(cotangents, operands, transposed)
+
+    def batch(self, axis_data: Any, operands: Sequence[Any], axes: Sequence[Any]) -> Any:
+        if all(axis is None for axis in axes):
+            return self.bind(*operands), [None] * len(self.out_avals)
+        jaxpr, places = derivatives.mapped(self.written, axes, avals_of(operands))
+        graph = Graph(jaxpr, inlines=equations.is_jaxs_own_jit)
+        return self.kind.enclose(graph)(*operands), places
+
+    def _enclosed(self, fn: Function) -> Function:
+        return lambda *inputs: self.kind.enclose(traced(fn, avals_of(inputs)))(*inputs)
+
+
+def enclose(graph: Graph, nodes: Sequence[Node], kind: Kind, first: Sequence[Value] = ()) -> None:
+    """Puts a region in the place of the last of `nodes`, with these `first` among its inputs."""
+    # A number stays inside, where it can be seen to be a clamp's limit.
+    numbers = [x.node for node in nodes for x in node.inputs if x.node and x.constant is not None]
+    inside = dict.fromkeys([*sorted(ancestors(numbers), key=lambda node: node.position), *nodes])
+    read = (x for node in inside for x in node.inputs if x.node not in inside)
+    others = (x for x in read if x not in first and (x.given is None or x.constant is None))
+    inputs = [*first, *dict.fromkeys(others)]
+    if all(map(_is_off_meshes, (*inputs, *nodes[-1].outputs))):
+        region = _shared(Keyed(graph.part(inputs, nodes[-1].outputs)), kind, Settings.current())
+        graph.splice(region.bind, inputs, nodes[-1])
+
+
+def may_be_rewritten() -> bool:
+    """Whether the program seems bound for one CPU. A wrong guess costs speed, and nothing else."""
+    return Settings.current().is_automatic and Placement.expected().is_one_cpu
+
+
+@functools.lru_cache(maxsize=256)
+def _shared(written: Keyed, kind: Kind, settings: Settings) -> Region:
+    return Region(written.graph.jaxpr(), kind, settings)
+
+
+def _is_off_meshes(value: Value) -> bool:
+    return isinstance(value.aval, jax.core.ShapedArray) and value.aval.sharding.mesh.empty

@@ -1,0 +1,165 @@
+"""Rewrites a graph for its fixed values: packs weights, and takes fixed work out of loops."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from jprim import _compat
+from jprim.core import jaxprs
+from jprim.core.call import pick
+from jprim.core.jaxprs import Jaxpr, Parts
+from jprim.graph import Graph, Node, Value, bodies, descendants, equations
+from jprim.passes.fixed import SMALL, FixedValues, Scope
+from jprim.passes.fusion import packing, tables
+from jprim.passes.fusion.layers import layers_in
+from jprim.passes.loops import read_ahead, recurrences
+from jprim.passes.raising.checkpoints import is_backward_checkpoint
+
+# A scan over layers with fixed weights is written out, if there are no more than this.
+_MOST_LAYERS = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Specialization:
+    """The pass, for a graph that lies in a branch or a loop if it `may_not_run`."""
+
+    table: FixedValues
+    storage: packing.Storage
+    may_not_run: bool = False
+
+    def run(self, graph: Graph, known: Sequence[Value | None]) -> Graph:
+        """`known` has the fixed value of each input, or None."""
+        while (written_out := self._write_out(self.scope(graph, known))) is not graph:
+            graph = written_out
+        graph = self._move_products(self.scope(graph, known))
+        graph = packing.orient(self.scope(graph, known), self.storage)
+        graph = packing.pack_layers(self.scope(graph, known), self.storage)
+        graph = self._enter(self.scope(graph, known))
+        # Only now is it known which tables a dense layer has packed.
+        return tables.pack_tables(self.scope(graph, known), self.storage)
+
+    def scope(self, graph: Graph, known: Sequence[Value | None]) -> Scope:
+        return Scope(self.table, graph, known, self.may_not_run)
+
+    def _write_out(self, scope: Scope) -> Graph:
+        """Inlines the calls that take fixed arrays, and unrolls scans over stacked layers."""
+        graph = scope.graph
+        for node in filter(functools.partial(_reads_fixed, scope), graph.live_nodes):
+            if self._is_call(node):
+                body = equations.body_of(node.equation)
+                graph.remove(node, graph.inline(body, node.inputs, node))
+            elif node.kind == "scan" and _is_over_layers(scope, node):
+                is_fixed = [
+                    bool(scope.get(x)) for x in Parts.of(node.equation, node.inputs).stacked
+                ]
+                graph.splice(functools.partial(_unrolled, node, is_fixed), node.inputs, node)
+        return graph.edited()
+
+    def _is_call(self, node: Node) -> bool:
+        if node.kind in ("jit", equations.REGION):
+            return equations.is_plain_call(node.equation)
+        # Neither a custom derivative nor a checkpoint matters once nothing is differentiated.
+        is_wrapper = node.kind in _compat.WRAPPERS and not is_backward_checkpoint(node)
+        return is_wrapper and self.table.runs_once
+
+    def _move_products(self, scope: Scope) -> Graph:
+        for node in scope.graph.live_nodes:
+            if node.kind == "scan" and self.storage.has_kernels and _reads_fixed(scope, node):
+                recurrences.move_products(scope.graph, node)
+        return scope.graph.edited()
+
+    def _enter(self, scope: Scope) -> Graph:
+        """Specializes the bodies of loops and branches, and computes their fixed values outside."""
+        rebuilders = {"scan": self._scan}
+        if self.table.runs_once:
+            rebuilders |= {"while": self._while, "cond": self._cond}
+        for node in scope.graph.live_nodes:
+            if node.kind in rebuilders and _reads_fixed(scope, node) and _is_ordinary(node):
+                known = list(map(scope.get, node.inputs))
+                run = functools.partial(rebuilders[node.kind], node, known)
+                scope.graph.splice(run, node.inputs, node)
+        return scope.graph.edited()
+
+    def _scan(self, node: Node, known: list[Value | None], *operands: Any) -> list[Any]:
+        given, length = Parts.of(node.equation, operands), node.params["length"]
+        may_not_run = type(length) is not int or length == 0
+        step = self._hoisted(node.params["jaxpr"], known, given.constants, may_not_run)
+        given = given._replace(constants=[])
+        body = recurrences.Body.of(node.equation) if self.storage.has_kernels else None
+        if body and any(ahead := list(map(read_ahead.is_cut_apart, body.inputs.stacked))):
+            return read_ahead.scan(node.equation, step, given, ahead)
+        return bodies.scan_like(node.equation, step, given)
+
+    def _while(self, node: Node, known: list[Value | None], *operands: Any) -> list[Any]:
+        first = node.params["cond_nconsts"]
+        second = first + node.params["body_nconsts"]
+        goes_on = self._hoisted(node.params["cond_jaxpr"], known, operands[:first], False)
+        step = self._hoisted(node.params["body_jaxpr"], known[first:], operands[first:second], True)
+        return lax.while_loop(lambda x: goes_on(*x)[0], lambda x: step(*x), list(operands[second:]))
+
+    def _cond(self, node: Node, known: list[Value | None], index: Any, *operands: Any) -> list[Any]:
+        branches = [self._hoisted(x, known[1:], operands, True) for x in node.params["branches"]]
+        return lax.switch(index, branches)
+
+    def _hoisted(
+        self, body: Jaxpr, known: list[Value | None], constants: Sequence[Any], may_not_run: bool
+    ) -> Callable[..., list[Any]]:
+        """Computes a body's fixed values, and returns the rest as a function of later inputs."""
+        inner = dataclasses.replace(self, may_not_run=self.may_not_run or may_not_run)
+        known = known[: len(constants)] + [None] * (len(body.in_avals) - len(constants))
+        graph = inner.run(Graph(body, inlines=equations.is_region_or_jaxs_own_jit), known)
+        stored = inner.scope(graph, known).stored()
+        arrays = graph.part(graph.inputs[: len(constants)], stored)(*constants)
+        rest = graph.part([*stored, *graph.inputs], graph.outputs, with_effects=True)
+        return functools.partial(rest, *arrays, *constants)
+
+
+def _reads_fixed(scope: Scope, node: Node) -> bool:
+    """Whether a node with a body takes or closes over fixed arrays, and is not fixed itself."""
+    if node.kind != equations.REGION and not equations.holds_plain_jax(node.equation):
+        return False
+    if node.outputs and scope.get(node.outputs[0]):
+        return False
+    return scope.has_array(node.inputs) or bool(equations.closed_over(node.equation))
+
+
+def _is_ordinary(node: Node) -> bool:
+    """Whether `lax`'s own function for a loop or a branch would give this one."""
+    is_mapped_loop = node.kind == "while" and node.params["cond_jaxpr"].out_avals[0].shape
+    return not (is_mapped_loop or node.params.get("branches_platforms"))
+
+
+def _is_over_layers(scope: Scope, scan: Node) -> bool:
+    """Whether each step takes large fixed weights, which a loop would copy on every call."""
+    length, stacked = scan.params["length"], Parts.of(scan.equation, scan.inputs).stacked
+    size = sum(x.bytes for x in stacked if scope.get(x))
+    if not (type(length) is int and 0 < length <= _MOST_LAYERS and size > length * SMALL):
+        return False
+    body = Graph(scan.params["jaxpr"], inlines=equations.is_any_call)
+    is_fixed = Parts.of(scan.equation, [bool(scope.get(x)) for x in scan.inputs])
+    inputs = Parts.of(scan.equation, body.inputs)
+    fixed = {*pick(inputs.constants, is_fixed.constants), *pick(inputs.stacked, is_fixed.stacked)}
+    varying = descendants(set(body.inputs) - fixed, body.nodes)
+    weights = descendants(inputs.stacked, body.nodes) - varying
+    layers = (layer.op.inputs[1].base for layer in layers_in(body))
+    return not weights.isdisjoint(layers)
+
+
+def _unrolled(scan: Node, is_fixed: list[bool], *operands: Any) -> list[Any]:
+    length, order = scan.params["length"], -1 if scan.params["reverse"] else 1
+    constants, carried, stacked = Parts.of(scan.equation, operands)
+    # Unlike slices, a split can be undone, so that the stack need not be kept.
+    rows = [
+        [lax.squeeze(row, [0]) for row in lax.split(x, [1] * length)] if flag else x
+        for x, flag in zip(stacked, is_fixed, strict=True)
+    ]
+    results = []
+    for i in range(length)[::order]:
+        outputs = jaxprs.evaluate(scan.params["jaxpr"], *constants, *carried, *(x[i] for x in rows))
+        carried = outputs[: len(carried)]
+        results.append(outputs[len(carried) :])
+    return [*carried, *map(jnp.stack, zip(*results[::order], strict=True))]

@@ -1,0 +1,189 @@
+"""A frozen function's weights and the constants that are made of them, which all shapes share."""
+
+import collections
+import contextlib
+import functools
+import os
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jprim.core import dtypes, settings
+from jprim.core.settings import Settings
+from jprim.graph import Node, Value, ancestors, holds
+from jprim.graph.graph import Keyed
+from jprim.ops.fused import Packed, pack, unpacked
+from jprim.passes.fixed import FixedValues
+from jprim.passes.fusion.ops import arguments_of
+
+T = TypeVar("T")
+
+# A smaller array stays in memory, whether or not a program reads it.
+_SMALL = 2**12
+
+
+class Store:
+    """Holds an array for each fixed value that a program reads.
+
+    A weight that none reads is let go if it can be had again, bit for bit, should a later one.
+
+    Args:
+        spills: Whether a weight that cannot be had again moves to a temporary file.
+    """
+
+    def __init__(self, closed_over: Callable[[Value], Value | None], spills: bool) -> None:
+        self.table, self._spills = FixedValues(runs_once=True, closed_over=closed_over), spills
+        self._arrays: dict[Value, Any] = {}
+        self._read: set[Value] = set()
+        self._file: Any = None
+        self._spilled: dict[Value, tuple[int, Any]] = {}
+
+    def add(self, array: Any) -> Value:
+        """Makes an input of `array` as it is now, whatever its owner does to it later."""
+        owned = outside_traces(functools.partial(_owned, array))
+        self._arrays[value := self.table.input(jax.typeof(owned))] = owned
+        return value
+
+    @property
+    def weights(self) -> list[Any]:
+        return [self._arrays[x] for x in self.table.graph.inputs if x in self._arrays]
+
+    def keep(self, values: Sequence[Value]) -> list[Any]:
+        """The arrays of a program's constants, which stay from now on."""
+        self._arrays.update(zip(values, self.computed(values), strict=True))
+        self._read.update(values)
+        for weight in self.table.graph.inputs:
+            is_idle = weight in self._arrays and weight not in self._read and weight.bytes > _SMALL
+            if is_idle and (self._way_back(weight) or self._spill(weight)):
+                del self._arrays[weight]
+        return [self._arrays[x] for x in values]
+
+    def computed(self, values: Sequence[Value]) -> list[Any]:
+        """Runs `prepare`: the graph from the arrays that are held to `values`."""
+
+        def prepare() -> list[Any]:
+            arrays: dict[Value, Any] = {}
+            for inputs, outputs in self._independent_parts(values):
+                part = _compiled(Keyed(self.table.graph.part(inputs, outputs)))
+                # Waiting for each part frees its operands before the next is started.
+                results = jax.block_until_ready(part(*map(self._array, inputs)))
+                arrays.update(zip(outputs, results, strict=True))
+            return [arrays[x] if x in arrays else self._array(x) for x in values]
+
+        return outside_traces(prepare)
+
+    def _independent_parts(self, values: Sequence[Value]) -> Iterable[tuple[list[Any], list[Any]]]:
+        """The inputs and outputs of parts that share no node. Equal ones are compiled once."""
+        missing = [x for x in dict.fromkeys(values) if x.node and x not in self._arrays]
+        nodes = ancestors((x.node for x in missing if x.node), self._arrays)
+        parts: dict[Node, list[Node]] = {}
+        for node in sorted(nodes, key=lambda node: node.position):
+            earlier = (parts[x.node] for x in node.inputs if x.node in parts)
+            largest, *others = sorted({id(x): x for x in earlier}.values(), key=len)[::-1] or [[]]
+            joined = [*(x for other in others for x in other), node]
+            largest += joined
+            parts.update(dict.fromkeys(joined, largest))
+        outputs = collections.defaultdict(list)
+        for value in missing:
+            outputs[id(parts[value.node])].append(value)  # type: ignore[index]
+        for wanted in outputs.values():
+            read = (x for node in parts[wanted[0].node] for x in node.inputs)  # type: ignore[index]
+            held = (x for x in read if x in self._arrays or not (x.node or x.given is not None))
+            yield list(dict.fromkeys(held)), wanted
+
+    def _array(self, value: Value) -> Any:
+        if value in self._arrays:
+            return self._arrays[value]
+        if value in self._spilled:
+            offset, sharding = self._spilled[value]
+            self._file.seek(offset)
+            stored = np.frombuffer(self._file.read(value.bytes), value.dtype)
+            return jax.device_put(stored.reshape(value.shape), sharding)
+        node = self._way_back(value)
+        assert node
+        return _undone(node, value, list(map(self._array, node.outputs)))
+
+    def _way_back(self, value: Value) -> Node | None:
+        """A node that only rearranges `value`, into constants that are held."""
+        for node in filter(_can_be_undone, value.users):
+            if all(y in self._read or self._way_back(y) for y in node.outputs):
+                return node
+        return None
+
+    def _spill(self, weight: Value) -> bool:
+        if self._spills and weight not in self._spilled and dtypes.is_inexact(weight.dtype):
+            array = self._arrays[weight]
+            # Without a disk to write to, the weight stays in memory.
+            with contextlib.suppress(OSError):
+                if self._file is None:
+                    self._file = tempfile.TemporaryFile()  # noqa: SIM115
+                    weakref.finalize(self, self._file.close)
+                offset = self._file.seek(0, os.SEEK_END)
+                self._file.write(np.asarray(array).tobytes())
+                self._file.flush()
+                self._spilled[weight] = offset, array.sharding if array.committed else None
+        return weight in self._spilled
+
+
+def outside_traces(fn: Callable[[], T]) -> T:
+    """Runs `fn` in a thread of its own, which is inside no trace and no mesh."""
+    current, device = Settings.current(), settings.jax_flag("jax_default_device")
+
+    def run() -> T:
+        # The user's function is checked as a whole, and may well discard a NaN.
+        unchecked = jax.debug_nans(False), jax.debug_infs(False)
+        with current.restored(), jax.default_device(device), unchecked[0], unchecked[1]:
+            return fn()
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(run).result()
+
+
+def _owned(array: Any) -> Any:
+    if not isinstance(array, jax.Array):
+        return jnp.array(array)
+    (device, *others), place = array.devices(), array.sharding if array.committed else None
+    if device.platform == "cpu" and not others and dtypes.is_inexact(array.dtype) and array.ndim:
+        # This shares the memory, which JAX then neither frees nor lets a donation write to.
+        shared = jax.device_put(np.asarray(array), place, may_alias=True)
+        if jax.typeof(shared) == jax.typeof(array):
+            return shared
+    return jax.device_put(array, place, may_alias=False)
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(part: Keyed) -> Callable[..., list[Any]]:
+    def prepare(*arrays: Any) -> list[Any]:
+        return part.graph(*arrays)
+
+    return jax.jit(prepare)
+
+
+def _can_be_undone(node: Node) -> bool:
+    x, y = node.inputs[0], node.outputs[0]
+    if node.kind == pack.primitive.name:
+        return len(node.outputs) == 1 and y.dtype == x.dtype
+    if node.kind == "convert_element_type":
+        return y.source is not None and holds(y.dtype, x.dtype)
+    is_reshape = node.kind in ("reshape", "squeeze") and y.source is not None
+    return is_reshape or node.kind in ("concatenate", "split", "transpose")
+
+
+def _undone(node: Node, x: Value, outputs: list[Any]) -> Any:
+    """The operand `x` of a node, from its outputs."""
+    if node.kind == pack.primitive.name:
+        return unpacked(Packed(*outputs), arguments_of(node)["matrix"])
+    if node.kind == "transpose":
+        return outputs[0].transpose(np.argsort(node.params["permutation"]).tolist())
+    if node.kind == "split":
+        return jnp.concatenate(outputs, node.params["axis"])
+    if node.kind == "concatenate":
+        sizes = [part.shape[node.params["dimension"]] for part in node.inputs]
+        return jax.lax.split(outputs[0], sizes, node.params["dimension"])[node.inputs.index(x)]
+    return outputs[0].reshape(x.shape).astype(x.dtype)
