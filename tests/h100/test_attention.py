@@ -71,6 +71,6 @@ def test_auto_leaves_the_kernel_out_and_says_why():
     on_h100 = jax.sharding.SingleDeviceSharding(compiler.devices()[0])
     x = jax.ShapeDtypeStruct((1, 256, 2, 64), jnp.bfloat16, sharding=on_h100)
     row = jprim.explain(jprim.recompose(causal), x, x, x).rows[0]
-    assert (row.op, row.implementation) == ("dot_product_attention", "decomposition")
+    assert (row.op, row.implementation) == ("dot_product_attention", "as written")
     assert 'implementation("experimental") turns it on' in row.reason
     assert not pallas_launches(compiler.compiled(step(jprim.recompose(causal)), [x, x, x]))

@@ -35,8 +35,8 @@ def cudnn_calls(program, dtype):
 
 def assert_no_worse(ours, plain):
     ours, plain = plan_of(ours), plan_of(plain)
-    assert ours.traffic <= 1.05 * plain.traffic
-    assert ours.temporaries <= 1.05 * plain.temporaries
+    assert ours.traffic <= 1.01 * plain.traffic
+    assert ours.temporaries <= 1.01 * plain.temporaries
 
 
 def conv(x, kernel, bias, strides=(1, 1), padding="SAME", **options):
@@ -55,32 +55,29 @@ def channels_first(x, kernel, bias, lhs_dilation=None):
 
 
 X, UPSAMPLED = (16, 32, 32, 64), {"padding": [(2, 2)] * 2, "lhs_dilation": (2, 2)}
-# The layer, its kernel, and whether XLA has all three of cuDNN's calls for it.
+# The layer, and the shapes of its input and its kernel.
 LAYERS = {
-    "3x3": (conv, X, (3, 3, 64, 64), True),
-    "strided": (partial(conv, strides=(2, 2)), X, (3, 3, 64, 64), True),
-    "depthwise": (partial(conv, feature_group_count=64), X, (3, 3, 1, 64), False),
-    "channels first": (channels_first, (16, 64, 32, 32), (64, 64, 5, 5), True),
-    "transposed": (transposed, X, (4, 4, 64, 64), True),
-    "transposed 2x2": (transposed, X, (2, 2, 64, 64), True),
-    "transpose_kernel": (partial(transposed, transpose_kernel=True), X, (3, 3, 64, 64), True),
+    "3x3": (conv, X, (3, 3, 64, 64)),
+    "strided": (partial(conv, strides=(2, 2)), X, (3, 3, 64, 64)),
+    "depthwise": (partial(conv, feature_group_count=64), X, (3, 3, 1, 64)),
+    "channels first": (channels_first, (16, 64, 32, 32), (64, 64, 5, 5)),
+    "transposed": (transposed, X, (4, 4, 64, 64)),
+    "transposed 2x2": (transposed, X, (2, 2, 64, 64)),
+    "transpose_kernel": (partial(transposed, transpose_kernel=True), X, (3, 3, 64, 64)),
     "transposed, channels first": (
         partial(channels_first, lhs_dilation=(2, 2)),
         (16, 64, 32, 32),
         (64, 64, 4, 4),
-        True,
     ),
     "transposed groups": (
         partial(conv, **UPSAMPLED, feature_group_count=2),
         X,
         (4, 4, 32, 64),
-        False,
     ),
     "transposed, dilated": (
         partial(conv, **UPSAMPLED, rhs_dilation=(3, 3)),
         X,
         (3, 3, 64, 64),
-        False,
     ),
 }
 
@@ -90,13 +87,12 @@ LAYERS = {
     [*((name, jnp.bfloat16) for name in LAYERS), ("3x3", jnp.float16), ("transposed", jnp.float32)],
 )
 def test_a_recomposed_layer_is_no_worse_than_plain_jax(name, dtype):
-    layer, x, kernel, has_all_three = LAYERS[name]
+    layer, x, kernel = LAYERS[name]
     operands = specs(dtype, x, kernel, (64,))
     plain = compiled(step(layer), *operands)
     for fn in (jprim.recompose(step(layer)), step(jprim.recompose(layer))):
         ours = compiled(fn, *operands)
-        calls = cudnn_calls(ours, dtype)
-        assert calls == ALL_THREE if has_all_three else len(calls) == 3
+        assert cudnn_calls(ours, dtype) == cudnn_calls(plain, dtype)
         assert_no_worse(ours, plain)
 
 
