@@ -80,7 +80,10 @@ class Capture:
         inner = [x for equation in jaxpr.eqns for x in equations.closed_over(equation)]
         for path in (path for path, x in changed.items() if any(x is y for y in inner)):
             raise ValueError(_CANNOT_CAPTURE.format(path))
-        self._check_others([*_compat.constants(jaxpr), *inner], live, changed)
+        read = [*_compat.constants(jaxpr), *inner]
+        # An array that the jaxpr does not hold may be freed, and its id given to another.
+        self._current = {id(x): self._current[id(x)] for x in read if id(x) in self._current}
+        self._check_others(read, live, changed)
 
         # A single number would be folded into the program, and so has to be replaced at once.
         numbers = {id(x) for x in changed.values() if x.ndim == 0} & self._current.keys()
@@ -96,7 +99,7 @@ class Capture:
 
     def _check_others(self, constants: list[Any], live: dict[str, Any], changed: Any) -> None:
         """Refuses a constant that is new, if it may have been made of something that changed."""
-        others = [x for x in constants if id(x) not in self._current and _is_float_array(x)]
+        others = [x for x in constants if id(x) not in self._current and _may_be_weights(x)]
         digests = list(map(_digest, others))
         now = {path: _digest(live[path]) for path in self._numpy if others and path in live}
         rewritten = {digest: path for path, digest in now.items() if digest != self._numpy[path]}
@@ -119,7 +122,7 @@ class Capture:
     def _of_contents(self, digest: Hashable, array: Any) -> Value:
         if digest not in self._by_contents:
             path = next((path for path, x in self._numpy.items() if x == digest), "")
-            self._by_contents[digest] = self._add(np.asarray(array), _as_weight(path))
+            self._by_contents[digest] = self._add(array, _as_weight(path))
         return self._by_contents[digest]
 
 
@@ -128,8 +131,10 @@ def _as_weight(path: str) -> str | None:
     return path if {".", "["} & set(path) else None
 
 
-def _is_float_array(x: Any) -> bool:
-    return isinstance(x, (jax.Array, np.ndarray)) and dtypes.is_inexact(x.dtype)
+def _may_be_weights(x: Any) -> bool:
+    """Whether `x` is an array of floats or of quantised integers."""
+    is_array = isinstance(x, (jax.Array, np.ndarray))
+    return is_array and (dtypes.is_inexact(x.dtype) or x.dtype in (np.int8, np.uint8))
 
 
 def _digest(array: Any) -> tuple[Hashable, bytes]:
@@ -146,7 +151,7 @@ def arrays_in(fn: Any) -> dict[str, Any]:
         path, x = pending.popleft()
         if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer):
             arrays.update({} if x.is_deleted() else {_distinct(path, arrays): x})
-        elif _is_float_array(x) and isinstance(x, np.ndarray) and x.nbytes <= _MOST_BYTES:
+        elif _may_be_weights(x) and isinstance(x, np.ndarray) and x.nbytes <= _MOST_BYTES:
             arrays[_distinct(path, arrays)] = x
         elif (
             not isinstance(x, (str, int, float, np.ndarray, jax.core.Tracer)) and id(x) not in seen
@@ -178,7 +183,8 @@ def _parts(path: str, x: Any) -> Iterable[tuple[str, Any]]:
     if isinstance(x, (dict, list, tuple)):
         items = x.items() if isinstance(x, dict) else enumerate(x)
         return [(f"{path}[{key!r}]", item) for key, item in list(items)]
-    if isinstance(x, (type, types.ModuleType)) and not _is_users(x):
+    is_ours = type(x).__module__.startswith("jprim.")
+    if is_ours or (isinstance(x, (type, types.ModuleType)) and not _is_users(x)):
         return []
     attributes = dict(getattr(x, "__dict__", {}))
     parts = [

@@ -117,7 +117,8 @@ class Store:
         return None
 
     def _spill(self, weight: Value) -> bool:
-        if self._spills and weight not in self._spilled and dtypes.is_inexact(weight.dtype):
+        is_used_up = weight.users and dtypes.is_inexact(weight.dtype)
+        if self._spills and is_used_up and weight not in self._spilled:
             array = self._arrays[weight]
             # Without a disk to write to, the weight stays in memory.
             with contextlib.suppress(OSError):
@@ -147,7 +148,7 @@ def outside_traces(fn: Callable[[], T]) -> T:
 
 def _owned(array: Any) -> Any:
     if not isinstance(array, jax.Array):
-        return jnp.array(array)
+        return jnp.array(np.asarray(array))
     (device, *others), place = array.devices(), array.sharding if array.committed else None
     if device.platform == "cpu" and not others and dtypes.is_inexact(array.dtype) and array.ndim:
         # This shares the memory, which JAX then neither frees nor lets a donation write to.
