@@ -35,9 +35,10 @@ def _cross_entropy(
     targets, counted, weights = _targets(
         logits, labels, axis, ignore_index, label_smoothing, reduction
     )
-    log_p = log_probabilities(jnp.where(counted, logits, 0), (axis,))
-    # A class that is impossible and not wanted adds nothing, where 0 * -inf would add NaN.
-    log_p = jnp.where((targets == 0) & (log_p == -jnp.inf), 0, log_p)
+    logits = jnp.where(counted, logits, 0)
+    log_p = _log_probabilities(logits, labels, axis)
+    # A class that is not wanted adds nothing, where 0 times an infinity would add NaN.
+    log_p = jnp.where((targets == 0) & ((log_p == -jnp.inf) | (logits == jnp.inf)), 0, log_p)
     losses = jnp.sum(targets * -log_p, axis) * weights.squeeze(axis)
     return losses if reduction == "none" else losses.sum()
 
@@ -74,7 +75,8 @@ def _cross_entropy_shape(
 
 @_cross_entropy.def_residuals
 def _cross_entropy_residuals(logits: Array, labels: Array, *, axis: int, **_: Any) -> Any:
-    return peak_and_log_total(logits, checks.one_axis(logits, axis))
+    peak, log_total = peak_and_log_total(logits, checks.one_axis(logits, axis))
+    return peak, jnp.where(peak == jnp.inf, 0, log_total)
 
 
 @_cross_entropy.def_backward
@@ -93,13 +95,22 @@ def _cross_entropy_backward(
     targets, counted, weights = _targets(
         logits, labels, axis, ignore_index, label_smoothing, reduction
     )
-    log_p = log_probabilities(jnp.where(counted, logits, 0), (axis,))
+    log_p = _log_probabilities(jnp.where(counted, logits, 0), labels, axis)
     total = targets.sum(axis, keepdims=True) if dtypes.is_inexact(labels.dtype) else 1
     # Near 1, a probability has lost the digits that its logarithm keeps.
     near_one = jnp.expm1(log_p) * total + (total - targets)
     slopes = jnp.where(log_p > math.log(CONFIDENT), near_one, jnp.exp(log_p) * total - targets)
     weights *= lax.expand_dims(grad, [axis]) if reduction == "none" else grad
     return {"logits": jnp.where(counted, slopes * weights, 0)}
+
+
+def _log_probabilities(logits: Array, labels: Array, axis: int) -> Array:
+    """For class numbers, a finite logit is impossible beside +inf, as in `x - logsumexp(x)`."""
+    log_p = log_probabilities(logits, (axis,))
+    if dtypes.is_inexact(labels.dtype):
+        return log_p
+    peak = logits.max(axis, keepdims=True, initial=-jnp.inf)
+    return jnp.where((peak == jnp.inf) & (logits < jnp.inf), -jnp.inf, log_p)
 
 
 def _targets(

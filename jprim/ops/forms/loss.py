@@ -55,6 +55,8 @@ def _cross_entropy(
     peak = wide.max(axis, keepdims=True)
     terms, own = _terms(logits, labels, peak, axis)
     log_total = jnp.log1p(terms.sum(axis, keepdims=True) + jnp.expm1(own))
+    # Beside +inf, every finite logit is impossible.
+    log_total = jnp.where(peak == jnp.inf, 0, log_total)
     losses = jnp.where(counted, (log_total - own) * weights, 0).squeeze(axis)
     saved = peak.squeeze(axis), log_total.squeeze(axis)
     return losses if reduction == "none" else losses.sum(), saved

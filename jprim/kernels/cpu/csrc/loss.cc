@@ -29,9 +29,11 @@ ffi::Future CrossEntropy(ffi::ThreadPool pool, Reals x_buffer, Labels labels_buf
       const auto [others, ties, mean] = row.template Sums<3>([=](auto at) JPRIM_BODY {
         at.Prefetch(x + n);
         // The peak's 1 is summed apart, or it would absorb the loss of a confident prediction.
+        // Beside a peak of +inf, the total is then 1 and every finite logit is impossible.
+        const Ints is_peak = at.Load(x) == peak;
         const Vec shifted = at.Load(x) - peak;
-        return std::array<Vec, 3>{shifted == 0 ? Vec{} : ExpOfNegative(shifted),
-                                  shifted == 0 ? Splat(1) : Vec{}, shifted * share};
+        return std::array<Vec, 3>{is_peak ? Vec{} : ExpOfNegative(shifted),
+                                  is_peak ? Splat(1) : Vec{}, shifted * share};
       });
       row.Save(peaks, peak);
       row.Save(log_totals, row.Apply([](float t) { return std::log1p(t); }, others + (ties - 1)));

@@ -34,7 +34,7 @@ def cross_entropy(match: Match) -> tuple[Array, Layout]:
 
 @replaces(_log_likelihood, "pick", x="bc", labels=Hole("b", int))
 def log_likelihood(match: Match) -> tuple[Array, Layout]:
-    losses, is_valid, _, rows = _losses(match)
+    losses, is_valid, _, rows = _losses(match, of_log_softmax=True)
     return jnp.where(is_valid, -losses, jnp.nan), rows
 
 
@@ -45,11 +45,11 @@ def _one_hot_log_likelihood(x: Array, labels: Array) -> Array:
 @replaces(_one_hot_log_likelihood, "iota", x="bc", labels=Hole("b", int, "parameter"))
 def one_hot_log_likelihood(match: Match) -> tuple[Array, Layout]:
     require(len(merged(match.part("x", "c"))) == 1)
-    losses, is_valid, _, rows = _losses(match)
+    losses, is_valid, _, rows = _losses(match, of_log_softmax=True)
     return jnp.where(is_valid, -losses, 0), rows
 
 
-def _losses(match: Match) -> tuple[Array, Array, Array, Layout]:
+def _losses(match: Match, of_log_softmax: bool = False) -> tuple[Array, Array, Array, Layout]:
     """The loss of each row, taken for class 0 where its label is not valid."""
     for pick in match.inner.get("pick", ()):
         mode, fill = pick.node.params["mode"], pick.node.params["fill_value"]
@@ -62,5 +62,13 @@ def _losses(match: Match) -> tuple[Array, Array, Array, Layout]:
     require(jnp.issubdtype(labels.dtype, jnp.integer))
     # Where the program wraps negative labels, it has done so by now.
     is_valid = (labels >= 0) & (labels <= min(logits.shape[-1] - 1, jnp.iinfo(labels.dtype).max))
-    losses = loss.cross_entropy(logits, jnp.where(is_valid, labels, 0), reduction="none")
+    labels = jnp.where(is_valid, labels, 0)
+    losses = loss.cross_entropy(logits, labels, reduction="none")
+    if of_log_softmax:
+        # It gives NaN for a row with +inf: one whose loss is not finite though its label's logit
+        # is too high to overflow it.
+        own = jnp.take_along_axis(logits, labels[..., None], -1)[..., 0].astype(losses.dtype)
+        limits = jnp.finfo(losses.dtype)
+        has_infinity = ~jnp.isfinite(losses) & (own > limits.min * limits.eps / 4)
+        losses *= jnp.where(has_infinity, jnp.nan, 1)
     return losses, is_valid, logits, rows
