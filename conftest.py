@@ -7,7 +7,6 @@ import re
 import jax
 import pytest
 
-from jprim.kernels.cpu import library
 from tests import harness, optional
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -15,9 +14,6 @@ os.environ["KERAS_BACKEND"] = "jax"
 
 # Tracing makes millions of objects. By default every 700 of them start a collection.
 gc.set_threshold(50_000)
-
-# The tests expect the same kernels on every processor.
-library.multiplies_bfloat16 = lambda: False
 
 collect_ignore = [] if optional.HAS_NNX else ["jprim/nnx.py"]
 

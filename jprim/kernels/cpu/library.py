@@ -7,12 +7,14 @@ import re
 import sys
 import threading
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 
 from jprim.core import checks
+from jprim.kernels.cpu import cores
 
 # From the widest down. The narrowest that is installed is asked which of them can run.
 _INSTRUCTION_SETS = ("avx512", "avx2", "neon", "baseline")
@@ -62,8 +64,14 @@ def panel() -> int:
     return int(_load().library.jprim_panel())
 
 
+def names() -> set[str]:
+    """The kernels that `call` can run."""
+    return {kernel.name.decode().removeprefix("jprim_") for kernel in _kernels(_load().library)}
+
+
 def threads() -> int:
-    """How many XLA gives the kernels."""
+    """How many of XLA's threads the kernels use."""
+    load_kernels()
     with jax.default_device(jax.devices("cpu")[0]):
         return int(call("threads", jax.ShapeDtypeStruct((), "int32")))
 
@@ -76,7 +84,7 @@ def failure() -> str | None:
 
 def multiplies_bfloat16() -> bool:
     """Whether the processor has instructions for that. XLA uses them, and the kernels do not."""
-    return instruction_set() == "avx512" and bool(_load().library.jprim_multiplies_bfloat16())
+    return instruction_set() is not None and bool(_load().library.jprim_multiplies_bfloat16())
 
 
 def unavailable() -> str | None:
@@ -153,10 +161,15 @@ def _load() -> _State:
 def _register(library: ctypes.CDLL) -> None:
     # If XLA refuses a handler that was registered before the backend started, the backend fails.
     jax.devices("cpu")
+    library.jprim_set_usable_cores(cores.usable())
+    for kernel in _kernels(library):
+        handler = jax.ffi.pycapsule(kernel.handler)
+        jax.ffi.register_ffi_target(kernel.name.decode(), handler, platform="cpu")
+
+
+def _kernels(library: ctypes.CDLL) -> Iterator[_Registration]:
     library.jprim_first_kernel.restype = ctypes.c_void_p
     address = library.jprim_first_kernel()
     while address:
-        kernel = _Registration.from_address(address)
-        handler = jax.ffi.pycapsule(kernel.handler)
-        jax.ffi.register_ffi_target(kernel.name.decode(), handler, platform="cpu")
+        yield (kernel := _Registration.from_address(address))
         address = kernel.next

@@ -57,7 +57,7 @@ def dense_gradients(
     name: str, grad: Array, x: Array, kernel: Array, is_x_needed: bool, transposed: bool = False
 ) -> tuple[Array, Array]:
     grad, rows = _as_matrix(grad), _as_matrix(x)
-    grad_x = _multiply(name, grad, kernel, b_transposed=not transposed)
+    grad_x = _left_gradient(name, grad, kernel, transposed)
     left, right = (grad, rows) if transposed else (rows, grad)
     earlier = after(grad_x, is_x_needed)
     return grad_x.reshape(x.shape), _multiply(name, left, right, None, *earlier, a_transposed=True)
@@ -97,24 +97,32 @@ def _multiply(
     )
 
 
+def _left_gradient(name: str, grad: Array, b: Array, b_transposed: bool) -> Array:
+    """The gradient of `a` in `a @ b`. XLA would widen the operands of the other gradient."""
+    if has_own_instructions(grad, b):
+        return jnp.matmul(grad, b if b_transposed else b.mT, preferred_element_type=np.float32)
+    return _multiply(name, grad, b, b_transposed=not b_transposed)
+
+
 def _gradients(name: str, grad: Array, a: Array, b: Array) -> tuple[Array, Array]:
     return (
-        summed_to(_multiply(name, grad, b, b_transposed=True), a),
+        summed_to(_left_gradient(name, grad, b, b_transposed=False), a),
         summed_to(_multiply(name, a, grad, a_transposed=True), b),
     )
 
 
-def has_own_instructions(*operands: Spec) -> str | None:
+def has_own_instructions(*operands: Array | Spec) -> str | None:
+    """Why XLA is faster at a large product of these, if the left one is not transposed."""
     if all(x.dtype == jnp.bfloat16 for x in operands) and library.multiplies_bfloat16():
         return "XLA multiplies bfloat16 with this processor's own instructions"
     return None
 
 
-def _is_large(target: Target, kernel: str, rows: int, x: Spec, matrix: Spec) -> str | None:
+def _is_large(target: Target, kernel: str, rows: int, matrix: Spec) -> str | None:
     # The kernel packs the right operand, which a few rows do not repay.
     k, n = matrix.shape[-2:]
     amounts = {"rows": rows, "multiply_adds": rows * k * n, "features": min(k, n)}
-    return crossovers.reached(target, kernel, **amounts) or has_own_instructions(x, matrix)
+    return crossovers.reached(target, kernel, **amounts)
 
 
 def _linear_fits(
@@ -124,13 +132,14 @@ def _linear_fits(
 
 
 def linear_wins(x: Spec, kernel: Spec, *_: Any, target: Target, **__: Any) -> str | None:
-    return _is_large(target, "linear", math.prod(x.shape[:-1]), x, kernel)
+    rows = math.prod(x.shape[:-1])
+    return _is_large(target, "linear", rows, kernel) or has_own_instructions(x, kernel)
 
 
 def _linear_grad_wins(
     grad: Spec, x: Spec, kernel: Spec, *_: Any, target: Target, **__: Any
 ) -> str | None:
-    return _is_large(target, "linear_grad", math.prod(x.shape[:-1]), x, kernel)
+    return _is_large(target, "linear_grad", math.prod(x.shape[:-1]), kernel)
 
 
 def _linear_batch(x: Spec, *_: Any, **__: Any) -> set[str] | None:
@@ -187,11 +196,15 @@ def _matmul_fits(
     return product_fits(precision, a=a, b=b, preferred_element_type=result)
 
 
-def _matmul_wins(a: Spec, b: Spec, *, target: Target, **_: Any) -> str | None:
+def _matmul_is_large(a: Spec, b: Spec, *, target: Target, **_: Any) -> str | None:
     if b.ndim > 2 and a.shape[:-2] != b.shape[:-2]:
         return "a batch axis is broadcast, and XLA folds that into its product"
     rows = a.shape[-2] if b.ndim > 2 else math.prod(a.shape[:-1])
-    return _is_large(target, "matmul", rows, a, b)
+    return _is_large(target, "matmul", rows, b)
+
+
+def _matmul_wins(a: Spec, b: Spec, *, target: Target, **_: Any) -> str | None:
+    return _matmul_is_large(a, b, target=target) or has_own_instructions(a, b)
 
 
 def _matmul_batch(a: Spec, b: Spec, **_: Any) -> set[str] | None:
@@ -207,7 +220,9 @@ def _matmul(a: Array, b: Array, *, preferred_element_type: Any, **_: Any) -> Arr
 
 
 @matmul.grad.def_kernel(
-    fits=limits.of_forward(_matmul_fits), wins=limits.of_forward(_matmul_wins), batch=_matmul_batch
+    fits=limits.of_forward(_matmul_fits),
+    wins=limits.of_forward(_matmul_is_large),
+    batch=_matmul_batch,
 )
 def _matmul_grad(grad: Array, a: Array, b: Array, *, needs: Names, **_: Any) -> Gradients:
     if b.ndim == 2:

@@ -151,7 +151,7 @@ Tasks::Tasks(const ffi::ThreadPool& pool, int64_t count, int64_t m, int64_t n, i
          2 * Parts() * count * m * n <= kMaxPartialFloats && cost() > kElementsPerTask / 2) {
     depth_ = CeilDiv(depth_, 2);
   }
-  const int64_t threads = pool.num_threads();
+  const int64_t threads = Threads(pool);
   while (Blocks() * Parts() < std::max<int64_t>(12, 2 * threads) &&
          cost() > kElementsPerTask / (Blocks() * Parts() < threads ? 4 : 1)) {
     if (rows_ < 2 * kGoodRows && columns_ >= 2 * kNarrowest) {

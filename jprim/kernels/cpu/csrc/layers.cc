@@ -49,7 +49,7 @@ struct Blocks {
 template <typename Left>
 ffi::Future Run(ffi::ThreadPool& pool, Left left, int64_t k, int64_t deepest, Weights weights,
                 Epilogue epilogue, const Floats& y) {
-  const Blocks blocks(OuterSize(y, 1), AxisFromEnd(y, 0), k, pool.num_threads());
+  const Blocks blocks(OuterSize(y, 1), AxisFromEnd(y, 0), k, Threads(pool));
   const RowsOf<float> result{y.typed_data(), blocks.n};
   const int64_t step = EvenStep(k, deepest, kLanes);
   const bool has_few_rows = blocks.m <= kFewRows, tiles_end = epilogue.IsShort() && !has_few_rows;

@@ -6,6 +6,10 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 #if defined(_WIN32)
@@ -35,21 +39,30 @@ bool AreSaved(unsigned registers) {
 }
 #endif
 
-ffi::Error Threads(ffi::ThreadPool pool, ffi::ResultBufferR0<ffi::S32> count) {
-  *count->typed_data() = pool.num_threads();
+ffi::Error CountThreads(ffi::ThreadPool pool, ffi::ResultBufferR0<ffi::S32> count) {
+  *count->typed_data() = Threads(pool);
   return ffi::Error::Success();
 }
 
-JPRIM_KERNEL(threads, Threads, WithPool().Ret<ffi::BufferR0<ffi::S32>>());
+JPRIM_KERNEL(threads, CountThreads, WithPool().Ret<ffi::BufferR0<ffi::S32>>());
 
 JPRIM_EXPORT const Registration* jprim_first_kernel() { return Registration::first; }
 
 JPRIM_EXPORT int jprim_panel() { return kPanel; }
 
-// AVX512-BF16, which every processor with AMX has too.
+JPRIM_EXPORT void jprim_set_usable_cores(int cores) { usable_cores = cores; }
+
+// AVX512-BF16, which every processor with AMX has too, or ARM's FEAT_BF16.
 JPRIM_EXPORT int jprim_multiplies_bfloat16() {
 #if defined(__x86_64__)
-  return HasAll(Features(7, 1).a, 1 << 5);
+  return AreSaved(0xe6) && HasAll(Features(7, 1).a, 1 << 5);
+#elif defined(__aarch64__) && defined(__APPLE__)
+  int has = 0;
+  size_t size = sizeof has;
+  return sysctlbyname("hw.optional.arm.FEAT_BF16", &has, &size, nullptr, 0) == 0 && has;
+#elif defined(__aarch64__) && defined(__linux__)
+  // HWCAP2_BF16, which older headers lack.
+  return (getauxval(AT_HWCAP2) & 1 << 14) != 0;
 #else
   return false;
 #endif

@@ -71,7 +71,7 @@ __attribute__((noinline)) ffi::Future RunTasks(ffi::ThreadPool& pool, int64_t co
                                                std::function<void(int64_t)> task, Phase finish) {
   ffi::Promise promise;
   ffi::Future future(promise);
-  const int64_t threads = count > 1 ? std::min(count, pool.num_threads()) : 1;
+  const int64_t threads = count > 1 ? std::min(count, Threads(pool)) : 1;
   if (threads <= 1) {
     for (int64_t i = 0; i < count; ++i) task(i);
     for (int64_t i = 0; i < finish.count; ++i) finish.task(i);

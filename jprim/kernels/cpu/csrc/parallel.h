@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <atomic>
 #include <functional>
+#include <limits>
 #include <memory>
 #include <new>
 #include <utility>
@@ -18,6 +19,13 @@ namespace jprim {
 constexpr int64_t kElementsPerTask = 1 << 16;
 // For the largest machines.
 constexpr int64_t kEnoughTasks = 64;
+
+// How many threads can run at once. XLA sizes its pool for the host, even under a CPU quota, and
+// work that is cut for more threads than cores only takes longer. library.py sets the limit.
+inline std::atomic<int64_t> usable_cores{std::numeric_limits<int64_t>::max()};
+inline int64_t Threads(const ffi::ThreadPool& pool) {
+  return std::min<int64_t>(pool.num_threads(), usable_cores);
+}
 
 constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t RoundUp(int64_t x, int64_t unit) { return CeilDiv(x, unit) * unit; }
@@ -96,7 +104,7 @@ template <typename Task>
 ffi::Future RunWithScratch(ffi::ThreadPool& pool, int64_t count, int64_t cost, int64_t floats,
                            Task task, Phase finish = {}) {
   const int64_t repaid = CeilDiv(cost, kElementsPerTask);
-  const int64_t threads = std::max<int64_t>(std::min({count, repaid, pool.num_threads()}), 1);
+  const int64_t threads = std::max<int64_t>(std::min({count, repaid, Threads(pool)}), 1);
   const int64_t stride = RoundUp(floats, 16);
   const auto scratch = Allocate(threads * stride);
   if (!scratch) return OutOfMemory();

@@ -286,7 +286,7 @@ ffi::Future Convolve(ffi::ThreadPool pool, Floats source, ffi::AnyBuffer kernel,
     if (!kForward) conv.taps[tap].layout = Weights::kColumns;
   }
   constexpr int64_t kChannelsAtOnce = kPanel > 16 ? 64 : 128;
-  const int64_t tiles = conv.tiling.Count(), threads = pool.num_threads();
+  const int64_t tiles = conv.tiling.Count(), threads = Threads(pool);
   conv.depth = EvenStep(k, kChannelsAtOnce, kLanes);
   conv.height = EvenStep(tiles, Convolution::kTilesAtOnce, kTileRows);
   conv.width = RoundUp(n, kPanel);

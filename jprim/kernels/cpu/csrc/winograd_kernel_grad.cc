@@ -236,7 +236,7 @@ ffi::Future ByWinograd(ffi::ThreadPool& pool, KernelGradient gradient, SparseSum
   const auto blocks = [&] { return CeilDiv(in, gradient.height) * CeilDiv(out, gradient.width); };
   const Parts parts(tiles, blocks());
   gradient.depth = EvenStep(parts.step, kTilesAtOnce, 1);
-  while (blocks() * parts.count < pool.num_threads()) {
+  while (blocks() * parts.count < Threads(pool)) {
     if (gradient.width >= 2 * kPanel &&
         (gradient.width > gradient.height || gradient.height < 2 * kLanes)) {
       gradient.width = RoundUp(gradient.width / 2, kPanel);
