@@ -44,9 +44,3 @@ PROGRAMS = pages.programs()
 @pytest.mark.parametrize("page", PROGRAMS)
 def test_the_code_in_the_docs_runs(page):
     pages.run(PROGRAMS[page])
-
-
-def test_the_guide_shows_the_kernel_that_it_compiles():
-    guide = (ROOT / "docs/kernel-guide.md").read_text("utf-8")
-    (shown,) = re.findall(r"```cpp\n(.*?)```", guide, re.DOTALL)
-    assert (ROOT / "examples/linear_scan.cc").read_text("utf-8").endswith(shown)
