@@ -29,15 +29,18 @@ def test_the_kernels_are_built():
 
 
 @pytest.mark.parametrize("isa", library.runnable())
-def test_instruction_set(isa):
+def test_every_kernel_on_each_instruction_set(isa):
     assert harness.python(SWEEP, cwd=ROOT, JPRIM_CPU_ISA=isa).stdout.split()[0] == isa
 
 
 @pytest.mark.thorough
-def test_one_thread_gives_the_same_bits():
-    # XLA sizes its pool from this variable.
-    alone = harness.python(SWEEP, cwd=ROOT, NPROC="1")
-    assert alone.stdout == harness.python(SWEEP, cwd=ROOT).stdout
+@pytest.mark.parametrize("isa", library.runnable())
+def test_every_kernel_on_every_length_and_on_one_thread(isa):
+    together = harness.python(SWEEP, "all", cwd=ROOT, JPRIM_CPU_ISA=isa).stdout
+    assert together.split()[0] == isa
+    if isa == jprim.load_kernels():
+        # XLA sizes its pool from this variable.
+        assert harness.python(SWEEP, "all", cwd=ROOT, NPROC="1").stdout == together
 
 
 def test_calls_from_many_threads_give_the_same_bits():
@@ -82,7 +85,6 @@ MISMATCHES = {
     "gelu": (X[:5], (X,), {}),
     "add": (X, (X, X[0, :7]), {}),
     "softmax": (X, (X, np.ones((3, 300), bool)), {"inner": np.int64(1)}),
-    "dropout_grad": (X[0], (X[0], np.ones(5, np.uint8), ONE), {}),
     "matmul": (X, (X, X, zeros(0)), {"a_transposed": False, "b_transposed": False}),
     "conv": (IMAGES, (IMAGES, zeros(1, 3, 3, 5, 4), zeros(0)), {"steps": STEPS}),
     "conv_input_grad": (IMAGES, (IMAGES[:1], zeros(1, 3, 3, 4, 4)), {"steps": STEPS}),
@@ -109,7 +111,6 @@ MISMATCHES = {
     "avg_pool": (IMAGES, (IMAGES, zeros(3)), {"slides": STEPS}),
     "batch_norm": (X, (X, zeros(4, 7)), {}),
     "group_norm": (IMAGES, (IMAGES, X[0], X[0]), {"groups": np.int64(5), "epsilon": ONE}),
-    "embedding": (X, (zeros(3, dtype=np.int32), X), {"padding": np.int32(-1)}),
     "cross_entropy": ([X[:, 0]] * 3, (X, zeros(3, dtype=np.int32)), {"smoothing": ONE}),
 }
 

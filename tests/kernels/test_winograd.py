@@ -217,7 +217,9 @@ def compiled(shape, outputs, padding):
     "shape, outputs, padding",
     [
         pytest.param((2, 18, 21, 19), 43, ((1, 1), (1, 1)), id="small"),
-        pytest.param((3, 38, 41, 16), 16, ((0, 2), (3, 0)), id="in parts"),
+        pytest.param(
+            (3, 38, 41, 16), 16, ((0, 2), (3, 0)), id="in parts", marks=pytest.mark.thorough
+        ),
         pytest.param((2, 22, 23, 139), 70, ((0, 0), (1, 1)), id="wide", marks=pytest.mark.thorough),
     ],
 )
