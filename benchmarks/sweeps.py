@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import jprim
@@ -143,21 +142,8 @@ def _dropout(elements: int) -> Case:
     return Case(lambda x, key: jprim.dropout(x, key, 0.1), [*_floats(_rows(elements)), key])
 
 
-def _dropout_grad(elements: int) -> Case:
-    """The pullback is an operand, so that drawing its mask is not timed."""
-    drop, (x, key), _ = _dropout(elements)
-    pullback = jax.eval_shape(lambda x, key: jax.vjp(lambda x: drop(x, key), x)[1], x, key)
-    return Case(lambda pullback, cotangent: pullback(cotangent), [pullback, x])
-
-
 def _gelu(elements: int, approximate: bool = True) -> Case:
     return _with_gradient(Case(lambda x: jprim.gelu(x, approximate), _floats(_rows(elements))))
-
-
-def _embedding(count: int, features: int) -> Case:
-    # The gradient's kernel runs only where there are as many ids as rows.
-    table = min(count, 256), features
-    return _with_gradient(Case(jprim.embedding, [Spec((count,), jnp.int32)], _floats(table)))
 
 
 def _swiglu(elements: int) -> Case:
@@ -186,11 +172,6 @@ SWEEPS: dict[str, dict[str, Sweep]] = {
     "cross_entropy": {"elements": Sweep(_ELEMENTS, _cross_entropy)},
     "dot_product_attention": {"queries": Sweep(_doubling(1, 64), _attention)},
     "dropout": {"elements": Sweep(_ELEMENTS, _dropout)},
-    "dropout_grad": {"elements": Sweep(_doubling(2**4, _HUGE), _dropout_grad)},
-    "embedding": {
-        "elements": Sweep(_doubling(2**9, _HUGE), lambda elements: _embedding(*_rows(elements))),
-        "features": Sweep(_doubling(1, 64), lambda width: _embedding(_HUGE // 4 // width, width)),
-    },
     # A gelu stands between two matrix products.
     "gelu": {"elements": Sweep(_doubling(2**8, _HUGE), _gelu, has_neighbours=False)},
     "gelu_exact": {"elements": Sweep(_ELEMENTS, lambda n: _gelu(n, False), has_neighbours=False)},

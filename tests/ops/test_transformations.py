@@ -87,7 +87,7 @@ def test_kernels_keep_running_under_vmap(case):
         with jprim.implementation("decomposition"):
             assert_close(native, harness.run(fn, x, *arrays[1:])[0])
         assert harness.has_kernel(kernels, case.op.name)
-        assert harness.has_kernel(kernels, f"{case.op.name}_grad")
+        assert harness.has_kernel(kernels, f"{case.op.name}_grad") == case.gradient_kernel
 
 
 @pytest.mark.thorough

@@ -84,7 +84,7 @@ def test_kernel(case, dtype):
         fitting = [sample for sample in case.samples if sample.fits_kernel]
         kernels = check_samples(case, fitting, jnp.dtype(dtype))
     assert harness.has_kernel(kernels, case.op.name)
-    assert harness.has_kernel(kernels, f"{case.op.name}_grad")
+    assert harness.has_kernel(kernels, f"{case.op.name}_grad") == case.gradient_kernel
 
 
 @for_each_case(lambda case: case.kernel)

@@ -1,4 +1,4 @@
-"""Dropout kernels. The forward one runs threefry itself, and never stores the random bits."""
+"""The dropout kernel. It runs threefry itself, and never stores the random bits."""
 
 from typing import Any
 
@@ -13,7 +13,6 @@ from jprim.core.checks import Axes, Spec
 from jprim.kernels.cpu import batches, crossovers, library, limits
 from jprim.lowering.batch import current_shard
 from jprim.lowering.target import Target
-from jprim.ops._common import Gradients, Names
 from jprim.ops.dropout import Dropped, Mode, Rate, apply_mask, dropout, mask_shape
 
 
@@ -47,64 +46,30 @@ def _dropout(
 ) -> Dropped:
     factor = p.factor(np.float32, training, mode)
     if key is None:
-        mask = jnp.ones(x.shape, np.uint8)
-        return Dropped(_apply_mask(x, mask, factor), mask)
+        # Inference keeps every element, whatever the key.
+        return _draw(x, jnp.zeros(2, np.uint32), jnp.float32(1), factor, jnp.int32(0))
     shape = mask_shape(x, axis)
     # A mask that all examples share is the same on every shard.
     piece = current_shard().position() * np.int32(0 in checks.axes(x, axis))
     if shape == x.shape:
-        return _draw(x, key, p, factor, piece)
-    drawn = _draw(jnp.zeros(shape, x.dtype), key, p, factor, piece)
+        return _draw(x, key, p.keep_probability(), factor, piece)
+    drawn = _draw(jnp.zeros(shape, x.dtype), key, p.keep_probability(), factor, piece)
     mask = jnp.broadcast_to(drawn.mask, x.shape)
     return Dropped(apply_mask(dtypes.widened(x), mask, p, training, mode).astype(x.dtype), mask)
 
 
-def _dropout_grad_fits(grad: Dropped, *_: Any, **__: Any) -> str | None:
-    return limits.floats(x=grad.y)
-
-
-def _dropout_grad_wins(
-    grad: Dropped, x: Spec, *_: Any, training: bool, axis: Axes, target: Target, **__: Any
-) -> str | None:
-    if not training or mask_shape(x, axis) != x.shape:
-        return "XLA need not store a mask that is shared"
-    return crossovers.reached(target, "dropout_grad", elements=x.size)
-
-
-@dropout.grad.def_kernel(
-    fits=_dropout_grad_fits, wins=_dropout_grad_wins, batch=batches.elementwise
-)
-def _dropout_grad(
-    grad: Dropped,
-    x: Spec,
-    key: Spec | None,
-    p: Rate,
-    *,
-    mask: Array,
-    needs: Names,
-    training: bool,
-    mode: Mode,
-    axis: Axes,
-) -> Gradients:
-    return {"x": _apply_mask(grad.y, mask, p.factor(np.float32, training, mode))}
-
-
-def _draw(x: Array, key: Array, p: Rate, factor: Array, piece: Array) -> Dropped:
+def _draw(x: Array, key: Array, keep: Array, factor: Array, piece: Array) -> Dropped:
     y, mask = library.call(
         "dropout",
         (x.ravel(), Spec((x.size,), np.uint8)),
         x.ravel(),
         key_words(key),
-        p.keep_probability(),
+        keep,
         factor,
         piece,
         uniform_bits=np.int32(_compat.uniform_float32_bits()),
     )
     return Dropped(y.reshape(x.shape), mask.reshape(x.shape))
-
-
-def _apply_mask(x: Array, mask: Array, factor: Array) -> Array:
-    return library.call("dropout_grad", x.ravel(), x.ravel(), mask.ravel(), factor).reshape(x.shape)
 
 
 def _is_threefry(key_dtype: Any) -> bool:

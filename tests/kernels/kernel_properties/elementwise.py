@@ -34,5 +34,5 @@ PROPERTIES = {
     "gelu_exact": Property(partial(gelu, False), ("gelu_exact", "gelu_exact_grad")),
     "swiglu": Property(swiglu, ("swiglu", "swiglu_grad")),
     "add": Property(add, ("add", "add_grad")),
-    "dropout": Property(dropout, ("dropout", "dropout_grad")),
+    "dropout": Property(dropout, ("dropout",)),
 }

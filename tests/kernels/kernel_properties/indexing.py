@@ -13,14 +13,6 @@ def indices(draw, shape, size):
     return draw.integers(shape, -margin, max(size + margin, 1), dtype)
 
 
-def embedding(draw):
-    batch, length, features = draw.shape(4, 60, 1500)
-    rows = draw.size(300)
-    padding_idx = draw.randrange(-rows, rows) if rows and draw.flag() else None
-    fn = partial(jprim.embedding, padding_idx=padding_idx)
-    return fn, indices(draw, (batch, length), rows), draw.floats(rows, features)
-
-
 def cross_entropy(draw):
     *rows, classes = draw.shape(4, 20, 500)
     fn = partial(
@@ -33,6 +25,5 @@ def cross_entropy(draw):
 
 
 PROPERTIES = {
-    "embedding": Property(embedding, ("embedding", "embedding_grad")),
     "cross_entropy": Property(cross_entropy, ("cross_entropy", "cross_entropy_grad")),
 }

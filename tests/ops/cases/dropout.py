@@ -60,6 +60,7 @@ CASES = [
         ],
         linear_in=(0,),
         kernel=True,
+        gradient_kernel=False,
         result_dtypes=lambda dtype: (dtype, np.uint8),
     )
 ]

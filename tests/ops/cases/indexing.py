@@ -35,7 +35,6 @@ CASES = [
             Rejected(Sample(0, Floats(3, 2), padding_idx=3), ValueError, "padding_idx is 3"),
         ],
         linear_in=(1,),
-        kernel=True,
     ),
     Case(
         jprim.index_select,

@@ -145,7 +145,8 @@ class Case:
         samples: Valid calls. The first goes through every transformation, and has a "b" axis.
         rejected: Invalid calls.
         linear_in: The positions, among the first sample's arrays, that the op is linear in.
-        kernel: Whether the op and its gradient have CPU kernels.
+        kernel: Whether the op has a CPU kernel.
+        gradient_kernel: Whether its gradient then has one too.
         result_dtypes: From the operands' float type to each output's type, if that differs.
         differentiable: False for an op without float operands, or without float outputs.
         detached: The positions of outputs that no gradient flows through.
@@ -162,6 +163,7 @@ class Case:
     rejected: list[Rejected]
     linear_in: tuple[int, ...] = ()
     kernel: bool = False
+    gradient_kernel: bool = True
     result_dtypes: Callable | None = None
     differentiable: bool = True
     detached: tuple[int, ...] = ()

@@ -46,23 +46,6 @@ ffi::Future Dropout(ffi::ThreadPool pool, Reals x_buffer, Keys key_buffer, Float
   });
 }
 
-ffi::Future DropoutGrad(ffi::ThreadPool pool, Reals dy_buffer, Mask mask_buffer,
-                        Floats factor_buffer, RealsOut dx_buffer) {
-  const int64_t groups = OuterSize(dy_buffer, 1), n = AxisFromEnd(dy_buffer, 0);
-  JPRIM_REQUIRE(HaveSize(groups * n, mask_buffer, *dx_buffer) && HaveSize(groups, factor_buffer));
-  const float* factors = factor_buffer.typed_data();
-  const uint8_t* mask = mask_buffer.typed_data();
-
-  return WithElements(std::tie(dy_buffer, dx_buffer), [&](auto* dy, auto* dx) {
-    return ParallelPieces(pool, groups, n, 1, [=](int64_t group, int64_t begin, int64_t end) {
-      const float factor = factors[group];
-      ForEachVector(group * n + begin, group * n + end, [=](auto at) JPRIM_BODY {
-        at.Store(dx, (IsNonzero(at.Load(mask)) ? at.Load(dy) : Vec{}) * factor);
-      });
-    });
-  });
-}
-
 JPRIM_KERNEL(dropout, Dropout,
              WithPool()
                  .Arg<Reals>()
@@ -73,8 +56,6 @@ JPRIM_KERNEL(dropout, Dropout,
                  .Attr<int32_t>("uniform_bits")
                  .Ret<Reals>()
                  .Ret<Mask>());
-JPRIM_KERNEL(dropout_grad, DropoutGrad,
-             WithPool().Arg<Reals>().Arg<Mask>().Arg<Floats>().Ret<Reals>());
 
 }  // namespace
 }  // namespace jprim
