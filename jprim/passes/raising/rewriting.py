@@ -16,7 +16,7 @@ from jax.extend.core import InconclusiveDimensionOperation
 from jprim.core import jaxprs, settings
 from jprim.core.call import REGISTRY, pick
 from jprim.core.jaxprs import Jaxpr
-from jprim.graph import FLOATS, Graph, Node, Value, ancestors, equations, holds
+from jprim.graph import FLOATS, PRODUCTS, Graph, Node, Value, ancestors, equations, holds
 from jprim.graph.graph import traced
 from jprim.passes.raising import backward, matcher, misses, pairs, vmapped
 from jprim.passes.raising.backward import SUM, Backward
@@ -68,11 +68,13 @@ def raise_patterns(graph: Graph, selection: Selection) -> None:
             heapq.heappush(queue, (-size, position, next(tickets), pattern, match, matches))
 
     results = [node.outputs[0] for node in graph.nodes if _may_end_a_match(node)]
+    # A backward pass is found from its forward one. Only its products may be layers of their own.
+    forward = [x for x in results if x.node and not _is_transposed(x.node)]
     screen = Screen()
     for pattern in PATTERNS:
         if not graph.kinds.isdisjoint(pattern.needs):
             example = functools.cache(pattern.traced)
-            for result in results:
+            for result in forward if pattern.needs.isdisjoint(PRODUCTS) else results:
                 with contained(pattern):
                     enqueue(pattern, matcher.matches(example(), result, screen))
 
@@ -90,6 +92,13 @@ def raise_patterns(graph: Graph, selection: Selection) -> None:
 def _lies_in_one_body(match: Match) -> bool:
     """An op must not move work from one loop of a pair into the other."""
     return len({pairs.half_of(x.node) for x in match.computed if x.node}) <= 1
+
+
+def _is_transposed(node: Node) -> bool:
+    """Whether JAX made a node by transposing, as the scopes that it names for profiles say."""
+    scopes = (x.source_info.name_stack for x in (*node.callers, node.equation))
+    text = "/".join(map(str, scopes))
+    return "transpose(" in text and "rematted" not in text
 
 
 def _may_end_a_match(node: Node) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jprim.graph import Graph, Node, Value
+from jprim.lowering import choice
 from jprim.ops import _taps
 from jprim.ops.resize import resize
 from jprim.passes.raising.layout import Layout, require
@@ -70,6 +71,9 @@ def resize_linear(match: Match) -> tuple[Array, Layout]:
         require(fitting and antialiased)
         axis = layout.index(old)
         layout[axis], shape[axis] = new, new_size
+    # Going down, the gradient of the op's many taps is slower than JAX's product.
+    if all(new is old or new >= old for old, new in zip(x.shape, shape, strict=True)):
+        _wins_on_a_cpu(match)
     return resize(x, shape, "linear", max(antialiased)), layout
 
 
@@ -88,7 +92,15 @@ def resize_nearest(match: Match) -> tuple[Array, Layout]:
     last, first = gathers[0], gathers[-1]
     require(last is first or last.node.inputs[0] is first.value)
     require(len({_resized_axis(gather.node) for gather in gathers}) == len(gathers))
+    _wins_on_a_cpu(match)
     return resize(match.as_input("x", first.node), last.value.shape, "nearest"), last.layout
+
+
+def _wins_on_a_cpu(match: Match) -> None:
+    """The op has no kernel, but reads a few taps where JAX multiplies by a matrix or scatters."""
+    size = match.result.value.aval.size + match.operands["x"].value.aval.size
+    if type(size) is int and size >= choice.FEWEST_ELEMENTS:
+        match.wins_on = ("cpu",)
 
 
 def _resized_axis(gather: Node) -> int:
