@@ -1,6 +1,7 @@
 #include "parallel.h"
 
 #include <chrono>
+#include <mutex>
 #include <thread>
 #include <vector>
 
@@ -65,6 +66,51 @@ struct Job {
   }
 };
 
+// An idle thread of XLA's looks for work for a while, but the larger the pool, the sooner it
+// sleeps. In one that is too large, every kernel would have to wake its helpers. There they wait
+// here for the next kernel instead.
+class Helpers {
+ public:
+  void Start(ffi::ThreadPool& pool, std::function<void()> work) {
+    if (Threads(pool) == pool.num_threads()) return pool.Schedule(std::move(work));
+    if (Offer(work)) return;
+    pool.Schedule([this, work]() mutable {
+      while (work) work(), work = Await();
+    });
+  }
+
+ private:
+  bool Offer(std::function<void()>& work) {
+    const std::lock_guard lock(mutex_);
+    if (offered_ >= waiting_) return false;
+    offers_.push_back(std::move(work)), ++offered_;
+    return true;
+  }
+
+  // The next work, unless none comes soon.
+  std::function<void()> Await() {
+    if (++waiting_ < usable_cores) {
+      const auto end = Clock::now() + std::chrono::microseconds(100);
+      while (offered_ == 0 && Clock::now() < end) std::this_thread::yield();
+    }
+    // Blocking on the lock would put the thread to sleep after all.
+    while (!mutex_.try_lock()) std::this_thread::yield();
+    const std::lock_guard lock(mutex_, std::adopt_lock);
+    --waiting_;
+    if (offers_.empty()) return nullptr;
+    auto work = std::move(offers_.back());
+    offers_.pop_back(), --offered_;
+    return work;
+  }
+
+  std::mutex mutex_;
+  std::vector<std::function<void()>> offers_;
+  std::atomic<int64_t> offered_{0}, waiting_{0};
+};
+
+// Never destroyed, since a helper may still wait when the process exits.
+Helpers& helpers = *new Helpers;
+
 }  // namespace
 
 __attribute__((noinline)) ffi::Future RunTasks(ffi::ThreadPool& pool, int64_t count,
@@ -81,7 +127,8 @@ __attribute__((noinline)) ffi::Future RunTasks(ffi::ThreadPool& pool, int64_t co
 
   const auto job =
       std::make_shared<Job>(Phase{count, std::move(task)}, std::move(finish), promise, threads);
-  for (int64_t helper = 1; helper < threads; ++helper) pool.Schedule([=] { job->Work(helper); });
+  for (int64_t helper = 1; helper < threads; ++helper)
+    helpers.Start(pool, [=] { job->Work(helper); });
   job->Work(0);
   // If the rest ends soon, XLA goes on in this thread, and need not be called back.
   SpinUntil([&] { return job->has_one_left.load(); }, std::chrono::microseconds(50));
