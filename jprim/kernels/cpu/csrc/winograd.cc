@@ -228,12 +228,13 @@ struct Convolution {
       }
       is_even[i] = strengths.AreEven(own[i]);
     }
-    for (int64_t panel = 0; panel * kPanel < all_columns.size; ++panel) {
-      const Range columns = PieceOf(all_columns, panel, kPanel);
-      bool stands[kTilesAtOnce];
+    bool stands[kTilesAtOnce];
+    // Finds the tiles that stand, and returns whether any does. Makes their sums too, if asked.
+    const auto multiply = [&](Range columns, bool makes_sums) {
       for (int64_t block = 0; block < blocks; ++block) {
         const Range channels = Piece(block, depth, k);
-        const auto multiply = [&](int matrix) {
+        TransformWeights(channels, columns, weights.End(), weights);
+        for (int matrix = makes_sums ? 0 : kPoints; matrix < kMatrices; ++matrix) {
           MultiplyPanels({tiles.size,
                           columns.size,
                           channels.size,
@@ -241,16 +242,17 @@ struct Convolution {
                           {weights[matrix], ffi::F32, Weights::kPanels, weights.stride},
                           {sums[matrix], kPanel},
                           block > 0});
-        };
-        TransformWeights(channels, columns, weights.End(), weights);
-        multiply(kUpper), multiply(kLower);
-        if (block == blocks - 1) {
-          for (int64_t i = 0; i < tiles.size; ++i)
-            stands[i] = is_even[i] && AllStand(sums, i * kPanel, columns.size);
-          if (std::count(stands, stands + tiles.size, true) == 0) break;
         }
-        for (int point = 0; point < kPoints; ++point) multiply(point);
       }
+      for (int64_t i = 0; i < tiles.size; ++i)
+        stands[i] = is_even[i] && AllStand(sums, i * kPanel, columns.size);
+      return std::count(stands, stands + tiles.size, true) > 0;
+    };
+    bool any_stood = true;
+    for (int64_t panel = 0; panel * kPanel < all_columns.size; ++panel) {
+      const Range columns = PieceOf(all_columns, panel, kPanel);
+      // Where no tile of one panel stood, as with a masked kernel, none of the next is likely to.
+      any_stood = (any_stood || multiply(columns, false)) && multiply(columns, true);
       int64_t others[kTilesAtOnce], count = 0;
       for (int64_t i = 0; i < tiles.size; ++i) {
         if (!stands[i] || !StoreOutputs(sums, i * kPanel, own[i], columns))

@@ -13,7 +13,7 @@
 namespace jprim {
 namespace winograd {
 
-constexpr float kShareOfNorm = 0x1p-8f;
+constexpr float kShareOfNorm = 0x1p-7f;
 // A peak is scaled, and counts as at least kLeastPeak, so that no product of squares underflows.
 constexpr float kPeakScale = 0x1p12f, kLeastPeak = 0x1p-31f;
 
@@ -138,10 +138,13 @@ class Mending {
     int64_t in_row[kChannelsAtOnce] = {}, in_column[kChannelsAtOnce] = {};
     for (int64_t i = 0; i < channels.size; ++i) {
       FindDoubts(channels.begin + i, columns, in_doubt[i]);
-      for (const uint64_t bits : in_doubt[i])
-        ForEachBit(bits, [&](int j) { ++in_row[i], ++in_column[j]; });
+      for (const uint64_t bits : in_doubt[i]) in_row[i] += __builtin_popcountll(bits);
     }
     uint64_t whole_rows = WorthSumming(channels, in_row, g_.x_active);
+    for (int64_t i = 0; i < channels.size; ++i) {
+      if (whole_rows >> i & 1) continue;
+      for (const uint64_t bits : in_doubt[i]) ForEachBit(bits, [&](int j) { ++in_column[j]; });
+    }
     const uint64_t whole_columns = WorthSumming(columns, in_column, g_.dy_active);
     for (int64_t i = 0; i < channels.size; ++i) {
       if (whole_rows >> i & 1) continue;
