@@ -16,6 +16,7 @@ from scipy import special
 import jprim
 from jprim.kernels.cpu import convolution, layers, library
 from jprim.ops.convolution import plan_of
+from jprim.ops.fused import as_panels
 from tests import harness
 from tests.ops import cases
 
@@ -92,7 +93,7 @@ def on_channels(n):
 
 def through_silu(grad, x, terms):
     sums = [x[0]] * 2
-    options = layers.Activation("silu").options()
+    options = layers.attributes(layers.Activation("silu"))
     return library.call("batch_norm_activation_grad", [x, *sums], grad, x, terms, epilogue=options)
 
 
@@ -103,19 +104,19 @@ def through_silu_in_numpy(grad, x, terms):
     return grad, grad.sum(0), (grad * centered).sum(0)
 
 
-def packed(kernel):
+def as_weights(kernel):
     matrix = kernel.reshape(-1, kernel.shape[-1])
-    return layers.Weights(layers.packed(matrix, library.panel()), matrix.shape[1], "panels")
+    return layers.Weights(as_panels(matrix, library.panel()), matrix.shape[1], "panels")
 
 
 def dense(x, kernel, epilogue):
-    return layers.dense(x, packed(kernel), epilogue)
+    return layers.dense(x, as_weights(kernel), epilogue)
 
 
 def conv(x, kernel, epilogue):
     plan = plan_of(2, x, kernel, stride=1, padding=0, dilation=1, groups=1, channel_axis=-1)
     layer = convolution.Convolution.of(kernel, plan)
-    return layer.fused(x[:, None], epilogue, packed(kernel))[:, 0]
+    return layer.fused(x[:, None], epilogue, as_weights(kernel))[:, 0]
 
 
 def fused(layer, product, x, kernel, y):
