@@ -100,6 +100,14 @@ def mapped_axis(x: Any) -> int | None:
     return getattr(x, "batch_dim", None)
 
 
+def is_staging() -> bool:
+    """Whether equations are being collected for a compiler, as under `jit`, and not run at once."""
+    with jex.take_current_trace() as trace:
+        while trace is not None and type(trace).__name__ != "DynamicJaxprTrace":
+            trace = getattr(trace, "parent_trace", None)  # type: ignore[assignment]
+    return trace is not None
+
+
 def have_checkify_enter(primitive: jex.Primitive) -> None:
     """Has `checkify` check `call.jaxpr` in an equation's place. JAX has no public way to say so."""
     try:

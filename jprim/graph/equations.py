@@ -1,7 +1,8 @@
 """What the passes need to know about JAX's own equations."""
 
 import os
-from collections.abc import Hashable, Iterator
+import weakref
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -15,6 +16,8 @@ from jprim.core.rewrite import all_equations
 _HIJAX_WRAPPERS = ("CustomJVPTraced", "CustomVJPTraced", "RematTraced", "Scan3")
 # The primitive of `passes/regions.py`.
 REGION = "jprim_region"
+
+_FOUND = weakref.WeakKeyDictionary[Jaxpr, dict[Hashable, list[Equation]]]()
 
 
 def in_same_context(first: Equation, second: Equation) -> bool:
@@ -55,15 +58,27 @@ def is_any_call(equation: Equation) -> bool:
     return equation.primitive.name in (REGION, *_compat.WRAPPERS)
 
 
-def inside(equation: Equation) -> Iterator[Equation]:
-    """The equations in its bodies, at any depth."""
-    return (x for body in jaxprs.inner_jaxprs(equation) for x in all_equations(body))
+def holds(equation: Equation, is_sought: Callable[[Equation], bool]) -> bool:
+    """Whether its bodies have such an equation, at any depth. Each body is searched only once."""
+    return any(_found_in(body, is_sought) for body in jaxprs.inner_jaxprs(equation))
 
 
 def closed_over(equation: Equation) -> list[Any]:
     """The arrays that its bodies close over, at any depth."""
-    bodies = (body for x in (equation, *inside(equation)) for body in jaxprs.inner_jaxprs(x))
+    found = (x for body in jaxprs.inner_jaxprs(equation) for x in _found_in(body, _closes_over))
+    bodies = (body for x in (equation, *found) for body in jaxprs.inner_jaxprs(x))
     return [array for body in bodies for array in _compat.constants(body)]
+
+
+def _closes_over(equation: Equation) -> bool:
+    return any(len(_compat.constants(body)) for body in jaxprs.inner_jaxprs(equation))
+
+
+def _found_in(body: Jaxpr, is_sought: Callable[[Equation], bool]) -> list[Equation]:
+    searches = _FOUND.setdefault(body, {})
+    if is_sought not in searches:
+        searches[is_sought] = list(filter(is_sought, all_equations(body)))
+    return searches[is_sought]
 
 
 def body_of(equation: Equation) -> Jaxpr:

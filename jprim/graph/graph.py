@@ -1,7 +1,7 @@
 """A jaxpr as a dataflow graph, which can be edited, run and printed."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -57,23 +57,15 @@ class Graph:
 
     @functools.cached_property
     def kinds(self) -> set[str]:
-        return {node.kind for node in self.nodes}
+        """Those of its nodes, the hidden ones included."""
+        return {node.kind for node in self.with_hidden_nodes()}
+
+    def with_hidden_nodes(self) -> set[Node]:
+        shown = (y.source for node in self.nodes for y in node.outputs if y.source)
+        return ancestors([*self.nodes, *(x.node for x in shown if x.node)])
 
     def jaxpr(self) -> Jaxpr:
         return jax.make_jaxpr(self.__call__)(*(x.aval for x in self.inputs))
-
-    def structure(self) -> Hashable:
-        """Equal for two graphs that compute the same in the same way."""
-        values = [*self.inputs, *(y for node in self.nodes for y in node.outputs)]
-        numbers = {value: number for number, value in enumerate(values)}
-
-        def described(x: Value) -> Hashable:
-            if x in numbers:
-                return numbers[x]
-            return x.aval, id(x.given) if x.constant is None else x.constant.tobytes()
-
-        steps = ((equations.identity(x.equation), *map(described, x.inputs)) for x in self.nodes)
-        return *(x.aval for x in self.inputs), *steps, *map(described, self.outputs)
 
     def add(self, fn: Callable[..., Sequence[Any]], inputs: Sequence[Value], at: Node) -> list[Any]:
         """Traces `fn` on `inputs` into new nodes, in the place and context of `at`."""
@@ -240,16 +232,3 @@ def _may_have_effects(node: Node) -> bool:
 def traced(fn: Callable[..., Sequence[Any]], avals: Iterable[Aval]) -> Graph:
     """The graph of `fn`, in which jitted functions other than JAX's own stay calls."""
     return Graph(jax.make_jaxpr(fn)(*avals), inlines=equations.is_jaxs_own_jit)
-
-
-class Keyed:
-    """A graph as the key of a cache, which equal graphs share."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self._key = graph, graph.structure()
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Keyed) and self._key == other._key

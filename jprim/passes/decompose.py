@@ -82,8 +82,8 @@ class _Expansion:
 
     def run(self, program: tracing.Program) -> list[Any]:
         expanded = functools.partial(self._expand, program.jaxpr, None)
-        calls = filter(None, map(call_of, all_equations(program.jaxpr)))
-        has_residuals = any(call.plain for call in calls)
+        calls = (x.params.get("call") for x in all_equations(program.jaxpr))
+        has_residuals = any(isinstance(x, Raised) or getattr(x, "plain", None) for x in calls)
         if self.allowed is None and not has_residuals:
             return expanded(*program.inputs)
         # Inlining folds some equations away, so it is the result that is checked.

@@ -178,7 +178,7 @@ def _separate_in_checkpoint(
         remat.saves(policy, part) for part in all_equations(call.primal.written)
     )
     fn = call.expand if is_picked_apart else call.halves
-    with equation.ctx.manager:
+    with equation.ctx.manager, jax.disable_jit(False):
         jaxpr = jax.make_jaxpr(jax.jit(lambda *inputs: fn(*inputs)))(*call.in_avals)
     (jit,) = _compat.opened(jaxpr).eqns
     jit = jit.replace(invars=equation.invars, outvars=equation.outvars)

@@ -4,14 +4,14 @@ from collections.abc import Callable, Hashable, Sequence
 
 import jax
 
-from jprim.core.jaxprs import Aval
+from jprim.core.jaxprs import Aval, Equation
 from jprim.graph import CHEAP, PRODUCTS, Graph, Node, Value, equations, views
 from jprim.ops.fused import pack
 
 # A value of fewer bytes is stored, even if it is larger than what it is made from.
 SMALL = 2**16
-# Together, the stored values may be so many times as large as the inputs, and so many bytes more.
-_MOST_SHARE, _MOST_BYTES = 2, 2**23
+# The values that are stored beside the inputs may be as large as those, and so many bytes more.
+_MOST_BYTES = 2**22
 
 # These take a short time and cannot fail, so they may leave a branch or a loop that may not run.
 _SAFE = CHEAP | {
@@ -38,10 +38,22 @@ class FixedValues:
         self._known: dict[Hashable, list[Value]] = {}
         # For each value, the bytes that must be stored for it: its own, or its operands'.
         self._bytes: dict[Value, int] = {}
+        self._stored: set[Value] = set()
+        self._stored_bytes = self.input_bytes = 0
+
+    def reserve(self, value: Value) -> bool:
+        """Whether `value` can be stored within the budget, which all programs share."""
+        if value not in self._stored and value.kind != pack.primitive.name:
+            if self._stored_bytes + value.bytes > self.input_bytes + _MOST_BYTES:
+                return False
+            self._stored.add(value)
+            self._stored_bytes += value.bytes
+        return True
 
     def input(self, aval: Aval) -> Value:
         self.graph.inputs.append(value := Value(aval))
         self._bytes[value] = value.bytes
+        self.input_bytes += value.bytes
         return value
 
     def given(self, value: Value) -> Value | None:
@@ -112,31 +124,35 @@ class Scope:
         """The fixed values to compute beforehand. The graph makes the others from these."""
         varying = (x for x in self.graph.live_nodes if not (x.outputs and self.get(x.outputs[0])))
         pending = [*(x for node in varying for x in node.inputs), *self.graph.outputs][::-1]
-        budget = _MOST_SHARE * sum(x.bytes for x in self.table.graph.inputs) + _MOST_BYTES
         stored, seen = [], set()
         while pending:
             if (value := pending.pop()) in seen or not (fixed := self.get(value)):
                 continue
             seen.add(value)
-            cost = 0 if value.node is None or value.kind == pack.primitive.name else value.bytes
-            is_source = value.node is None and value.constant is None
-            if is_source or (value.node and self.table.is_worth_storing(fixed) and cost <= budget):
+            if value.node is None:
+                stored += [value] * (value.constant is None)
+            elif self.table.is_worth_storing(fixed) and self.table.reserve(fixed):
                 stored.append(value)
-                budget -= cost
-            elif value.node:
+            else:
                 pending += value.node.inputs[::-1]
         return stored
 
     def _may_move(self, node: Node) -> bool:
-        if node.equation.effects or not all(map(_is_ordinary, node.outputs)):
+        is_ordinary = all(map(_is_ordinary, node.outputs)) and node.kind != "dim_as_value"
+        if node.equation.effects or not is_ordinary:
             return False
         if not self.table.runs_once:
             return node.kind in _SAFE
         if self.may_not_run:
-            return node.kind in _SAFE | PRODUCTS or node.kind.startswith("jprim.")
-        # It declares no effect, yet draws anew on every call.
-        parts = (node.equation, *equations.inside(node.equation))
-        return all(part.primitive.name != "rng_uniform" for part in parts)
+            is_safe = node.kind in _SAFE | PRODUCTS or node.kind.startswith("jprim.")
+            size = sum(y.bytes for y in node.outputs)
+            return is_safe and size <= 2 * self.table.input_bytes + SMALL
+        return not (_draws_anew(node.equation) or equations.holds(node.equation, _draws_anew))
+
+
+def _draws_anew(equation: Equation) -> bool:
+    """This one declares no effect, yet gives other numbers on every call."""
+    return bool(equation.primitive.name == "rng_uniform")
 
 
 def _is_ordinary(value: Value) -> bool:

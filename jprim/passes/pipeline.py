@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeAlias
 
+import jax
+
 from jprim.graph import Graph
 from jprim.passes.fusion.fuse import fuse
 from jprim.passes.loops.rearrange import rearrange_loops
@@ -30,7 +32,9 @@ def run(graph: Graph, pipeline: dict[str, Pass]) -> Graph:
     """If JPRIM_DUMP names a folder, the graph is written there at the start and after each pass."""
     folder, number = os.environ.get("JPRIM_DUMP"), next(_runs)
     for step, (name, apply) in enumerate({"trace": lambda graph: graph, **pipeline}.items()):
-        graph = apply(graph)
+        # The passes use jit and scan to build programs, and not to run them.
+        with jax.disable_jit(False):
+            graph = apply(graph)
         if folder:
             Path(folder).mkdir(parents=True, exist_ok=True)
             Path(folder, f"{os.getpid()}-{number}-{step}-{name}.txt").write_text(

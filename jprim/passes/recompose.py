@@ -57,7 +57,7 @@ def _evaluate(selection: Selection, jaxpr: Jaxpr, *inputs: Any) -> list[Any]:
         # A graph has cycles, so a tracer in it would outlive its trace.
         jaxpr, inputs = _taking_constants(jaxpr), (*_compat.constants(jaxpr), *inputs)
     # A pattern may span several jit calls, but nothing else may be there to compile them.
-    is_traced = any(isinstance(x, jax.core.Tracer) for x in inputs)
+    is_traced = _compat.is_staging() and any(isinstance(x, jax.core.Tracer) for x in inputs)
     keeps_jits = not is_traced or len(_compat.opened(jaxpr).eqns) == 1
     inlines = equations.is_region_or_jaxs_own_jit if keeps_jits else inlining.within_budget(jaxpr)
     graph = Graph(jaxpr, inlines=inlines)

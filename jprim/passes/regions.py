@@ -16,7 +16,8 @@ from jprim.core.rewrite import Rewrite
 from jprim.core.settings import Settings
 from jprim.define import register_rules
 from jprim.graph import Graph, Node, Value, ancestors, equations
-from jprim.graph.graph import Keyed, traced
+from jprim.graph.graph import traced
+from jprim.graph.sharing import shared
 from jprim.lowering.target import Placement
 from jprim.passes import derivatives
 from jprim.passes.derivatives import Function
@@ -46,7 +47,7 @@ class Region(Rewrite):
 
     @functools.cached_property
     def rewritten(self) -> Jaxpr:
-        with self.settings.restored():
+        with self.settings.restored(), jax.disable_jit(False):
             return self.kind.rewrite(Graph(self.written, inlines=equations.is_jaxs_own_jit)).jaxpr()
 
     def refusal(self, placement: Placement) -> str | None:
@@ -84,8 +85,8 @@ def enclose(graph: Graph, nodes: Sequence[Node], kind: Kind, first: Sequence[Val
     read = (x for node in inside for x in node.inputs if x.node not in inside)
     others = (x for x in read if x not in first and (x.given is None or x.constant is None))
     inputs = [*first, *dict.fromkeys(others)]
-    if all(map(_is_off_meshes, (*inputs, *nodes[-1].outputs))):
-        region = _shared(Keyed(graph.part(inputs, nodes[-1].outputs)), kind, Settings.current())
+    if all(map(is_off_meshes, (*inputs, *nodes[-1].outputs))):
+        region = _region(graph.part(inputs, nodes[-1].outputs), kind, Settings.current())
         graph.splice(region.bind, inputs, nodes[-1])
 
 
@@ -94,10 +95,10 @@ def may_be_rewritten() -> bool:
     return Settings.current().is_automatic and Placement.expected().is_one_cpu
 
 
-@functools.lru_cache(maxsize=256)
-def _shared(written: Keyed, kind: Kind, settings: Settings) -> Region:
-    return Region(written.graph.jaxpr(), kind, settings)
+@shared(maxsize=256)
+def _region(written: Graph, kind: Kind, settings: Settings) -> Region:
+    return Region(written.jaxpr(), kind, settings)
 
 
-def _is_off_meshes(value: Value) -> bool:
+def is_off_meshes(value: Value) -> bool:
     return isinstance(value.aval, jax.core.ShapedArray) and value.aval.sharding.mesh.empty

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -18,6 +19,7 @@ from jprim.passes.fusion import packing, tables
 from jprim.passes.fusion.layers import layers_in
 from jprim.passes.loops import read_ahead, recurrences
 from jprim.passes.raising.checkpoints import is_backward_checkpoint
+from jprim.passes.regions import is_off_meshes
 
 # A scan over layers with fixed weights is written out, if there are no more than this.
 _MOST_LAYERS = 128
@@ -68,7 +70,10 @@ class Specialization:
 
     def _move_products(self, scope: Scope) -> Graph:
         for node in scope.graph.live_nodes:
-            if node.kind == "scan" and self.storage.has_kernels and _reads_fixed(scope, node):
+            is_plain = node.kind == "scan" and all(
+                map(is_off_meshes, (*node.inputs, *node.outputs))
+            )
+            if is_plain and self.storage.has_kernels and _reads_fixed(scope, node):
                 recurrences.move_products(scope.graph, node)
         return scope.graph.edited()
 
@@ -153,13 +158,29 @@ def _unrolled(scan: Node, is_fixed: list[bool], *operands: Any) -> list[Any]:
     length, order = scan.params["length"], -1 if scan.params["reverse"] else 1
     constants, carried, stacked = Parts.of(scan.equation, operands)
     # Unlike slices, a split can be undone, so that the stack need not be kept.
-    rows = [
+    stacks = [
         [lax.squeeze(row, [0]) for row in lax.split(x, [1] * length)] if flag else x
         for x, flag in zip(stacked, is_fixed, strict=True)
     ]
+    # An output overwrites an input of its type, row by row. So a donated cache stays in place.
+    free = [place for place, flag in enumerate(is_fixed) if not flag]
+    homes: list[int | None] = []
+    for y in scan.outputs[len(carried) :]:
+        homes.append(
+            next((x for x in free if x not in homes and jax.typeof(stacks[x]) == y.aval), None)
+        )
     results = []
     for i in range(length)[::order]:
-        outputs = jaxprs.evaluate(scan.params["jaxpr"], *constants, *carried, *(x[i] for x in rows))
-        carried = outputs[: len(carried)]
-        results.append(outputs[len(carried) :])
-    return [*carried, *map(jnp.stack, zip(*results[::order], strict=True))]
+        outputs = jaxprs.evaluate(
+            scan.params["jaxpr"], *constants, *carried, *(x[i] for x in stacks)
+        )
+        carried, rows = outputs[: len(carried)], outputs[len(carried) :]
+        results.append(rows)
+        for home, row in zip(homes, rows, strict=True):
+            if home is not None:
+                stacks[home] = lax.dynamic_update_index_in_dim(stacks[home], row, i, 0)
+    columns = zip(homes, zip(*results[::order], strict=True), strict=True)
+    return [
+        *carried,
+        *(jnp.stack(rows) if home is None else stacks[home] for home, rows in columns),
+    ]

@@ -18,7 +18,7 @@ from jprim.lowering.target import Placement
 from jprim.ops import fused
 from jprim.passes import tracing
 from jprim.passes.raising import misses
-from jprim.passes.regions import Region
+from jprim.passes.raising.raised import Raised
 from jprim.reports import cost
 from jprim.reports.explanation import PLAIN_JAX, Explanation, Implementation, Row
 
@@ -84,15 +84,15 @@ def _rows(jaxpr: Jaxpr, context: _Context) -> Iterator[Row]:
 
 
 def _rows_of_rewrite(rewrite: Rewrite, context: _Context) -> Iterator[Row]:
-    if context.verdict:
-        return _rows(rewrite.shown, context)
-    if (reason := rewrite.refusal(context.placement)) is None:
-        return _rows(rewrite.rewritten, context)
-    # The ops in a region's written version each decide for themselves.
-    is_decided = not isinstance(rewrite, Region) and rewrite.shown is not rewrite.written
-    return _rows(
-        rewrite.shown, context._replace(verdict=("as written", reason) if is_decided else None)
-    )
+    reason = rewrite.refusal(context.placement)
+    # The ops in a written version that is shown each decide for themselves.
+    if context.verdict is None and reason and rewrite.shown is not rewrite.written:
+        context = context._replace(verdict=("as written", reason))
+    rows = _rows(rewrite.shown if reason or context.verdict else rewrite.rewritten, context)
+    if reason and isinstance(rewrite, Raised) and rewrite.op.parent:
+        # The ops of a derivative would repeat their forward pass, and its written equations do not.
+        return (row for row in rows if row.op != rewrite.op.lineage()[-1])
+    return rows
 
 
 def _rows_of_call(equation: Equation, call: Call, context: _Context) -> Iterator[Row]:

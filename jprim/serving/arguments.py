@@ -12,7 +12,17 @@ import numpy as np
 from jprim.core.call import pick, spread
 
 _PLAIN = (bool, str, bytes, enum.Enum, np.dtype, type)
-_NUMBERS = (jax.Array, jax.core.Tracer, np.ndarray, np.number, np.bool_, int, float, complex)
+_NUMBERS = (
+    jax.Array,
+    jax.Ref,
+    jax.core.Tracer,
+    np.ndarray,
+    np.number,
+    np.bool_,
+    int,
+    float,
+    complex,
+)
 # The commonest types of traced leaves, which can be told at once.
 _TRACED: set[type] = {np.ndarray, int, float}
 

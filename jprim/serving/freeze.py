@@ -10,6 +10,7 @@ from jax.interpreters import ad, mlir
 from jax.interpreters.batching import fancy_primitive_batchers
 
 from jprim.core import checks, dtypes, jaxprs
+from jprim.core.call import pick, spread
 from jprim.passes import tracing
 from jprim.serving import arguments, narrowing
 from jprim.serving.arguments import Places, Split
@@ -36,10 +37,10 @@ def freeze(
         *fixed: Its first arguments, such as the weights.
         weights: The type that dense layers and embedding tables are stored in, unless one would
             lose too much. The arithmetic stays as it was. With None, nothing is narrowed.
-        static_argnums: As in `jax.jit`, counting from the first argument after `fixed`. A flag, a
+        static_argnums: As in `jax.jit`, but from 0 at the first argument after `fixed`. A flag, a
             string, an enum or a dtype is static without that.
         static_argnames: Likewise, by name.
-        donate_argnums: As in `jax.jit`, counting from the first argument after `fixed`.
+        donate_argnums: As in `jax.jit`, but from 0 at the first argument after `fixed`.
 
     >>> predict = freeze(lambda kernel, x: jax.nn.relu(x @ kernel), np.eye(2))
     >>> print(predict(np.array([-1.0, 3.0])))
@@ -101,8 +102,10 @@ class _Frozen:
                 return program
             inputs = jax.tree.leaves((args, kwargs))
             stored = (constants.arrays[place] for place in program.places)
-            outputs = program.run(*stored, *map(jax.lax.stop_gradient, inputs))
-            result = program.rebuild_result(_without_derivative(outputs, inputs))
+            floats = [_is_float_array(x) for x in inputs]
+            stopped = spread(map(jax.lax.stop_gradient, pick(inputs, floats)), floats, inputs)
+            outputs = _without_derivative(program.run(*stored, *stopped), pick(inputs, floats))
+            result = program.rebuild_result(outputs)
             return Split.of(result, tracing.is_array)
 
         numbers = [1 + place for place in donated.numbers]
@@ -127,6 +130,10 @@ class _Frozen:
         return f"argument {place}" + "".join(f", {x}," for x in self._names[place : place + 1])
 
 
+def _is_float_array(x: Any) -> bool:
+    return isinstance(jax.typeof(x), jax.core.ShapedArray) and dtypes.is_inexact(x.dtype)
+
+
 def _without_derivative(outputs: list[Any], inputs: list[Any]) -> list[Any]:
     """`outputs`, whose tangents raise if they are ever used. The custom rules have been lost."""
 
@@ -136,7 +143,7 @@ def _without_derivative(outputs: list[Any], inputs: list[Any]) -> list[Any]:
 
     @guarded.defjvp
     def guarded_jvp(primals: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
-        changes = [x for x in tangents[1] if dtypes.is_inexact(x.dtype)]
+        changes = tangents[1]
         refused = (
             _REFUSE.bind(y, *changes) if dtypes.is_inexact(y.dtype) else y for y in tangents[0]
         )

@@ -1,13 +1,13 @@
 """A frozen function's weights and the constants that are made of them, which all shapes share."""
 
-import collections
 import contextlib
 import functools
 import os
 import tempfile
+import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import jax
@@ -16,8 +16,8 @@ import numpy as np
 
 from jprim.core import dtypes, settings
 from jprim.core.settings import Settings
-from jprim.graph import Node, Value, ancestors, holds
-from jprim.graph.graph import Keyed
+from jprim.graph import Graph, Node, Value, ancestors, holds
+from jprim.graph.sharing import shared
 from jprim.ops.fused import Packed, pack, unpacked
 from jprim.passes.fixed import FixedValues
 from jprim.passes.fusion.ops import arguments_of
@@ -70,7 +70,7 @@ class Store:
         def prepare() -> list[Any]:
             arrays: dict[Value, Any] = {}
             for inputs, outputs in self._independent_parts(values):
-                part = _compiled(Keyed(self.table.graph.part(inputs, outputs)))
+                part = _compiled(self.table.graph.part(inputs, outputs))
                 # Waiting for each part frees its operands before the next is started.
                 results = jax.block_until_ready(part(*map(self._array, inputs)))
                 arrays.update(zip(outputs, results, strict=True))
@@ -78,24 +78,22 @@ class Store:
 
         return outside_traces(prepare)
 
-    def _independent_parts(self, values: Sequence[Value]) -> Iterable[tuple[list[Any], list[Any]]]:
+    def _independent_parts(self, values: Sequence[Value]) -> Iterator[tuple[list[Any], list[Any]]]:
         """The inputs and outputs of parts that share no node. Equal ones are compiled once."""
         missing = [x for x in dict.fromkeys(values) if x.node and x not in self._arrays]
-        nodes = ancestors((x.node for x in missing if x.node), self._arrays)
-        parts: dict[Node, list[Node]] = {}
-        for node in sorted(nodes, key=lambda node: node.position):
-            earlier = (parts[x.node] for x in node.inputs if x.node in parts)
-            largest, *others = sorted({id(x): x for x in earlier}.values(), key=len)[::-1] or [[]]
-            joined = [*(x for other in others for x in other), node]
-            largest += joined
-            parts.update(dict.fromkeys(joined, largest))
-        outputs = collections.defaultdict(list)
-        for value in missing:
-            outputs[id(parts[value.node])].append(value)  # type: ignore[index]
-        for wanted in outputs.values():
-            read = (x for node in parts[wanted[0].node] for x in node.inputs)  # type: ignore[index]
-            held = (x for x in read if x in self._arrays or not (x.node or x.given is not None))
-            yield list(dict.fromkeys(held)), wanted
+        left = ancestors(filter(None, (x.node for x in missing)), self._arrays)
+        while missing:
+            part = [missing[0].node]
+            left -= set(part)
+            for node in filter(None, part):
+                users = (user for y in node.outputs for user in y.users)
+                neighbours = left.intersection([*(x.node for x in node.inputs), *users])
+                left -= neighbours
+                part += sorted(neighbours, key=lambda node: node.position)
+            read = dict.fromkeys(x for node in filter(None, part) for x in node.inputs)
+            inputs = [x for x in read if x in self._arrays or (x.node is None and x.given is None)]
+            yield inputs, [x for x in missing if x.node not in left]
+            missing = [x for x in missing if x.node in left]
 
     def _array(self, value: Value) -> Any:
         if value in self._arrays:
@@ -136,14 +134,22 @@ def outside_traces(fn: Callable[[], T]) -> T:
     """Runs `fn` in a thread of its own, which is inside no trace and no mesh."""
     current, device = Settings.current(), settings.jax_flag("jax_default_device")
 
-    def run() -> T:
-        # The user's function is checked as a whole, and may well discard a NaN.
-        unchecked = jax.debug_nans(False), jax.debug_infs(False)
-        with current.restored(), jax.default_device(device), unchecked[0], unchecked[1]:
-            return fn()
+    future = Future[T]()
 
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(run).result()
+    def run() -> None:
+        # The user's function is checked as a whole, and may well discard a NaN.
+        contexts = jax.default_device(device), jax.debug_nans(False), jax.debug_infs(False)
+        with contextlib.ExitStack() as stack:
+            for context in current.restored(), settings.default_semantics(), *contexts:
+                stack.enter_context(context)
+            try:
+                future.set_result(fn())
+            except BaseException as error:
+                future.set_exception(error)
+
+    # A pool would refuse the work once the main thread has returned, as a server's may.
+    threading.Thread(target=run).start()
+    return future.result()
 
 
 def _owned(array: Any) -> Any:
@@ -158,10 +164,10 @@ def _owned(array: Any) -> Any:
     return jax.device_put(array, place, may_alias=False)
 
 
-@functools.lru_cache(maxsize=256)
-def _compiled(part: Keyed) -> Callable[..., list[Any]]:
+@shared(maxsize=256)
+def _compiled(part: Graph) -> Callable[..., list[Any]]:
     def prepare(*arrays: Any) -> list[Any]:
-        return part.graph(*arrays)
+        return part(*arrays)
 
     return jax.jit(prepare)
 

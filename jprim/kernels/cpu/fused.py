@@ -32,6 +32,8 @@ from jprim.ops.fused import (
 _NARROW = 8
 # With fewer inputs or outputs, the start and end of a tile of unpacked weights outweigh its sums.
 _WIDE = 64
+# From so many weights, or so many multiply-adds, packed weights beat XLA.
+_MANY_WEIGHTS, _MUCH_WORK = 3 * 2**15, 2**18
 
 
 def _fits(*_: Any, precision: Any, **__: Any) -> str | None:
@@ -48,8 +50,11 @@ def _linear_wins(
         # Anything else would widen all of the weights on every call.
         return None
     if layout == "panels":
-        # The answer hardly depends on the rows, so that one copy of the weights serves all shapes.
-        return f"it has under {_NARROW} outputs" if outputs < _NARROW else None
+        if outputs < _NARROW:
+            return f"it has under {_NARROW} outputs"
+        # Large weights are packed for any rows, so that one copy of them serves all shapes.
+        is_large = kernel.size >= _MANY_WEIGHTS or rows * kernel.size >= _MUCH_WORK
+        return None if is_large else "XLA is as fast at so small a product"
     if rows <= products.FEW_ROWS:
         return products.few_rows_win(x, kernel, target=target)
     # A product that is only as fast as XLA's still saves a pass over its result.

@@ -161,6 +161,9 @@ def _has_few_rows(x: Spec, *others: Any, **options: Any) -> str | None:
 def few_rows_win(x: Spec, kernel: Spec, *_: Any, target: Target, **__: Any) -> str | None:
     # XLA widens narrow weights first, which takes several times as long as its product.
     weights = kernel.size * (1 if kernel.dtype == np.float32 else 4)
+    if x.size == x.shape[-1] and kernel.dtype == np.float32:
+        # XLA has a loop of its own for a single row, which only a second thread beats.
+        weights //= 8
     is_thin = crossovers.reached(target, "linear", features=min(kernel.shape))
     return is_thin or crossovers.reached(target, "linear_few_rows", weights=weights)
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from jprim.core import settings
 from jprim.core.call import call_of
-from jprim.core.jaxprs import Jaxpr
-from jprim.graph import Graph, Node, Value, bodies, equations
+from jprim.core.jaxprs import Equation, Jaxpr
+from jprim.graph import Graph, Value, bodies, equations
 from jprim.kernels.cpu.layers import wide
 from jprim.lowering import choice
 from jprim.ops.fused import Packed, fused_conv, fused_linear
@@ -21,10 +21,12 @@ def fuse(graph: Graph) -> Graph:
     if not regions.may_be_rewritten():
         return graph
     for layer in layers_in(graph):
-        if not layer.is_bare and is_large(layer.op):
+        if not layer.is_bare and is_large(layer.op.equation):
             regions.enclose(graph, layer.nodes, _FUSED_LAYER)
     norm_gradients.enclose(graph)
-    return bodies.rewritten(graph, bodies.once(_fused_body), holds_large_layer)
+    return bodies.rewritten(
+        graph, bodies.once(_fused_body), lambda x: equations.holds(x.equation, _is_fusible)
+    )
 
 
 def _fused_body(body: Jaxpr, _: Any) -> Jaxpr:
@@ -40,20 +42,13 @@ def _fuse_layers(graph: Graph) -> Graph:
 _FUSED_LAYER = regions.Kind(_fuse_layers, fuse)
 
 
-def is_large(node: Node) -> bool:
-    return _is_large(node.equation)
-
-
-def _is_large(equation: Any) -> bool:
+def is_large(equation: Equation) -> bool:
     size = sum(x.aval.size for x in (*equation.invars, *equation.outvars))
     return type(size) is int and size >= choice.FEWEST_ELEMENTS
 
 
-def holds_large_layer(
-    node: Node, kinds: frozenset[str] = LAYERS | {norm_gradients.GRADIENT}
-) -> bool:
-    inside = equations.inside(node.equation)
-    return any(x.primitive.name in kinds and _is_large(x) for x in inside)
+def _is_fusible(equation: Equation) -> bool:
+    return equation.primitive.name in (*LAYERS, norm_gradients.GRADIENT) and is_large(equation)
 
 
 def splice(

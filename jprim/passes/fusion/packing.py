@@ -54,7 +54,7 @@ def orient(scope: Scope, storage: Storage) -> Graph:
             matrix = Matrix(x.shape, x.dtype, x.shape[0], is_transposed=True)
             node = next(node for node in layer.nodes if node.kind == op.kind)
             narrow = storage.narrow(fixed, matrix, _why_exact(node.outputs[0], op))
-            if narrow or (storage.has_kernels and storage.packs and fuse.is_large(op)):
+            if narrow or (storage.has_kernels and storage.packs and fuse.is_large(op.equation)):
                 graph.replace(node.outputs, [layer.rearranged or op.outputs[0]])
                 graph.splice(functools.partial(_swapped, arguments_of(op)), op.inputs, op)
     return graph.edited()
@@ -76,7 +76,7 @@ def pack_layers(scope: Scope, storage: Storage) -> Graph:
         is_fixed = fixed and storage.packs and scope.table.is_made_of_inputs(fixed)
         if fixed and is_fixed and _pack(graph, layer, fixed, storage):
             continue
-        if storage.has_kernels and not layer.is_bare and fuse.is_large(layer.op):
+        if storage.has_kernels and not layer.is_bare and fuse.is_large(layer.op.equation):
             fuse.splice(graph, layer)
     return graph.edited()
 
@@ -97,7 +97,11 @@ def _pack(graph: Graph, layer: Layer, fixed: Value, storage: Storage) -> bool:
         if not (storage.has_kernels and fuse.splice(graph, layer, packed, at_any_size=True)):
             _read_through(graph, layer, lambda weights: unpacked(packed(weights), matrix))
         return True
-    return storage.has_kernels and fuse.is_large(layer.op) and fuse.splice(graph, layer, packed)
+    return (
+        storage.has_kernels
+        and fuse.is_large(layer.op.equation)
+        and fuse.splice(graph, layer, packed)
+    )
 
 
 def _read_through(graph: Graph, layer: Layer, fn: Callable[[Any], Any]) -> None:

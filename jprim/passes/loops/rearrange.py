@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jprim.core.jaxprs import Jaxpr, Parts
+from jprim.core.jaxprs import Equation, Jaxpr, Parts
 from jprim.graph import Graph, Node, bodies, equations
 from jprim.passes import regions
 from jprim.passes.fixed import FixedValues
@@ -23,8 +23,7 @@ def rearrange_loops(graph: Graph) -> Graph:
         regions.enclose(graph, [node], _RECURRENCE)
 
     def holds_scan(node: Node) -> bool:
-        inside = equations.inside(node.equation)
-        return node not in loops and any(x.primitive.name == "scan" for x in inside)
+        return node not in loops and equations.holds(node.equation, _is_scan)
 
     return bodies.rewritten(graph, bodies.once(_rearranged_body), holds_scan)
 
@@ -33,9 +32,17 @@ def _rearranged_body(body: Jaxpr, _: Any) -> Jaxpr:
     return bodies.edited(body, rearrange_loops)
 
 
+def _is_scan(equation: Equation) -> bool:
+    return bool(equation.primitive.name == "scan")
+
+
+def _is_product(equation: Equation) -> bool:
+    return equation.primitive.name in recurrences.KINDS
+
+
 def _is_recurrent(scan: Node) -> bool:
-    has_layers = any(x.primitive.name in recurrences.KINDS for x in equations.inside(scan.equation))
-    return has_layers and recurrences.Body.of(scan.equation) is not None
+    has_products = equations.holds(scan.equation, _is_product)
+    return has_products and recurrences.Body.of(scan.equation) is not None
 
 
 def _rearranged(graph: Graph) -> Graph:

@@ -4,6 +4,9 @@ A step of a recurrent network multiplies a few rows, which reads all the weights
 So the steps are taken in runs. Products with a scanned input are done for a whole run before it.
 Products that only feed a stacked output, and the weights' gradients, are done after it. Unlike one
 product for the whole loop, that needs memory for one run only.
+
+In `h = tanh(x @ a + h @ b); y = h @ c`, `x @ a` is early, `y` is late, and `h` is saved for it.
+In the backward scan, `total + outer(h, grad)` keeps the term `total` and moves the other.
 """
 
 import functools

@@ -38,7 +38,8 @@ class Match:
         input_layouts: How each matched equation takes its inputs.
         arrays: The operands' arrays, while the replacement is traced.
         offers: Meanwhile, the named inner values that the replacement computes too.
-        wins_on: The platforms where a replacement says that its op wins without a kernel.
+        wins_on: The platforms on which the op beats these equations, if a replacement knows better
+            than the kernels do.
     """
 
     result: Placed

@@ -18,6 +18,7 @@ _ATTENTION_GRADIENT = attention_op.grad.primitive.name
 def raise_ops(graph: Graph, selection: Selection) -> Graph:
     graph = checkpoints.restore_products(graph, functools.partial(_attention_wins, selection))
     raise_patterns(graph, selection)
+    graph = graph.edited()
     paired = pairs.raise_pairs(graph, functools.partial(raise_ops, selection=selection))
     in_body = bodies.once(_raised_body, selection, misses.current_log.value)
     return bodies.rewritten(graph, in_body, lambda node: node not in paired)

@@ -7,14 +7,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import ad
 
 from jprim.core import dtypes, jaxprs
 from jprim.core.call import Call, Definition, Flags, avals_of, call_of, pick
 from jprim.core.jaxprs import Aval, Jaxpr
 from jprim.core.rewrite import Rewrite, all_equations, rewrite_of
 from jprim.graph import CHEAP, Graph, Node, Value, descendants
-from jprim.graph.graph import Keyed
+from jprim.graph.sharing import shared
 from jprim.lowering import choice
 from jprim.lowering.target import Placement
 from jprim.passes import derivatives
@@ -27,8 +26,8 @@ class Raised(Rewrite):
     Its derivatives and vmaps are raised too, each derived from both versions.
 
     Attributes:
-        pinned: If the kernels do not decide what runs, the platforms on which the ops do. The two
-            halves of a derivative are pinned if one version saves what the other does not.
+        pinned: None if the kernels decide what runs. Otherwise the platforms on which the ops run,
+            which may be none. That changes only the speed: both versions give every output.
     """
 
     def __init__(
@@ -53,12 +52,13 @@ class Raised(Rewrite):
         return list(self.primitive.bind(*operands, call=self))
 
     def refusal(self, placement: Placement) -> str | None:
+        is_forced = self.calls[-1].settings.implementation == "native"
         if self.pinned == placement.platforms:
             return None
         reasons = [choice.loses_to_plain_jax(call, placement) for call in self.calls]
-        if self.pinned is None and None in reasons:
+        if None in reasons and (self.pinned is None or is_forced):
             return None
-        return next(filter(None, reasons), "the other half of its derivative runs as written")
+        return next(filter(None, reasons), "its kernel would not beat these equations")
 
     def hides_residuals(self) -> bool:
         floats = tuple(dtypes.is_inexact(aval.dtype) for aval in self.in_avals)
@@ -90,59 +90,52 @@ class Raised(Rewrite):
             op = parent.derived("grad") if parent and is_jvp else self.op.derived("transpose")
             known = pick(self.in_avals, (not flag for flag in linear))
             avals = [*(aval.to_ct_aval() for aval in pick(self.out_avals, reached)), *known]
-            written, ops = (
-                derivatives.transposed(x, linear, reached) for x in (self.written, self._ops)
-            )
-            return _Pruned.of(op, written, ops, avals, self.pinned)
+            both = [derivatives.transposed(x, linear, reached) for x in (self.written, self._ops)]
+            return _Pruned.of(op, both, avals, self.pinned)
 
         return self.memoized(("transpose", linear, reached), make)
 
     def _linearized(self, perturbed: Flags, winners: tuple[str, ...]) -> "Linearized":
+        """The forward half saves what the ops need if they are to run on some `winners`.
+
+        Otherwise it saves what the written equations need. The other version's linear half has to
+        compute its own values again, so both halves are pinned to the one that saves.
+        """
         plain, ops = _Halves(self.written, perturbed), _Halves(self._ops, perturbed)
-        # If the ops are expected to run, the written version has to compute its own values again.
-        plain_saved = [] if winners else plain.saved
-        forward = self
+        saver = ops if winners else plain
+        forward, pinned = self, self.pinned
 
-        def written_forward(*inputs: Any) -> list[Any]:
-            outputs, saved = plain.forward(plain_saved, inputs)
-            others = ops.forward(ops.saved, inputs)[1] if winners else _zeros(ops.saved)
-            return [*outputs, *others, *saved]
+        def saving(version: _Halves, *inputs: Any) -> list[Any]:
+            if version is saver:
+                return version.forward([*version.outputs, *saver.saved])(*inputs)
+            return [
+                *version.forward(version.outputs)(*inputs),
+                *saver.forward(saver.saved)(*inputs),
+            ]
 
-        def ops_forward(*inputs: Any) -> list[Any]:
-            outputs, saved = ops.forward(ops.saved, inputs)
-            return [*outputs, *saved, *_zeros(plain_saved)]
-
-        if ops.saved or plain_saved:
-            versions = (_traced(fn, self.in_avals) for fn in (written_forward, ops_forward))
-            forward = Raised(self.op, next(versions), next(versions), winners)
-        linear = _Pruned.of(
-            self.op.derived("jvp"),
-            plain.linear([*(Value(x.aval) for x in ops.saved), *plain_saved]),
-            ops.linear([*ops.saved, *(Value(x.aval) for x in plain_saved)]),
-            [*self.in_avals, *forward.out_avals, *(x.aval for x in ops.tangents)],
-            winners if ops.saved else self.pinned,
-            kept=len(ops.tangents),
-        )
+        if saver.saved:
+            first, second = (
+                _traced(functools.partial(saving, x), self.in_avals) for x in (plain, ops)
+            )
+            forward, pinned = Raised(self.op, first, second, winners), winners
+        unread = [Value(x.aval) for x in saver.saved]
+        halves = [x.linear(saver.saved if x is saver else unread) for x in (plain, ops)]
+        avals = [*self.in_avals, *forward.out_avals, *(x.aval for x in ops.tangents)]
+        linear = _Pruned.of(self.op.derived("jvp"), halves, avals, pinned, kept=len(ops.tangents))
         return Linearized(forward, linear, len(self.out_avals))
 
     def _mapped(self, axes: Sequence[Any], avals: Sequence[Aval], size: Any) -> Any:
-        written, wanted = derivatives.mapped(self.written, axes, avals)
+        written, places = derivatives.mapped(self.written, axes, avals)
         if size == 0:
-            return functools.partial(jaxprs.evaluate, written), wanted
-        ops, found = derivatives.mapped(self._ops, axes, avals)
-        # Zeros that stand in for the other version's saved values follow those.
-        are_zeros = (x.constant is not None for x in Graph(written).outputs)
-        places = [b if flag else a for a, b, flag in zip(wanted, found, are_zeros, strict=True)]
+            return functools.partial(jaxprs.evaluate, written), places
+        ops, own = derivatives.mapped(self._ops, axes, avals)
 
-        def placed(jaxpr: Jaxpr, own: list[Any]) -> Jaxpr:
-            def fn(*inputs: Any) -> list[Any]:
-                outputs = jaxprs.evaluate(jaxpr, *inputs)
-                return [_moved(*x, size) for x in zip(outputs, own, places, strict=True)]
+        def placed_alike(*inputs: Any) -> list[Any]:
+            outputs = jaxprs.evaluate(ops, *inputs)
+            return [_moved(*x, size) for x in zip(outputs, own, places, strict=True)]
 
-            return jaxpr if own == places else _traced(fn, avals)
-
-        raised = Raised(self.op, placed(written, wanted), placed(ops, found), self.pinned)
-        return raised.bind, places
+        placed = ops if own == places else _traced(placed_alike, avals)
+        return Raised(self.op, written, placed, self.pinned).bind, places
 
 
 @dataclasses.dataclass(frozen=True)
@@ -159,14 +152,13 @@ class _Pruned:
     def of(
         cls,
         op: Definition,
-        written: Function,
-        ops: Function,
+        functions: Sequence[Function],
         avals: Sequence[Aval],
         pinned: tuple[str, ...] | None,
         kept: int = 0,
     ) -> "_Pruned":
-        """The last `kept` arguments stay in any case."""
-        versions = [jax.make_jaxpr(lambda *x, fn=fn: fn(*x))(*avals) for fn in (written, ops)]
+        """`functions` are the two versions. The last `kept` arguments stay in any case."""
+        versions = [jax.make_jaxpr(lambda *x, fn=fn: fn(*x))(*avals) for fn in functions]
         flags = (jaxprs.without_unused_inputs(x)[1] for x in versions)
         used = tuple(map(any, zip(*flags, strict=True)))
         used = used[: len(used) - kept] + (True,) * kept
@@ -218,9 +210,8 @@ class _Halves:
             value = value.node.inputs[0]
         return value
 
-    def forward(self, saved: list[Value], inputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        results = self.graph.part(self.inputs, [*self.outputs, *saved])(*inputs)
-        return results[: len(self.outputs)], results[len(self.outputs) :]
+    def forward(self, wanted: list[Value]) -> Graph:
+        return self.graph.part(self.inputs, wanted)
 
     def linear(self, saved: list[Value]) -> Graph:
         return self.graph.part([*self.inputs, *self.outputs, *saved, *self.tangents], self.changes)
@@ -230,15 +221,10 @@ _VIEWS = ("broadcast_in_dim", "reshape", "squeeze", "transpose")
 _FREE = CHEAP | {"random_clone", "random_unwrap", "random_wrap"}
 
 
+@shared(maxsize=2048)
 def raised(written: Graph, ops: Graph, pinned: tuple[str, ...] | None) -> Raised:
-    """Equal layers share one, so that each is differentiated and lowered once."""
-    return _shared(Keyed(written), Keyed(ops), pinned)
-
-
-@functools.lru_cache(maxsize=2048)
-def _shared(written: Keyed, ops: Keyed, pinned: tuple[str, ...] | None) -> Raised:
-    jaxpr = ops.graph.jaxpr()
-    return Raised(calls_in(jaxpr)[-1].op, written.graph.jaxpr(), jaxpr, pinned)
+    jaxpr = ops.jaxpr()
+    return Raised(calls_in(jaxpr)[-1].op, written.jaxpr(), jaxpr, pinned)
 
 
 def calls_in(jaxpr: Jaxpr) -> list[Call]:
@@ -248,17 +234,13 @@ def calls_in(jaxpr: Jaxpr) -> list[Call]:
 def opened(graph: Graph, node: Node) -> list[Value]:
     """A node's outputs as its ops compute them. They become part of the graph if they are used."""
     rewrite = rewrite_of(node.equation)
-    if isinstance(rewrite, Raised) and rewrite.pinned != ():
+    if isinstance(rewrite, Raised):
         return graph.inline(rewrite.rewritten, node.inputs, node)
     return node.outputs
 
 
 def _traced(fn: Function, avals: Sequence[Aval]) -> Jaxpr:
     return jaxprs.without_dead_code(jax.make_jaxpr(fn)(*avals))
-
-
-def _zeros(values: list[Value]) -> list[Any]:
-    return [ad.instantiate_zeros(ad.Zero(x.aval)) for x in values]
 
 
 def _moved(x: Any, source: int | None, destination: int | None, size: Any) -> Any:

@@ -40,6 +40,7 @@ def each_member(match: Match, members: Factor, replace: Replace) -> tuple[Array,
             offers={},
         )
         results = {"": replace(member)} | member.offers
+        match.wins_on = member.wins_on
         layouts.update({name: [(members,), *layout] for name, (_, layout) in results.items()})
         return {name: array for name, (array, _) in results.items()}
 

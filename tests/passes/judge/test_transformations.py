@@ -121,3 +121,33 @@ def test_a_result_that_does_not_depend_on_the_mapped_argument_stays_unmapped(fn)
     mapped = lambda f: jax.jit(jax.vmap(f, (0, None), (0, None)))(*args)
     assert_same(mapped(jprim.recompose(fn)), mapped(fn))
     assert_same(mapped(jprim.freeze(fn)), mapped(fn))
+
+
+@pytest.mark.parametrize("keep", ["gelu_grad", "softmax_grad"])
+def test_the_halves_of_a_derivative_may_run_in_different_versions(keep):
+    fn = lambda x: jnp.square(jax.nn.softmax(jax.nn.gelu(x))).sum()
+    x = normal(8, 16)
+    partly = jprim.decompose(jprim.recompose(jax.grad(fn)), keep=keep)
+    assert_same(jax.jit(partly)(x), jax.jit(jax.grad(fn))(x))
+
+
+def test_a_checkpoint_is_differentiated_without_jit():
+    fn, x = lambda x: jax.checkpoint(jax.nn.gelu)(x).sum(), normal(4)
+    with jax.disable_jit():
+        assert_same(jax.grad(jprim.recompose(fn))(x), jax.grad(fn)(x))
+
+
+def test_a_jitted_model_stays_compiled_under_a_gradient_outside_jit(monkeypatch):
+    model, alone = jax.jit(lambda x: jax.nn.gelu(jnp.sin(x))), []
+    monkeypatch.setattr(jprim.gelu.primitive, "impl", lambda *_, **__: alone.append(1))
+    jax.grad(jprim.recompose(lambda x: model(x).sum()))(normal(4))
+    assert not alone
+
+
+def test_the_graph_is_dumped_after_each_pass(monkeypatch, tmp_path):
+    monkeypatch.setenv("JPRIM_DUMP", str(tmp_path / "graphs"))
+    jax.eval_shape(jprim.recompose(lambda x: jax.nn.silu(x @ x)), spec(256, 256))
+    texts = {x.stem.split("-")[-1]: x.read_text() for x in (tmp_path / "graphs").iterdir()}
+    assert texts.keys() == {"trace", "raise", "fuse", "loops"}
+    assert "= dot_general(" in texts["trace"] and "= jprim.linear(" in texts["raise"]
+    assert "= jprim_region(" in texts["fuse"] and "jprim.fused_linear" in texts["fuse"]

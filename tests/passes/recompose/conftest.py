@@ -1,12 +1,16 @@
 import pytest
 
+from jprim.kernels.cpu import fused
 from jprim.lowering import choice
 from jprim.passes.loops import recurrences
+from jprim.passes.raising.raised import Raised
 
 
 @pytest.fixture(autouse=True)
 def rewrite_at_any_size(monkeypatch):
     """These programs are tiny, and would run as written. tests/passes/judge has the defaults."""
+    monkeypatch.setattr(Raised, "refusal", lambda self, placement: None)
     monkeypatch.setattr(choice, "loses_to_plain_jax", lambda call, placement: None)
+    monkeypatch.setattr(fused, "_MUCH_WORK", 0)
     monkeypatch.setattr(choice, "FEWEST_ELEMENTS", 0)
     monkeypatch.setattr(recurrences, "_LEAST_WORK", 0)

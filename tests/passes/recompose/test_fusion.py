@@ -43,7 +43,10 @@ EPILOGUES = {
     "relu": (lambda y, b, z: jax.nn.relu(y), "a bias, clamp"),
     "relu6 after a residual": (lambda y, b, z: jax.nn.relu6(z + y), "a bias, a residual, clamp"),
     "clip": (lambda y, b, z: jnp.clip(y, -0.5, 0.25), "a bias, clamp"),
-    "affine and tanh": (lambda y, b, z: jnp.tanh(y / b - b), "a bias, a scale, a bias, tanh"),
+    "affine and tanh": (
+        lambda y, b, z: jnp.tanh(y / (2 + b * b) - b),
+        "a bias, a scale, a bias, tanh",
+    ),
     "gelu": (lambda y, b, z: jax.nn.gelu(y), "a bias, tanh gelu"),
     "sigmoid": (lambda y, b, z: jax.nn.sigmoid(y), "a bias, sigmoid"),
     # The rest are near misses, which may not be taken as if they came in the epilogue's order.

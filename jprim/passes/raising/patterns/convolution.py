@@ -15,7 +15,7 @@ from jprim.ops._correlation import move_groups
 from jprim.passes.raising.layout import Layout, require
 from jprim.passes.raising.match import Match, Placed
 from jprim.passes.raising.pattern import either, parameter, replaces
-from jprim.passes.raising.patterns.layers import precision_of
+from jprim.passes.raising.patterns.layers import keep_if_thin, precision_of
 from jprim.shapes import Size
 
 
@@ -53,6 +53,8 @@ def _layer(match: Match, product: Placed) -> tuple[Array, Layout]:
     x = match.as_input("x", product.node).transpose(_of_images(data, channel_axis))
     kernel = match.as_input("kernel", product.node, 1)
     bias = match.whole("bias", [layout[channel_axis]])
+    if params["feature_group_count"] == 1 and all(kernel.shape[axis] == 1 for axis in weights[2:]):
+        keep_if_thin(match, kernel.size)
     if set(params["lhs_dilation"]) == {1}:
         layer = convolutions.BY_RANK[x.ndim - 2]
         options = {"stride": params["window_strides"], "padding": params["padding"]}

@@ -14,6 +14,7 @@ from jprim.passes.raising.pattern import Hole, either, parameter, replaces
 
 # Enough for any activation.
 _MOST_ELEMENTWISE_STEPS = 16
+_FEWEST_WEIGHTS = 64
 
 
 def precision_of(product: Node, *operands: Array | None) -> Any:
@@ -25,6 +26,12 @@ def precision_of(product: Node, *operands: Array | None) -> Any:
         "its result is wider than its operands",
     )
     return product.params["precision"]
+
+
+def keep_if_thin(match: Match, weights: Any) -> None:
+    """XLA fuses a product with very few weights into the loops around it, and no kernel can."""
+    if type(weights) is int and weights < _FEWEST_WEIGHTS:
+        match.wins_on = ()
 
 
 def _linear(x: Array, kernel: Array, bias: Array) -> Array:
@@ -59,6 +66,7 @@ def linear(match: Match) -> tuple[Array, Layout]:
     precision = precision_of(product, *operands)
     if isinstance(precision, tuple) and product.inputs[0].base is not x.value.base:
         precision = precision[::-1]
+    keep_if_thin(match, operands[1].size)
     y = linear_algebra.linear(*operands, precision=precision, transposed=transposed)
     return y, [*rows, outputs]
 

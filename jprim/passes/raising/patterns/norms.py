@@ -1,6 +1,7 @@
 """Layer, RMS, batch and group norm."""
 
 import functools
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,6 +15,9 @@ from jprim.passes.raising.layout import Axis, Layout, Mismatch, merged, require,
 from jprim.passes.raising.match import Match
 from jprim.passes.raising.pattern import CONSTANT, either, named, near_miss, parameter, replaces
 from jprim.passes.raising.vmapped import Replace, each_member
+
+# With its elements further apart, the kernel reads a row no faster than XLA's loops do.
+_LONGEST_STRIDE = 4096
 
 
 def _in_ensembles_too(replace: Replace) -> Replace:
@@ -114,6 +118,9 @@ def _affine(match: Match, layout: Layout) -> list[Array | None]:
 def _layer_norm(match: Match, axes: list[int]) -> tuple[Array, Layout]:
     affine = _affine(match, [match.layout[axis] for axis in axes])
     x = match.array("x", match.layout)
+    stride = math.prod(x.shape[axes[-1] + 1 :]) if axes else 1
+    if x.dtype == jnp.float32 and type(stride) is int and stride > _LONGEST_STRIDE:
+        match.wins_on = ()
     y = normalization.layer_norm(x, *affine, axis=_from_end(x, axes), epsilon=_epsilon(match))
     return y, match.layout
 
@@ -153,6 +160,9 @@ def _with_channels(match: Match, axes: set[int]) -> tuple[Layout, int, Axis]:
 def _training_batch_norm(match: Match, axes: set[int]) -> tuple[Array, Layout]:
     layout, channel, channels = _with_channels(match, axes)
     x = match.array("x", layout)
+    if channel == -x.ndim < -1:
+        # The kernels would transpose all of x, and XLA sums each channel in one run.
+        match.wins_on = ()
     # The program keeps its running statistics itself.
     zeros = jnp.zeros(size_of(channels), dtypes.compute_dtype(x.dtype))
     options: Any = {"momentum": 0.0, "epsilon": _epsilon(match), "channel_axis": channel}
@@ -208,5 +218,8 @@ def _rms_norm(x: Array, scale: Array, epsilon: Array) -> Array:
 def rms_norm(match: Match) -> tuple[Array, Layout]:
     axes, x = list(match.axes("r")), match.array("x", match.layout)
     scale = match.array("scale", [match.layout[axis] for axis in axes])
+    if axes[-1:] != [x.ndim - 1]:
+        # XLA's own loops are as fast across rows, and can be fused with what is around them.
+        match.wins_on = ()
     y = normalization.rms_norm(x, scale, axis=_from_end(x, axes), epsilon=_epsilon(match))
     return y, match.layout
