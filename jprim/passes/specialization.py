@@ -23,6 +23,7 @@ from jprim.passes.regions import is_off_meshes
 
 # A scan over layers with fixed weights is written out, if there are no more than this.
 _MOST_LAYERS = 128
+_LARGEST_COPY = 2**21
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,6 +145,10 @@ def _is_over_layers(scope: Scope, scan: Node) -> bool:
     size = sum(x.bytes for x in stacked if scope.get(x))
     if not (type(length) is int and 0 < length <= _MOST_LAYERS and size > length * SMALL):
         return False
+    # Unless its updates are kept in order, XLA would copy a large cache twice.
+    outputs = scan.outputs[len(Parts.of(scan.equation, scan.inputs).carried) :]
+    if sum(y.bytes for y in outputs) > _LARGEST_COPY and not _compat.BARRIERS_ORDER_UPDATES:
+        return False
     body = Graph(scan.params["jaxpr"], inlines=equations.is_any_call)
     is_fixed = Parts.of(scan.equation, [bool(scope.get(x)) for x in scan.inputs])
     inputs = Parts.of(scan.equation, body.inputs)
@@ -171,14 +176,18 @@ def _unrolled(scan: Node, is_fixed: list[bool], *operands: Any) -> list[Any]:
         )
     results = []
     for i in range(length)[::order]:
-        outputs = jaxprs.evaluate(
-            scan.params["jaxpr"], *constants, *carried, *(x[i] for x in stacks)
-        )
+        layer = [x[i] for x in stacks]
+        # The barriers make XLA finish reading a row before it writes it, so that it need not copy.
+        for home in (x for x in homes if x is not None):
+            layer[home], stacks[home] = lax.optimization_barrier((layer[home], stacks[home]))
+        outputs = jaxprs.evaluate(scan.params["jaxpr"], *constants, *carried, *layer)
         carried, rows = outputs[: len(carried)], outputs[len(carried) :]
         results.append(rows)
         for home, row in zip(homes, rows, strict=True):
             if home is not None:
-                stacks[home] = lax.dynamic_update_index_in_dim(stacks[home], row, i, 0)
+                carried, row, stack = lax.optimization_barrier((carried, row, stacks[home]))
+                stack = lax.dynamic_update_index_in_dim(stack, row, i, 0)
+                carried, stacks[home] = lax.optimization_barrier((carried, stack))
     columns = zip(homes, zip(*results[::order], strict=True), strict=True)
     return [
         *carried,

@@ -8,7 +8,7 @@ from jax import lax
 from jax.experimental import checkify
 
 import jprim
-from tests.passes.judge.helpers import assert_same, for_each, for_each_door, normal
+from tests.passes.judge.helpers import assert_same, for_each, for_each_door, normal, spec
 
 
 def pops_its_labels(w, batch):

@@ -30,6 +30,8 @@ from jprim.passes.raising.patterns.dropout import drawn_axes, dropped
 from jprim.passes.raising.patterns.layers import as_stored, precision_of
 from jprim.passes.raising.vmapped import each_member
 
+# The kernel spreads the keys over a vector's lanes, which fewer than this leave idle.
+_FEWEST_KEYS = 8
 # What `jax.nn` asks for with half types, and what the op always does with them.
 _ACCUMULATED_IN_FLOAT32 = {
     lax.DotAlgorithmPreset.BF16_BF16_F32: jnp.bfloat16,
@@ -118,6 +120,8 @@ def dot_product_attention(match: Match) -> tuple[Array, Layout]:
         )
         require(math.isfinite(numbers["fill"]))
     require("allowed" not in match.inner or "hidden" not in match.inner, "it has two masks")
+    if type(key.shape[-3]) is int and key.shape[-3] < _FEWEST_KEYS:
+        match.wins_on = ()
     y = attention_op(
         query,
         key,
