@@ -25,7 +25,7 @@ def batch(
     avals = avals_of(leaves)
     outputs = _batched(call, flags, avals).bind(*leaves)
     are_mapped = call.memoized(("mapped", flags), lambda: _mapped_outputs(call, flags))
-    if pick(avals, flags)[0].shape[0] == 0 or sharding.explicit_sharding(outputs[0]):
+    if pick(avals, flags)[0].shape[0] == 0 or any(map(sharding.explicit_sharding, outputs[:1])):
         are_mapped = [True] * len(outputs)
     outputs = [y if flag else y[0] for y, flag in zip(outputs, are_mapped, strict=True)]
     return outputs, [0 if flag else None for flag in are_mapped]

@@ -137,6 +137,7 @@ print(round(float(program(numpy.ones((700, 300), "float32")).sum())))
     assert harness.python(script, tmp_path / "program", cwd=ROOT).stdout == "700\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damaged, reason", [(False, "not built"), (True, "failed to load")])
 def test_ops_work_without_the_libraries(tmp_path, damaged, reason):
     shutil.copytree(ROOT / "jprim", tmp_path / "jprim", ignore=shutil.ignore_patterns("*.so"))

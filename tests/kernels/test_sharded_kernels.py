@@ -53,6 +53,7 @@ def check_sample(case, sample, axis_type, dtype=np.float32):
     return results, whole
 
 
+@pytest.mark.slow
 @either_sharding
 @for_each_case(has_batch_rule)
 def test_kernels_run_on_each_shard(case, axis_type):

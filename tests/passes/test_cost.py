@@ -24,6 +24,7 @@ def test_every_op_has_a_formula():
     assert [name for name, case in cases.ALL.items() if not case.op._definition.cost] == []
 
 
+@pytest.mark.slow
 @harness.for_each_case()
 def test_cost_is_the_same_with_and_without_kernels_and_grows_with_vmap(case):
     sample = case.samples[0]

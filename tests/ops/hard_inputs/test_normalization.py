@@ -61,6 +61,7 @@ def assert_near(actual, desired):
         np.testing.assert_allclose(np.float64(a), d, 0, tolerance * np.abs(d).max())
 
 
+@pytest.mark.slow
 @for_each_centering
 def test_any_mean_and_any_spread(norm):
     row = np.float32([0, 1, 2, 5])

@@ -142,6 +142,7 @@ def test_a_donated_cache_that_is_scanned_with_the_layers_stays_in_place():
     comparison.assert_memory_within_limit(*map(comparison.temporaries, (ours, plain)))
 
 
+@pytest.mark.slow
 def test_what_each_shape_stores_is_bounded():
     table = normal(1024, 1024)
     frozen, before = jprim.freeze(lambda w, x: x + 2 * w[: len(x)], table), []

@@ -196,6 +196,7 @@ def test_weights_are_held_once_for_all_shapes():
     assert held_bytes() - before <= 0.1 * size
 
 
+@pytest.mark.slow
 def test_a_long_preparation_does_not_keep_its_steps():
     before, sizes = held_bytes(), []
 

@@ -108,6 +108,7 @@ for name, fn in layers.items():
 """
 
 
+@pytest.mark.slow
 def test_a_users_kernel_runs_where_its_layer_would_be_fused_or_packed():
     # A kernel cannot be taken back, so it gets a process of its own.
     harness.python(WITH_OWN_KERNELS)

@@ -246,6 +246,7 @@ DEEP_BODIES = {
 }
 
 
+@pytest.mark.slow
 @for_each("body, depth, around", DEEP_BODIES)
 def test_lowering_a_scan_is_linear_in_its_body(body, depth, around):
     def work(depth, **limit):
@@ -261,6 +262,7 @@ def test_lowering_a_scan_is_linear_in_its_body(body, depth, around):
     assert work(5 * depth, most=6 * shallow) > shallow
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "rewrite",
     [jprim.recompose, lambda fn: jprim.recompose(jax.grad(fn)), lambda fn: jprim.freeze(fn)],

@@ -35,6 +35,7 @@ def in_a_scan(fn):
     return lambda x, w: jax.lax.scan(lambda x, w: (fn(x, w), None), x, jnp.stack([w, -w]))[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize("layers", [1, pytest.param(2, marks=pytest.mark.thorough)])
 def test_every_backward_pass_is_raised_and_no_saved_layer_runs_again(policy, layers):

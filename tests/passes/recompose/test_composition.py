@@ -34,6 +34,7 @@ def model(x):
     return jax.nn.softmax(jax.nn.gelu(jax.nn.standardize(x)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("container", sorted(set(CONTAINERS) - {"op", "cond"}))
 def test_it_reaches_inside(container):
     fn = CONTAINERS[container](model)

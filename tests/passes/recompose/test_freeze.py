@@ -48,6 +48,7 @@ def held_bytes():
     return sum({x.unsafe_buffer_pointer(): x.nbytes for x in shards}.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "weights, width, tolerance", [(None, 4, 2e-5), ("bfloat16", 2, 0.03), ("int8", 1, 0.06)]
 )

@@ -155,6 +155,7 @@ def test_a_fused_layer_can_be_transformed(transform):
     programs.assert_same(found, wanted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "activation, must_fuse",
     [

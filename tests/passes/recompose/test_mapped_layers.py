@@ -71,6 +71,7 @@ def test_a_scale_for_each_example_is_raised_and_one_for_each_element_is_left_out
     assert check_on_either_side(modulated, x, x + 2) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_mask", [False, pytest.param(True, marks=pytest.mark.thorough)])
 def test_attention_drops_what_each_heads_key_dropped(has_mask):
     layer = eqx.nn.MultiheadAttention(2, 8, dropout_p=0.3, key=KEY)

@@ -38,6 +38,7 @@ def gradient_rows(fn, *args):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length, reverse", [(20, False), (13, True), (23, False)])
 def test_runs_of_steps_give_the_same_values_and_gradients(length, reverse):
     fn = lambda *xs: rnn(*xs, reverse=reverse)

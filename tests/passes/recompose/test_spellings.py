@@ -142,6 +142,7 @@ def test_a_step_that_changes_the_formula_leaves_it(name):
         assert name not in ops_in(jprim.recompose(written(name, 0, wrong_step)), X, SCALE, BIAS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "shape, then",
     [
@@ -182,6 +183,7 @@ ATTENTIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ATTENTIONS)
 def test_attention_with(name):
     assert sorted(check(with_gradient(ATTENTIONS[name]), X)) == with_gradient_ops(
@@ -309,6 +311,7 @@ LOOPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOOPS)
 def test_a_differentiated_scan_is_raised_with_its_backward_pass(name):
     fn, ops = LOOPS[name]

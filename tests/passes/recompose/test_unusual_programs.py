@@ -211,6 +211,7 @@ def left_padding(value, dtype):
     return np.where(np.arange(8) < 3, value, 0).astype(dtype)[None, None, None]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("implementation", ["native", "decomposition"])
 @pytest.mark.parametrize("attend", [jax.nn.dot_product_attention, nn.dot_product_attention])
 def test_no_gradient_passes_through_masked_keys_that_a_bias_sinks_to(attend, implementation):
@@ -234,6 +235,7 @@ def test_a_half_precision_bias_absorbs_the_logits(dtype, value, implementation):
     np.testing.assert_allclose(y[0, :3], [np.float64(values)[0].mean(0)] * 3, atol=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fill", [-1e30, -1e4, -2.0, 0.0])
 @pytest.mark.parametrize("cap", [None, 1.5])
 def test_any_fill_and_a_soft_cap_are_exact(fill, cap):
@@ -284,6 +286,7 @@ WASTEFUL = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WASTEFUL)
 def test_a_gradient_takes_no_more_memory_than_it_did(name):
     fn, *args = WASTEFUL[name]
@@ -319,6 +322,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(4,), (2, 1, 2)])
 @pytest.mark.parametrize("name", LOSSES)
 def test_cross_entropy_keeps_what_each_label_did(name, shape):
