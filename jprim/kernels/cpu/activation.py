@@ -42,6 +42,13 @@ def _swiglu_wins(x: Spec, y: Spec | None, *, target: Target, **_: Any) -> str | 
     return crossovers.reached(target, "swiglu", elements=x.size)
 
 
+def _swiglu_grad_wins(
+    grad: Spec, x: Spec, y: Spec | None, *, needs: Names, target: Target
+) -> str | None:
+    reason = _swiglu_wins(x, y, target=target)
+    return reason or (None if len(needs) == 2 else "the kernel would store an unwanted gradient")
+
+
 def _swiglu_batch(x: Spec, y: Spec | None) -> set[str] | None:
     return batches.following(x, x=x, y=y) if x.ndim > (y is None) else None
 
@@ -53,7 +60,7 @@ def _swiglu(x: Array, y: Array | None) -> Array:
 
 
 @swiglu.grad.def_kernel(
-    fits=limits.of_forward(_swiglu_fits), wins=limits.of_forward(_swiglu_wins), batch=_swiglu_batch
+    fits=limits.of_forward(_swiglu_fits), wins=_swiglu_grad_wins, batch=_swiglu_batch
 )
 def _swiglu_grad(grad: Array, x: Array, y: Array | None, *, needs: Names) -> Gradients:
     factors = swiglu_factors(x, y)

@@ -19,6 +19,8 @@ from jprim.ops.linear_algebra import linear, matmul
 
 # Up to this many rows, a product does not repay copying its weights in large blocks.
 FEW_ROWS = 63
+# In multiply-adds.
+_SMALL_LAYER = 2**20
 
 
 def product_fits(precision: Any, **operands: Spec | None) -> str | None:
@@ -139,7 +141,10 @@ def linear_wins(x: Spec, kernel: Spec, *_: Any, target: Target, **__: Any) -> st
 def _linear_grad_wins(
     grad: Spec, x: Spec, kernel: Spec, *_: Any, target: Target, **__: Any
 ) -> str | None:
-    return _is_large(target, "linear_grad", math.prod(x.shape[:-1]), kernel)
+    rows = math.prod(x.shape[:-1])
+    if rows > FEW_ROWS and rows * kernel.size < _SMALL_LAYER:
+        return "in so small a layer, XLA gains more by fusing the gradient with its neighbours"
+    return _is_large(target, "linear_grad", rows, kernel)
 
 
 def _linear_batch(x: Spec, *_: Any, **__: Any) -> set[str] | None:

@@ -18,7 +18,7 @@ from jprim.core.call import REGISTRY, pick
 from jprim.core.jaxprs import Jaxpr
 from jprim.graph import FLOATS, PRODUCTS, Graph, Node, Value, ancestors, equations, holds
 from jprim.graph.graph import traced
-from jprim.passes.raising import backward, matcher, misses, pairs, vmapped
+from jprim.passes.raising import backward, matcher, memory, misses, pairs, vmapped
 from jprim.passes.raising.backward import SUM, Backward
 from jprim.passes.raising.layout import Mismatch, require
 from jprim.passes.raising.match import Match, Placed
@@ -214,7 +214,11 @@ class _Plan:
                 misses.report(op, reason, match.result.node)
 
     def apply(self) -> None:
-        for raising in self.raisings:
+        budget = memory.Budget(self.graph)
+        fitting = [budget.allows([*x.ports, x.results[0]]) for x in self.raisings]
+        for raising, fits in zip(self.raisings, fitting, strict=True):
+            if not fits:
+                raising = raising._replace(wins_on=())
             at = raising.match.result.node
             with at.equation.ctx.manager:
                 op, operands = _raised(self.graph, raising)

@@ -8,7 +8,8 @@ from jax import lax
 
 import jprim
 from tests import harness
-from tests.passes.judge.helpers import assert_same, compiled, for_each, for_each_door, normal
+from tests.passes.judge import comparison
+from tests.passes.judge.helpers import assert_same, compiled, for_each, for_each_door, normal, spec
 
 
 def convolution(x, kernel):
@@ -112,3 +113,22 @@ for name, fn in layers.items():
 def test_a_users_kernel_runs_where_its_layer_would_be_fused_or_packed():
     # A kernel cannot be taken back, so it gets a process of its own.
     harness.python(WITH_OWN_KERNELS)
+
+
+@for_each_door
+@pytest.mark.parametrize("fn", [jax.nn.gelu, jax.nn.silu, jax.nn.softmax, jax.nn.standardize])
+def test_no_kernel_stores_what_xla_fuses_away(door, fn):
+    def loss(w, x):
+        return (fn(x * w) * x).sum()
+
+    w, x = normal(1024), spec(8192, 1024)
+    for program in loss, jax.grad(loss, 1):
+        plain = compiled(lambda x, program=program: program(w, x), x)
+        ours = compiled(door(program, w), x)
+        comparison.assert_memory_within_limit(*map(comparison.temporaries, (ours, plain)))
+
+
+def test_a_gate_stores_no_gradient_that_is_not_wanted():
+    gated, x = jprim.recompose(lambda x, y: jax.nn.silu(x) * y), spec(8192, 1024)
+    pullback = lambda x, y, cotangent: jax.vjp(lambda x: gated(x, y), x)[1](cotangent)
+    assert comparison.temporaries(compiled(pullback, x, x, x)) < 2**20

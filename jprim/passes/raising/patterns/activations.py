@@ -109,6 +109,10 @@ def softmax(match: Match) -> tuple[Array, Layout]:
 
 @replaces(_log_softmax, "log", x="br", where=parameter("br", bool))
 def log_softmax(match: Match) -> tuple[Array, Layout]:
+    # XLA fuses it into what reads it, and shares its exponentials with the gradient. The kernels
+    # would store the result and take them twice.
+    if match.result.value.dtype == jnp.float32:
+        match.wins_on = ()
     return _along_rows(softmaxes.log_softmax, match)
 
 
