@@ -19,7 +19,7 @@ from benchmarks.suites import Row, Rows
 from benchmarks.training.models import UNET
 from benchmarks.training.steps import Work, as_tensors, torch_recurrence
 from examples import minilm
-from models import plain_ops, recurrent, torch_ops
+from models import best_ops, plain_ops, recurrent, torch_ops
 from models.networks.mobilenet import mobilenet_v2
 from models.networks.resnet import resnet50
 
@@ -35,7 +35,7 @@ OPENVINO_OPTIONS = {
 class Served(NamedTuple):
     """`fn(weights, *inputs)` in plain JAX, and the same model as an ONNX file.
 
-    `as_ours` turns the file's result into that of `fn`.
+    `as_ours` turns the file's result into that of `fn`. `best_form` is a faster spelling of `fn`.
     """
 
     fn: Callable[..., Any]
@@ -44,6 +44,7 @@ class Served(NamedTuple):
     file: Path
     feeds: tuple[np.ndarray, ...]
     as_ours: Callable[[np.ndarray], np.ndarray] = lambda y: y
+    best_form: Callable[..., Any] | None = None
 
 
 def _exported(name: str, forward: Callable[..., Any], x: np.ndarray, parts: Any = None) -> Path:
@@ -64,7 +65,10 @@ def _on_images(name: str, network: Any, side: int, batch: int) -> Served:
     tensors = jax.tree.map(torch.Tensor.contiguous, as_tensors(variables))
     file = _exported(name, lambda x: _evaluated(work, torch_ops, 1, tensors, x), planes)
     fn, feeds = functools.partial(_evaluated, work, plain_ops, -1), (np.ascontiguousarray(planes),)
-    return Served(fn, work.laid_out(-1)[0], (images,), file, feeds, lambda y: np.moveaxis(y, 1, -1))
+    has_depthwise = any("depthwise" in layer for layer in variables["params"])
+    best = functools.partial(_evaluated, work, best_ops, -1) if has_depthwise else None
+    weights = work.laid_out(-1)[0]
+    return Served(fn, weights, (images,), file, feeds, lambda y: np.moveaxis(y, 1, -1), best)
 
 
 def _evaluated(work: Work, ops: Any, channel_axis: int, variables: Any, images: Any) -> Any:
@@ -130,12 +134,14 @@ def _engines(model: Served) -> Iterator[Callable[[], np.ndarray]]:
 def _contestants(network: str, batch: int, has_peers: bool) -> timing.Contestants:
     model = _NETWORKS[network](batch)
     weights = jax.device_put(model.weights)
-    frozen, jitted = jprim.freeze(model.fn, weights), jax.jit(model.fn)
+    frozen = jprim.freeze(model.fn, weights)
     calls = {"jprim": lambda: np.asarray(frozen(*model.inputs))}
     if has_peers:
-        calls["plain JAX"] = lambda: np.asarray(jitted(weights, *model.inputs))
+        for name, fn in {"plain JAX": model.fn, "plain JAX, best form": model.best_form}.items():
+            if jitted := fn and jax.jit(fn):
+                calls[name] = lambda jitted=jitted: np.asarray(jitted(weights, *model.inputs))
+                checks.check_agreement(name, calls["jprim"](), calls[name]())
         calls |= zip(ENGINES, _engines(model), strict=True)
-        checks.check_agreement("plain JAX", calls["jprim"](), calls["plain JAX"]())
         for name in ENGINES:
             checks.check_agreement(name, calls["jprim"](), model.as_ours(calls[name]()))
     return calls

@@ -1,6 +1,6 @@
 import pytest
 
-from jprim.kernels.cpu import fused
+from jprim.kernels.cpu import fused, products
 from jprim.lowering import choice
 from jprim.passes.loops import recurrences
 from jprim.passes.raising.raised import Raised
@@ -12,5 +12,6 @@ def rewrite_at_any_size(monkeypatch):
     monkeypatch.setattr(Raised, "refusal", lambda self, placement: None)
     monkeypatch.setattr(choice, "loses_to_plain_jax", lambda call, placement: None)
     monkeypatch.setattr(fused, "_MUCH_WORK", 0)
+    monkeypatch.setattr(products, "_SMALL_LAYER", 0)
     monkeypatch.setattr(choice, "FEWEST_ELEMENTS", 0)
     monkeypatch.setattr(recurrences, "_LEAST_WORK", 0)
