@@ -106,7 +106,7 @@ def is_staging() -> bool:
     """Whether equations are being collected for a compiler, as under `jit`, and not run at once."""
     with jex.take_current_trace() as trace:
         while trace is not None and type(trace).__name__ != "DynamicJaxprTrace":
-            trace = getattr(trace, "parent_trace", None)  # type: ignore[assignment]
+            trace = getattr(trace, "parent_trace", None)
     return trace is not None
 
 

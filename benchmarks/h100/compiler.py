@@ -3,10 +3,13 @@
 import functools
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
 from jax.experimental import topologies
+
+from jprim.lowering import target
 
 H100 = """
 gpu_device_info {
@@ -51,4 +54,8 @@ def compiled(fn: Callable[..., Any], *args: Any, **jit_options: Any) -> jax.stag
         is_placed = isinstance(x, jax.ShapeDtypeStruct) and x.sharding is not None
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding if is_placed else one)
 
-    return jax.jit(fn, **jit_options).lower(*jax.tree.map(spec, args)).compile(OPTIONS)
+    # On a machine with an H100, that is the default device while `fn` is traced. JAX's own setting
+    # would put constants on it, which this one cannot hold.
+    with mock.patch.object(target, "_default_device", lambda: devices()[0]):
+        lowered = jax.jit(fn, **jit_options).lower(*jax.tree.map(spec, args))
+    return lowered.compile(OPTIONS)

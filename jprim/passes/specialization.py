@@ -178,8 +178,8 @@ def _unrolled(scan: Node, is_fixed: list[bool], *operands: Any) -> list[Any]:
     for i in range(length)[::order]:
         layer = [x[i] for x in stacks]
         # The barriers make XLA finish reading a row before it writes it, so that it need not copy.
-        for home in (x for x in homes if x is not None):
-            layer[home], stacks[home] = lax.optimization_barrier((layer[home], stacks[home]))
+        for at in (x for x in homes if x is not None):
+            layer[at], stacks[at] = lax.optimization_barrier((layer[at], stacks[at]))
         outputs = jaxprs.evaluate(scan.params["jaxpr"], *constants, *carried, *layer)
         carried, rows = outputs[: len(carried)], outputs[len(carried) :]
         results.append(rows)
