@@ -1,4 +1,4 @@
-"""A logit of +inf gives what it gives in optax and JAX, in the value and in the gradient."""
+"""A logit of +inf gives what it gives in optax and JAX, or the limit where their versions differ."""
 
 from functools import partial
 
@@ -28,6 +28,13 @@ def with_gradient(fn):
     return both
 
 
+def probabilities(logits):
+    """The gradient of logsumexp. Beside +inf, JAX 0.10 gives this limit of 0, and JAX 0.12 NaN."""
+    with np.errstate(invalid="ignore"):
+        exponentials = np.exp(np.float64(logits))
+        return exponentials / exponentials.sum(-1, keepdims=True)
+
+
 def assert_same(actual, desired):
     for a, d in zip(actual, desired, strict=True):
         np.testing.assert_allclose(a, d, 1e-6)
@@ -41,18 +48,24 @@ def test_class_numbers(implementation, classes):
         found, kernels = harness.run(with_gradient(partial(losses, labels=LABELS)), logits)
     assert bool(kernels) == (implementation == "native")
     np.testing.assert_array_equal(found[0][:5], [INF, NAN, INF, NAN, INF])
-    assert_same(found, jax.jit(with_gradient(of_integers))(logits))
+    assert_same(found, (of_integers(logits), probabilities(logits) - np.eye(classes)[LABELS]))
+
+
+@pytest.mark.parametrize("implementation", ["auto", "decomposition"])
+def test_logsumexp(implementation):
+    with jprim.implementation(implementation):
+        found, _ = harness.run(with_gradient(partial(jprim.logsumexp, axis=-1)), LOGITS)
+    assert_same(found, (jax.nn.logsumexp(LOGITS, -1), probabilities(LOGITS)))
 
 
 @pytest.mark.parametrize(
     "ours, theirs, has_kernel",
     [
         (partial(losses, labels=SOFT), partial(optax.softmax_cross_entropy, labels=SOFT), False),
-        (partial(jprim.logsumexp, axis=-1), partial(jax.nn.logsumexp, axis=-1), False),
         (jprim.softmax, jax.nn.softmax, True),
         (jprim.log_softmax, jax.nn.log_softmax, True),
     ],
-    ids=["soft labels", "logsumexp", "softmax", "log_softmax"],
+    ids=["soft labels", "softmax", "log_softmax"],
 )
 @pytest.mark.parametrize("is_decomposed", [False, True])
 def test_its_kin(ours, theirs, has_kernel, is_decomposed):
