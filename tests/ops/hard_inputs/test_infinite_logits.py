@@ -1,4 +1,4 @@
-"""A logit of +inf gives what it gives in optax and JAX, or the limit where their versions differ."""
+"""A logit of +inf gives what it gives in optax and JAX, or the limit where those vary."""
 
 from functools import partial
 
