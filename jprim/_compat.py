@@ -15,7 +15,7 @@ MAXIMUM_MAY_SKIP_NAN = jax.__version_info__ < (0, 12, 1)
 # JAX 0.10.2 sums a convolution with `batch_group_count` over its replicas as well as its shards.
 BATCH_GROUPS_MAY_SUM_REPLICAS = jax.__version_info__ < (0, 12, 1)
 # On the CPU, JAX 0.10.2 drops optimization barriers before it decides which arrays to copy.
-BARRIERS_ORDER_UPDATES = jax.__version_info__ >= (0, 12, 1)
+BARRIERS_ORDER_UPDATES = jax.__version_info__ >= (0, 12, 2)
 
 # Primitives that only wrap a jaxpr, with the parameter that holds it.
 WRAPPERS = {
