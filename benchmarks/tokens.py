@@ -151,7 +151,8 @@ def rows(options: argparse.Namespace) -> Rows:
 
 def _held_bytes() -> int:
     gc.collect()
-    return sum(x.nbytes for x in jax.live_arrays())
+    # A frozen function's array may share its memory with the caller's.
+    return sum({x.unsafe_buffer_pointer(): x.nbytes for x in jax.live_arrays()}.values())
 
 
 def narrow_weights(options: argparse.Namespace) -> Rows:
