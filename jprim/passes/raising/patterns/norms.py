@@ -18,6 +18,8 @@ from jprim.passes.raising.vmapped import Replace, each_member
 
 # With its elements further apart, the kernel reads a row no faster than XLA's loops do.
 _LONGEST_STRIDE = 4096
+# A group norm's kernel does some work for each channel of each example, which fewer do not repay.
+_FEWEST_POSITIONS = 32
 
 
 def _in_ensembles_too(replace: Replace) -> Replace:
@@ -138,8 +140,12 @@ def _group_norm(
     require(channels[: len(groups)] == groups)
     order = [*batch, *(axis for axis in range(len(given)) if axis not in batch)]
     layout = [given[axis] for axis in order]
+    x = match.array("x", layout)
+    positions = math.prod(size_of(given[axis]) for axis in order[len(batch) :] if axis != channel)
+    if x.dtype == jnp.float32 and type(positions) is int and positions < _FEWEST_POSITIONS:
+        match.wins_on = ()
     y = normalization.group_norm(
-        match.array("x", layout),
+        x,
         size_of(groups),
         *_affine(match, [channels]),
         epsilon=_epsilon(match),
