@@ -131,7 +131,7 @@ struct SparseSum {
     }
 #pragma GCC unroll 9
     for (int place = 0; place < kTaps; ++place) all += sums[place];
-    if (Any(all * 0 != 0)) return false;
+    if (!IsFinite(Magnitude(all))) return false;
 #pragma GCC unroll 9
     for (int place = 0; place < kTaps; ++place) Full{place * kLanes}.AddShared(totals, sums[place]);
     return true;

@@ -96,7 +96,8 @@ JPRIM_INLINE Ints Magnitude(Vec x) { return (Ints)Abs(x); }
 JPRIM_INLINE Ints Larger(Ints a, Ints b) { return a > b ? a : b; }
 JPRIM_INLINE Ints Smaller(Ints a, Ints b) { return a < b ? a : b; }
 JPRIM_INLINE bool IsFinite(Ints magnitude) {
-  return !Any(magnitude >= Magnitude(Splat(kInfinity)));
+  // One more in the exponent carries into the sign. For a comparison, GCC would use a masked load.
+  return !Any((Ints)((Bits)magnitude + (1u << 23)) >> 31);
 }
 
 // After the points come two more matrices, of magnitudes. Their products bound a result's error
