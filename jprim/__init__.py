@@ -57,6 +57,7 @@ from jprim.ops.reduction import any, equal_all, mean, p_norm, squared_l2_norm
 from jprim.ops.resize import resize
 from jprim.ops.rope import rope
 from jprim.ops.softmax import log_softmax, softmax
+from jprim.ops.solvers import cholesky, det, inv, slogdet, solve, solve_triangular
 from jprim.passes.decompose import decompose
 from jprim.passes.recompose import recompose
 from jprim.reports.explain import explain
@@ -91,6 +92,7 @@ __all__ = [
     "avg_pool3d",
     "batch_norm",
     "bce_loss",
+    "cholesky",
     "clip",
     "conv1d",
     "conv2d",
@@ -101,6 +103,7 @@ __all__ = [
     "cross",
     "cross_entropy",
     "decompose",
+    "det",
     "divide",
     "dot_product_attention",
     "dropout",
@@ -120,6 +123,7 @@ __all__ = [
     "index_sample",
     "index_select",
     "instance_norm",
+    "inv",
     "kernels",
     "kl_div",
     "layer_norm",
@@ -153,8 +157,11 @@ __all__ = [
     "sigmoid",
     "sigmoid_cross_entropy_with_logits",
     "silu",
+    "slogdet",
     "soft_sign",
     "softmax",
+    "solve",
+    "solve_triangular",
     "sqrt",
     "square",
     "squared_l2_norm",

@@ -1,11 +1,12 @@
 """The differences between versions of JAX. No other module knows them."""
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax.extend import core as jex
+from jax.interpreters import partial_eval
 
 # From JAX 0.12, `inline=True` leaves a nested jit in the jaxpr.
 INLINE: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
@@ -108,6 +109,11 @@ def is_staging() -> bool:
         while trace is not None and type(trace).__name__ != "DynamicJaxprTrace":
             trace = getattr(trace, "parent_trace", None)
     return trace is not None
+
+
+def set_dce_rule(primitive: jex.Primitive, rule: Callable[[list[bool], Any], Any]) -> None:
+    """`rule` takes the used outputs and the equation. From JAX 0.12 the live inputs come between."""
+    partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
 
 
 def have_checkify_enter(primitive: jex.Primitive) -> None:

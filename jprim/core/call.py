@@ -64,6 +64,8 @@ class Definition:
     widen: bool = True
     linear: tuple[str, ...] = ()
     is_private: bool = False
+    # Whether XLA calls a routine for it on a CPU, so that a kernel parts no fusion.
+    replaces_a_call: bool = False
     parent: "Definition | None" = None
     shape_rule: Hook | None = None
     backward: Backward | None = None

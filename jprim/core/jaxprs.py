@@ -35,7 +35,9 @@ def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
     return without_unused_inputs(jaxpr, keep_inputs=True)[0]
 
 
-def without_unused_inputs(jaxpr: Jaxpr, keep_inputs: Any = False) -> tuple[Jaxpr, list[bool]]:
+def without_unused_inputs(
+    jaxpr: Jaxpr, keep_inputs: Any = False, used_outputs: Sequence[bool] | None = None
+) -> tuple[Jaxpr, list[bool]]:
     """A closed jaxpr without its dead code, and which of its inputs it still takes.
 
     `keep_inputs` is one flag for all of them, or one for each.
@@ -43,8 +45,8 @@ def without_unused_inputs(jaxpr: Jaxpr, keep_inputs: Any = False) -> tuple[Jaxpr
     body = _compat.opened(jaxpr)
     if not isinstance(keep_inputs, bool):
         keep_inputs = [*[False] * len(body.constvars), *keep_inputs]
-    all_outputs = [True] * len(body.outvars)
-    live, used_constants, used = partial_eval.dce_jaxpr_consts(body, all_outputs, keep_inputs)
+    wanted = [True] * len(body.outvars) if used_outputs is None else used_outputs
+    live, used_constants, used = partial_eval.dce_jaxpr_consts(body, wanted, keep_inputs)
     kept = [c for c, flag in zip(_compat.constants(jaxpr), used_constants, strict=True) if flag]
     return jex.ClosedJaxpr(live, kept), list(used)
 

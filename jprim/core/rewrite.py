@@ -23,6 +23,9 @@ class Rewrite(abc.ABC):
         written: The equations that it replaced.
     """
 
+    # Whether it only changes how its equations are compiled, so that they say what runs.
+    is_transparent = False
+
     def __init__(self, primitive: Primitive, written: Jaxpr) -> None:
         self.primitive, self.written = primitive, written
         self._memo: dict[Hashable, Any] = {}

@@ -95,6 +95,8 @@ def with_new_bodies(equation: Equation, new: Callable[[Jaxpr], Jaxpr], *operands
     def changed(param: Any) -> Any:
         if type(param) is tuple:
             return tuple(map(changed, param))
+        if isinstance(param, tuple) and any(map(_compat.is_jaxpr, param)):
+            return type(param)(*map(changed, param))
         if isinstance(param, jax.stages.Traced):
             return _traced_again(param, evaluate)
         return new(param) if _compat.is_jaxpr(param) else param

@@ -14,8 +14,11 @@ from jprim.core.rewrite import all_equations
 
 # What remat, scan and custom derivatives become under flags such as `jax_remat3`.
 _HIJAX_WRAPPERS = ("CustomJVPTraced", "CustomVJPTraced", "RematTraced", "Scan3")
+_CONTROL = ("cond", "custom_linear_solve", "scan", "shard_map", "while")
 # The primitive of `passes/regions.py`.
 REGION = "jprim_region"
+# JAX's functions that are ops. A graph keeps their calls, for `raising/singles.py` to find.
+WHOLE_FUNCTIONS = frozenset({"det", "inv", "slogdet", "solve"})
 
 _FOUND = weakref.WeakKeyDictionary[Jaxpr, dict[Hashable, list[Equation]]]()
 
@@ -43,6 +46,11 @@ def is_plain_jit(equation: Equation) -> bool:
 def is_jaxs_own_jit(equation: Equation) -> bool:
     """Whether an equation is a plain call of one of JAX's functions, such as `jnp.where`."""
     return is_plain_jit(equation) and _is_in_jax(_compat.opened(body_of(equation)).debug_info)
+
+
+def is_whole_function(equation: Equation) -> bool:
+    is_named = equation.primitive.name == "jit" and equation.params["name"] in WHOLE_FUNCTIONS
+    return is_named and is_jaxs_own_jit(equation)
 
 
 def is_plain_call(equation: Equation) -> bool:
@@ -103,7 +111,7 @@ def transparent_body(equation: Equation) -> Jaxpr | None:
 def holds_plain_jax(equation: Equation) -> bool:
     """Whether an equation's bodies could run an op. That of a Pallas kernel, say, could not."""
     name = equation.primitive.name
-    if name in _compat.WRAPPERS or name in ("cond", "scan", "shard_map", "while"):
+    if name in _compat.WRAPPERS or name in _CONTROL:
         return True
     return type(equation.params.get("_prim")).__name__ in _HIJAX_WRAPPERS
 

@@ -28,7 +28,7 @@ def evaluate(
     last_readers = {x: node for node in nodes for x in node.inputs} | dict.fromkeys(outputs)
     for node in nodes:
         operands = [arrays.get(x, x.given) for x in node.inputs]
-        with _written_at(node):
+        with written_at(node):
             arrays.update(zip(node.outputs, rebind(node, operands), strict=True))
         # Outside jit these are real arrays.
         for x in node.inputs:
@@ -38,7 +38,7 @@ def evaluate(
 
 
 @contextlib.contextmanager
-def _written_at(node: Node) -> Iterator[None]:
+def written_at(node: Node) -> Iterator[None]:
     """Gives new equations a node's context and traceback, and the scopes of all its callers."""
     scopes = source_info_util.current_name_stack()
     for equation in (*node.callers, node.equation):

@@ -153,7 +153,8 @@ class _Builder:
 
         for equation in body.eqns:
             operands = [read(atom) for atom in equation.invars]
-            if equations.is_plain_jit(equation) if is_hidden else self.inlines(equation):
+            inlines = equations.is_plain_jit if is_hidden else self.inlines
+            if inlines(equation) and not equations.is_whole_function(equation):
                 inner = equations.body_of(equation)
                 outputs = self.add_jaxpr(inner, operands, (*callers, equation), is_hidden)
             else:

@@ -6,11 +6,15 @@ from typing import Any, TypeVar
 
 from jax.extend import source_info_util
 
+from jprim.core.jaxprs import Equation
+from jprim.core.settings import Settings
 from jprim.graph import equations
 from jprim.graph.graph import Graph
 from jprim.graph.nodes import Value
 
 T = TypeVar("T")
+
+_MOST_EQUATIONS = 4096
 
 
 def shared(maxsize: int) -> Callable[[Callable[..., T]], Callable[..., T]]:
@@ -33,6 +37,24 @@ def shared(maxsize: int) -> Callable[[Callable[..., T]], Callable[..., T]]:
         return call
 
     return decorate
+
+
+def by_equation(fn: Callable[[Equation], T]) -> Callable[[Equation], T]:
+    """Caches a function of an equation by what that computes, unless it may hold arrays."""
+    results: dict[Hashable, T] = {}
+
+    @functools.wraps(fn)
+    def call(equation: Equation) -> T:
+        if "callback" in equation.primitive.name or equations.closed_over(equation):
+            return fn(equation)
+        key = equations.identity(equation), *(x.aval for x in equation.invars), Settings.current()
+        if key not in results:
+            if len(results) >= _MOST_EQUATIONS:
+                results.clear()
+            return results.setdefault(key, fn(equation))
+        return results[key]
+
+    return call
 
 
 def _holds_arrays(graph: Graph) -> bool:

@@ -71,12 +71,9 @@ def loses_to_plain_jax(call: Call, placement: Placement) -> str | None:
     kernel, reason = choose(call, placement)
     if kernel is None:
         return reason
-    is_small = kernel.is_built_in and sum(aval.size for aval in call.avals) < FEWEST_ELEMENTS
-    return (
-        "it is too small to repay a kernel's call"
-        if is_small and kernel.platform == "cpu"
-        else None
-    )
+    adds_a_call = kernel.is_built_in and kernel.platform == "cpu" and not call.op.replaces_a_call
+    is_small = sum(aval.size for aval in call.avals) < FEWEST_ELEMENTS
+    return "it is too small to repay a kernel's call" if adds_a_call and is_small else None
 
 
 def in_lax(call: Call, placement: Placement) -> Callable[..., list[Any]]:

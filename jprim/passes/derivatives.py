@@ -20,6 +20,7 @@ from jprim.core.jaxprs import Aval, Equation, Jaxpr
 from jprim.core.rewrite import Rewrite, all_equations
 from jprim.define import register_rules
 from jprim.graph import Graph
+from jprim.graph.graph import traced
 from jprim.rules import remat
 
 # Takes and gives flat arrays.
@@ -69,27 +70,39 @@ def jvp_rule(
     primals: Sequence[Any],
     tangents: Sequence[Any],
     halves: Callable[[Flags], Function] | None = None,
+    again: Callable[[Graph], Graph] | None = None,
 ) -> Any:
-    """`halves` gives what `differentiated` does. Without it, the rewrite is differentiated away."""
+    """`halves` gives what `differentiated` does. Without it, the rewrite is differentiated away.
+
+    `again` is a pass for the equations of forward mode.
+    """
     perturbed = tuple(type(x) is not ad.Zero and x.dtype != jax.dtypes.float0 for x in tangents)
     inputs = [*primals, *pick(tangents, perturbed)]
     zeros = [ad.Zero(aval.to_tangent_aval()) for aval in rewrite.out_avals]
     if not any(perturbed):
         return rewrite.bind(*primals), zeros
     is_float = float_outputs(rewrite.written)
-    if halves and any(isinstance(x, partial_eval.JaxprTracer) for x in tangents):
+    if halves and any(map(is_unknown, tangents)):
         results = halves(perturbed)(*inputs)
-        return results[: len(zeros)], spread(results[len(zeros) :], is_float, zeros)
+        pairs = zip(results[len(zeros) :], pick(zeros, is_float), strict=True)
+        # What depends on no tangent is zero, and code further on may have no derivative.
+        changes = [change if is_unknown(change) else zero for change, zero in pairs]
+        return results[: len(zeros)], spread(changes, is_float, zeros)
 
     avals = avals_of(inputs)
     whole = rewrite.memoized(
         ("jvp", perturbed, avals),
-        lambda: _ForwardMode(rewrite, perturbed, avals, halves and halves(perturbed)),
+        lambda: _ForwardMode(rewrite, perturbed, avals, halves and halves(perturbed), again),
     )
     results = (whole.bind if halves else whole.expand)(*inputs)
-    pairs = zip(results[len(zeros) :], whole.are_zero, pick(zeros, is_float), strict=True)
-    changes = [zero if is_zero else change for change, is_zero, zero in pairs]
+    triples = zip(results[len(zeros) :], whole.are_zero, pick(zeros, is_float), strict=True)
+    changes = [zero if is_zero else change for change, is_zero, zero in triples]
     return results[: len(zeros)], spread(changes, is_float, zeros)
+
+
+def is_unknown(x: Any) -> bool:
+    """Whether JAX is separating `x` from what is known, as it does tangents in reverse mode."""
+    return isinstance(x, partial_eval.JaxprTracer) and not x.is_known()
 
 
 def transpose_rule(
@@ -128,11 +141,16 @@ class _ForwardMode(Rewrite):
     """The outputs and tangents of a rewrite. Any transformation but the separation dissolves it."""
 
     def __init__(
-        self, primal: Rewrite, perturbed: Flags, avals: Sequence[Aval], halves: Function | None
+        self,
+        primal: Rewrite,
+        perturbed: Flags,
+        avals: Sequence[Aval],
+        halves: Function | None,
+        again: Callable[[Graph], Graph] | None,
     ) -> None:
         whole = differentiated(primal.written, perturbed, in_halves=False)
         super().__init__(_FORWARD_MODE, jax.make_jaxpr(whole)(*avals))
-        self.primal, self.halves = primal, halves or self.expand
+        self.primal, self.halves, self.again = primal, halves or self.expand, again
         tangents = Graph(self.written).outputs[len(primal.out_avals) :]
         self.are_zero = [x.constant is not None for x in tangents]
 
@@ -143,6 +161,12 @@ class _ForwardMode(Rewrite):
     @property
     def shown(self) -> Jaxpr:
         return self.written if self.primal.shown is self.primal.written else self.rewritten
+
+    def version_for(self, placement: Any) -> Jaxpr:
+        again = self.again
+        if again is None or not placement.is_one_cpu:
+            return super().version_for(placement)
+        return self.memoized("again", lambda: again(traced(self.expand, self.in_avals)).jaxpr())
 
     def refusal(self, placement: Any) -> str:
         return "it is differentiated in forward mode, which has no kernels"

@@ -12,6 +12,7 @@ import jax
 from jprim.graph import Graph
 from jprim.passes.fusion.fuse import fuse
 from jprim.passes.loops.rearrange import rearrange_loops
+from jprim.passes.loops.small_loops import enclose_small_loops
 from jprim.passes.raising.raise_ops import raise_ops
 from jprim.passes.selection import Selection
 
@@ -20,11 +21,13 @@ Pass: TypeAlias = Callable[[Graph], Graph]
 _runs = itertools.count()
 
 
-def passes(selection: Selection) -> dict[str, Pass]:
+def passes(selection: Selection, specialize: Pass | None = None) -> dict[str, Pass]:
     return {
         "raise": functools.partial(raise_ops, selection=selection),
         "fuse": fuse,
         "loops": rearrange_loops,
+        **({"specialize": specialize} if specialize else {}),
+        "small_loops": enclose_small_loops,
     }
 
 

@@ -3,15 +3,19 @@
 Anywhere else, and in an export, they are lowered as written.
 """
 
+import abc
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import Primitive
+from jax.interpreters import partial_eval
 
-from jprim.core.call import Flags, avals_of
-from jprim.core.jaxprs import Jaxpr
+from jprim import _compat
+from jprim.core import jaxprs
+from jprim.core.call import Flags, avals_of, pick
+from jprim.core.jaxprs import Equation, Jaxpr
 from jprim.core.rewrite import Rewrite
 from jprim.core.settings import Settings
 from jprim.define import register_rules
@@ -33,17 +37,59 @@ class Kind(NamedTuple):
         rewrite: The pass itself, on the region's graph.
         enclose: Finds the regions again, after a transformation has dissolved one.
         helps_gradients: Whether that is worth doing in the halves of a derivative too.
+        is_transparent: As for a `Rewrite`.
     """
 
     rewrite: Callable[[Graph], Graph]
     enclose: Callable[[Graph], Graph] = lambda graph: graph
     helps_gradients: bool = False
+    is_transparent: bool = False
 
 
-class Region(Rewrite):
+class FoundAgain(Rewrite):
+    """A rewrite that a transformation dissolves. Its pass then runs on the result."""
+
+    helps_gradients = True
+
+    @abc.abstractmethod
+    def found_again(self, graph: Graph) -> Graph: ...
+
+    def jvp(self, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        def halves(perturbed: Flags) -> Function:
+            both = derivatives.differentiated(self.written, perturbed, True)
+            return self._in(both, ("halves", perturbed))
+
+        if not self.helps_gradients:
+            return derivatives.jvp_rule(self, primals, tangents)
+        return derivatives.jvp_rule(self, primals, tangents, halves, self.found_again)
+
+    def transpose(self, cotangents: Sequence[Any], *operands: Any) -> list[Any]:
+        def transposed(linear: Flags, reached: Flags) -> Function:
+            fn = derivatives.transposed(self.written, linear, reached)
+            return self._in(fn, ("transposed", linear, reached))
+
+        return derivatives.transpose_rule(cotangents, operands, transposed)
+
+    def batch(self, axis_data: Any, operands: Sequence[Any], axes: Sequence[Any]) -> Any:
+        if all(axis is None for axis in axes):
+            return self.bind(*operands), [None] * len(self.out_avals)
+        jaxpr, places = derivatives.mapped(self.written, axes, avals_of(operands))
+        graph = Graph(jaxpr, inlines=equations.is_jaxs_own_jit)
+        return self.found_again(graph)(*operands), places
+
+    def _in(self, fn: Function, name: Hashable) -> Function:
+        def run(*inputs: Any) -> Any:
+            key = name, (avals := avals_of(inputs)), Settings.current()
+            return self.memoized(key, lambda: self.found_again(traced(fn, avals)))(*inputs)
+
+        return run
+
+
+class Region(FoundAgain):
     def __init__(self, written: Jaxpr, kind: Kind, settings: Settings) -> None:
         super().__init__(_REGION, written)
         self.kind, self.settings = kind, settings
+        self.helps_gradients, self.is_transparent = kind.helps_gradients, kind.is_transparent
 
     @functools.cached_property
     def rewritten(self) -> Jaxpr:
@@ -53,28 +99,42 @@ class Region(Rewrite):
     def refusal(self, placement: Placement) -> str | None:
         return None if placement.is_one_cpu else "the program is not for one CPU"
 
-    def jvp(self, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        def halves(perturbed: Flags) -> Function:
-            return self._enclosed(derivatives.differentiated(self.written, perturbed, True))
+    def found_again(self, graph: Graph) -> Graph:
+        return self.kind.enclose(graph)
 
-        rule = functools.partial(derivatives.jvp_rule, self, primals, tangents)
-        return rule(halves) if self.kind.helps_gradients else rule()
 
-    def transpose(self, cotangents: Sequence[Any], *operands: Any) -> list[Any]:
-        def transposed(linear: Flags, reached: Flags) -> Function:
-            return self._enclosed(derivatives.transposed(self.written, linear, reached))
+def _without_dead_code(used: list[bool], equation: Equation) -> tuple[list[bool], Equation | None]:
+    """XLA cannot drop an unused output of a loop that is one kernel, so JAX must."""
+    region: Region = equation.params["call"]
+    if not (any(used) and region.is_transparent):
+        return [any(used)] * len(equation.invars), equation if any(used) else None
 
-        return derivatives.transpose_rule(cotangents, operands, transposed)
+    def pruned() -> tuple[Region, list[bool]]:
+        written, read = jaxprs.without_unused_inputs(region.written, used_outputs=used)
+        return Region(written, region.kind, region.settings), read
 
-    def batch(self, axis_data: Any, operands: Sequence[Any], axes: Sequence[Any]) -> Any:
-        if all(axis is None for axis in axes):
-            return self.bind(*operands), [None] * len(self.out_avals)
-        jaxpr, places = derivatives.mapped(self.written, axes, avals_of(operands))
-        graph = Graph(jaxpr, inlines=equations.is_jaxs_own_jit)
-        return self.kind.enclose(graph)(*operands), places
+    smaller, read = region.memoized(("used", *used), pruned)
+    return read, equation.replace(
+        invars=pick(equation.invars, read),
+        outvars=pick(equation.outvars, used),
+        params={"call": smaller, "jaxpr": smaller.shown},
+    )
 
-    def _enclosed(self, fn: Function) -> Function:
-        return lambda *inputs: self.kind.enclose(traced(fn, avals_of(inputs)))(*inputs)
+
+def _separate(trace: Any, *tracers: Any, **params: Any) -> Sequence[Any]:
+    """A loop may give values beside their tangents. If JAX separates the two, it is dissolved."""
+    region: Region = params["call"]
+    is_unknown = list(map(derivatives.is_unknown, tracers))
+    if region.is_transparent and any(is_unknown) and not all(is_unknown):
+        with jax.extend.core.set_current_trace(trace):
+            outputs = region.expand(*tracers)
+        if not all(map(derivatives.is_unknown, outputs)):
+            return outputs
+    return trace.default_process_primitive(_REGION, tracers, params)
+
+
+_compat.set_dce_rule(_REGION, _without_dead_code)
+partial_eval.custom_partial_eval_rules[_REGION] = _separate
 
 
 def enclose(graph: Graph, nodes: Sequence[Node], kind: Kind, first: Sequence[Value] = ()) -> None:

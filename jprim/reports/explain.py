@@ -21,6 +21,7 @@ from jprim.passes.raising import misses
 from jprim.passes.raising.raised import Raised
 from jprim.reports import cost
 from jprim.reports.explanation import PLAIN_JAX, Explanation, Implementation, Row
+from jprim.reports.loops import loops_in
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
@@ -44,9 +45,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     groups = collections.defaultdict(list)
     for row in _rows(program.jaxpr, _Context(placement)):
         groups[row.op, row.shapes, row.implementation, row.reason, row.within].append(row)
-    return Explanation(
-        [_total(rows) for rows in groups.values()], log.misses, list(dict.fromkeys(log.weights))
-    )
+    rows, weights = list(map(_total, groups.values())), list(dict.fromkeys(log.weights))
+    return Explanation(rows, log.misses, weights, list(loops_in(program.jaxpr, placement)))
 
 
 class _Context(NamedTuple):
@@ -88,7 +88,8 @@ def _rows_of_rewrite(rewrite: Rewrite, context: _Context) -> Iterator[Row]:
     # The ops in a written version that is shown each decide for themselves.
     if context.verdict is None and reason and rewrite.shown is not rewrite.written:
         context = context._replace(verdict=("as written", reason))
-    rows = _rows(rewrite.shown if reason or context.verdict else rewrite.rewritten, context)
+    is_shown = reason or context.verdict or rewrite.is_transparent
+    rows = _rows(rewrite.shown if is_shown else rewrite.rewritten, context)
     if reason and isinstance(rewrite, Raised) and rewrite.op.parent:
         # The ops of a derivative would repeat their forward pass, and its written equations do not.
         return (row for row in rows if row.op != rewrite.op.lineage()[-1])

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeAlias
 import jax
 
 from jprim.passes.raising.misses import Miss
+from jprim.reports.loops import Loop
 from jprim.serving.narrowing import StoredMatrix
 
 PLAIN_JAX = "it is plain JAX"
@@ -62,11 +63,13 @@ class Explanation:
         rows: Each op with each of its shapes. `table()` gives them as text.
         missed: What `recompose` nearly raised, and why it did not.
         weights: How a frozen function stores each matrix.
+        loops: Each `scan` and `while_loop`: whether it is one kernel, and what prevents that.
     """
 
     rows: list[Row]
     missed: list[Miss] = dataclasses.field(default_factory=list)
     weights: list[StoredMatrix] = dataclasses.field(default_factory=list)
+    loops: list[Loop] = dataclasses.field(default_factory=list)
 
     @property
     def flops(self) -> int:
@@ -135,6 +138,7 @@ class Explanation:
         ]
         notes = {
             "Weights:": _first(weights, ".weights"),
+            "Loops:": _first(list(dict.fromkeys(map(str, self.loops))), ".loops"),
             "Not on a kernel:": _first(reasons, ".table()"),
             "Missed by recompose:": _first(missed, ".missed"),
         }

@@ -108,8 +108,8 @@ class Compiler:
             has_kernels = self._placement.is_one_cpu and Settings.current().is_automatic
             storage = Storage(has_kernels, narrow=self._narrowing)
             specialization = Specialization(self._store.table, storage)
-            passes = pipeline.passes(Selection.of(None, ()))
-            passes["specialize"] = functools.partial(specialization.run, known=known)
+            specialize = functools.partial(specialization.run, known=known)
+            passes = pipeline.passes(Selection.of(None, ()), specialize)
             graph = pipeline.run(Graph(jaxpr, inlines=inlining.within_budget(jaxpr)), passes)
 
             scope = specialization.scope(graph, known)

@@ -14,6 +14,7 @@ from jprim.kernels.cpu import (
     pooling,
     products,
     softmax,
+    solvers,
 )
 from jprim.kernels.cpu.library import load_kernels
 
@@ -32,4 +33,5 @@ __all__ = [
     "pooling",
     "products",
     "softmax",
+    "solvers",
 ]

@@ -6,21 +6,22 @@ from typing import Any
 from jprim.core import checks
 from jprim.core.call import Hook
 from jprim.core.checks import Axes, Spec
+from jprim.define import Op
 from jprim.kernels.cpu import crossovers, library
 from jprim.lowering.target import Target
 
 
 def float32(**operands: Spec | None) -> str | None:
     """The kernels are loaded, and the operands that are present are float32."""
-    return _of_types(("float32",), operands)
+    return of_types(("float32",), **operands)
 
 
 def floats(**operands: Spec | None) -> str | None:
     """Likewise, for a kernel that widens the half types as it loads them."""
-    return _of_types(("float32", "bfloat16", "float16"), operands)
+    return of_types(("float32", "bfloat16", "float16"), **operands)
 
 
-def _of_types(names: tuple[str, ...], operands: dict[str, Spec | None]) -> str | None:
+def of_types(names: tuple[str, ...], /, **operands: Spec | None) -> str | None:
     for name, x in checks.present(**operands).items():
         if x.dtype.name not in names:
             return f"{name} is {x.dtype}, and the kernel takes {' or '.join(names)}"
@@ -53,3 +54,9 @@ def large_enough(kernel: str) -> Hook:
 def of_forward(predicate: Hook) -> Hook:
     """An op's predicate, for its gradient, whose arguments start with the cotangent."""
     return functools.wraps(predicate)(lambda grad, *args, **kwargs: predicate(*args, **kwargs))
+
+
+def replace_calls(*ops: Op[..., Any]) -> None:
+    """Says that XLA calls a routine for each of these ops, so that no kernel is too small."""
+    for op in ops:
+        op._definition.replaces_a_call = True

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 
+from jprim.core.jaxprs import Equation
 from jprim.graph import Node, equations
 
 
@@ -59,7 +60,10 @@ def report(op: str, reason: str, node: Node) -> None:
 
 def _source(node: Node) -> str:
     # A function of JAX's own was traced once, for whoever called it first.
-    equation = next(filter(equations.is_jaxs_own_jit, node.callers), node.equation)
+    return source_of(next(filter(equations.is_jaxs_own_jit, node.callers), node.equation))
+
+
+def source_of(equation: Equation) -> str:
     traceback = equation.source_info.traceback
     frames = [
         f for f in (traceback.frames if traceback else ()) if not f.file_name.startswith(_OURS)

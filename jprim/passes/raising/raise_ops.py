@@ -10,6 +10,7 @@ from jprim.lowering.target import Placement
 from jprim.ops.attention import attention_op
 from jprim.passes.raising import checkpoints, inlining, misses, pairs
 from jprim.passes.raising.rewriting import raise_patterns
+from jprim.passes.raising.singles import raise_singles
 from jprim.passes.selection import Selection
 
 _ATTENTION_GRADIENT = attention_op.grad.primitive.name
@@ -18,7 +19,7 @@ _ATTENTION_GRADIENT = attention_op.grad.primitive.name
 def raise_ops(graph: Graph, selection: Selection) -> Graph:
     graph = checkpoints.restore_products(graph, functools.partial(_attention_wins, selection))
     raise_patterns(graph, selection)
-    graph = graph.edited()
+    graph = raise_singles(graph.edited(), selection)
     paired = pairs.raise_pairs(graph, functools.partial(raise_ops, selection=selection))
     in_body = bodies.once(_raised_body, selection, misses.current_log.value)
     return bodies.rewritten(graph, in_body, lambda node: node not in paired)

@@ -13,7 +13,11 @@ from jprim.passes.raising.patterns import (
     norms,
     pooling,
     resize,
+    solvers,
 )
+
+# These register rules for single equations, which need no example.
+__all__ = ["PATTERNS", "solvers"]
 
 PATTERNS = (
     activations.exact_gelu,

@@ -1,0 +1,27 @@
+"""The primitives of Equinox and of the libraries that are built on it, such as diffrax."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from jprim.core.jaxprs import Equation
+
+LINEAX_SOLVE = "linear_solve"
+# These two do more when they are lowered than their implementations say.
+_OPAQUE = ("noinline", "announce_jaxpr")
+
+
+def implementation(equation: Equation) -> Callable[..., list[Any]] | None:
+    """Plain JAX for such an equation, from Equinox's own table. It has no derivative rules."""
+    table = getattr(sys.modules.get("equinox.internal"), "primitive_finalisations", {})
+    primitive = equation.primitive
+    # The table has a few of JAX's primitives too, under other conventions.
+    if not isinstance(table.get(primitive), functools.partial) or primitive.name in _OPAQUE:
+        return None
+
+    def run(*operands: Any) -> list[Any]:
+        results = table[primitive](*operands, **equation.params)
+        return list(results) if primitive.multiple_results else [results]
+
+    return run
