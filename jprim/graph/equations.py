@@ -1,6 +1,7 @@
 """What the passes need to know about JAX's own equations."""
 
 import os
+import sys
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -45,7 +46,18 @@ def is_plain_jit(equation: Equation) -> bool:
 
 def is_jaxs_own_jit(equation: Equation) -> bool:
     """Whether an equation is a plain call of one of JAX's functions, such as `jnp.where`."""
-    return is_plain_jit(equation) and _is_in_jax(_compat.opened(body_of(equation)).debug_info)
+    return is_from(equation, "jax") and is_plain_jit(equation)
+
+
+def is_from(equation: Equation, package: str) -> bool:
+    """Whether an equation is a jit of one of that package's functions."""
+    return equation.primitive.name == "jit" and _is_in(package, body_of(equation))
+
+
+def hides_its_lines(equation: Equation) -> bool:
+    """Whether the equations that take its place are JAX's or jprim's, and not the user's."""
+    name = equation.primitive.name
+    return is_from(equation, "jax") or not (name == REGION or holds_plain_jax(equation))
 
 
 def is_whole_function(equation: Equation) -> bool:
@@ -105,7 +117,7 @@ def transparent_body(equation: Equation) -> Jaxpr | None:
     else:
         return None
     is_known = name in ("_softmax_jvp", "_logsumexp_impl_jvp") and len(equation.outvars) == 1
-    return body if is_known and _is_in_jax(_compat.opened(body).debug_info) else None
+    return body if is_known and _is_in("jax", body) else None
 
 
 def holds_plain_jax(equation: Equation) -> bool:
@@ -155,5 +167,6 @@ def is_pick(equation: Equation) -> bool:
     )
 
 
-def _is_in_jax(debug_info: Any) -> bool:
-    return bool((debug_info.func_filename or "").startswith(os.path.dirname(jax.__file__) + os.sep))
+def _is_in(package: str, body: Jaxpr) -> bool:
+    file = _compat.opened(body).debug_info.func_filename or ""
+    return file.startswith(sys.modules[package].__path__[0] + os.sep)

@@ -43,6 +43,6 @@ def written_at(node: Node) -> Iterator[None]:
     scopes = source_info_util.current_name_stack()
     for equation in (*node.callers, node.equation):
         scopes += equation.source_info.name_stack
-    traceback = node.equation.source_info.traceback
+    traceback = node.origin.source_info.traceback
     with node.equation.ctx.manager, source_info_util.user_context(traceback, name_stack=scopes):
         yield

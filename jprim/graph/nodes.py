@@ -90,6 +90,11 @@ class Node:
         return self.equation.params
 
     @property
+    def origin(self) -> Equation:
+        """The equation that has its line. JAX traces its own functions once, for the first caller."""
+        return next(filter(equations.hides_its_lines, self.callers), self.equation)
+
+    @property
     def operation(self) -> Hashable:
         """Equal for two nodes that do the same to their inputs."""
         return self.kind, self.equation.primitive, equations.comparable_params(self.equation)

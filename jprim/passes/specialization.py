@@ -18,6 +18,7 @@ from jprim.passes.fixed import SMALL, FixedValues, Scope
 from jprim.passes.fusion import packing, tables
 from jprim.passes.fusion.layers import layers_in
 from jprim.passes.loops import read_ahead, recurrences
+from jprim.passes.loops.obstacles import is_mapped_loop
 from jprim.passes.raising.checkpoints import is_backward_checkpoint
 from jprim.passes.regions import is_off_meshes
 
@@ -135,8 +136,7 @@ def _reads_fixed(scope: Scope, node: Node) -> bool:
 
 def _is_ordinary(node: Node) -> bool:
     """Whether `lax`'s own function for a loop or a branch would give this one."""
-    is_mapped_loop = node.kind == "while" and node.params["cond_jaxpr"].out_avals[0].shape
-    return not (is_mapped_loop or node.params.get("branches_platforms"))
+    return not (is_mapped_loop(node.equation) or node.params.get("branches_platforms"))
 
 
 def _is_over_layers(scope: Scope, scan: Node) -> bool:

@@ -10,6 +10,7 @@ from jprim.core.rewrite import rewrite_of
 from jprim.graph import equations
 from jprim.lowering.target import Placement
 from jprim.passes.loops import obstacles, small_loops
+from jprim.passes.loops.simplification import LOOPS, is_inline_form, simplified
 from jprim.passes.raising import misses
 from jprim.passes.regions import Region
 
@@ -39,30 +40,39 @@ class Loop:
         )
 
 
-def loops_in(jaxpr: Jaxpr, placement: Placement, region: Region | None = None) -> Iterator[Loop]:
-    """`region` is the one around `jaxpr`, if it has been rewritten by the pass for small loops."""
+def loops_in(jaxpr: Jaxpr, placement: Placement, verdict: Loop | None = None) -> Iterator[Loop]:
+    """`verdict` is that on the outermost loops, if the pass for small loops has rewritten them."""
     for equation in _compat.opened(jaxpr).eqns:
         rewrite = rewrite_of(equation)
+        is_in_kernel = verdict is not None and verdict.is_one_kernel
         if isinstance(rewrite, Region):
-            is_small = rewrite.kind.is_transparent and rewrite.refusal(placement) is None
-            yield from loops_in(rewrite.written, placement, rewrite if is_small else region)
-        elif rewrite is None and not equations.is_jaxs_own_jit(equation):
-            if equation.primitive.name in small_loops.LOOPS:
-                yield _loop(equation, placement, region)
+            own = None if is_in_kernel else _verdict(rewrite, placement)
+            body = rewrite.rewritten if own and own.obstacle else rewrite.written
+            yield from loops_in(body, placement, own or verdict)
+        elif not (rewrite or equations.is_from(equation, "jax") or is_inline_form(equation)):
+            if (kind := equation.primitive.name) in LOOPS:
+                found = verdict or _as_written(equation, placement)
+                yield dataclasses.replace(found, kind=kind, source=misses.source_of(equation))
             for body in jaxprs.inner_jaxprs(equation):
-                yield from loops_in(body, placement, region)
+                yield from loops_in(body, placement, verdict if is_in_kernel else None)
 
 
-def _loop(equation: Equation, placement: Placement, region: Region | None) -> Loop:
-    loop = Loop(equation.primitive.name, misses.source_of(equation), False)
+def _verdict(region: Region, placement: Placement) -> Loop | None:
+    if not region.is_transparent or region.refusal(placement):
+        return None
+    if region.kind is small_loops.STENCIL:
+        return Loop("", "", False, "it is a stencil, with one pass over each grid")
+    with region.settings.restored():
+        return _prevented(small_loops.obstacle_in(simplified(region.written))) or Loop("", "", True)
+
+
+def _as_written(loop: Equation, placement: Placement) -> Loop:
     if not placement.is_one_cpu:
-        return dataclasses.replace(loop, reason="the program is not for one CPU")
-    if region and region.kind is small_loops.STENCIL:
-        return dataclasses.replace(loop, reason="it is a stencil, with one pass over each grid")
-    if found := obstacles.of(equation):
-        source = misses.source_of(found.equation)
-        return dataclasses.replace(loop, reason=found.reason, obstacle=source)
-    if region:
-        return dataclasses.replace(loop, is_one_kernel=True)
-    reason = small_loops.reason_to_leave(equation) or "it is plain JAX, and left to XLA"
-    return dataclasses.replace(loop, reason=reason)
+        return Loop("", "", False, "the program is not for one CPU")
+    reason = small_loops.reason_to_leave(loop)
+    found = _prevented(obstacles.of(loop)) if reason else None
+    return found or Loop("", "", False, reason or "it is plain JAX, and left to XLA")
+
+
+def _prevented(obstacle: obstacles.Obstacle | None) -> Loop | None:
+    return obstacle and Loop("", "", False, obstacle.reason, misses.source_of(obstacle.equation))

@@ -13,6 +13,8 @@ from jax.extend.random import threefry_prng_impl
 
 from jprim.core import dtypes, jaxprs
 from jprim.core.jaxprs import Equation
+from jprim.graph import Graph
+from jprim.graph.sharing import by_equation
 from jprim.passes.derivatives import Function
 from jprim.passes.loops import one_kernel, small_matrices
 from jprim.passes.loops.one_kernel import LARGEST
@@ -37,6 +39,12 @@ def _form_of(*names: str) -> Callable[[Form], Form]:
     return register
 
 
+def winning_anywhere(equation: Equation) -> Function | None:
+    """The form of an equation, if that is faster even outside a loop that is one kernel."""
+    name = equation.primitive.name
+    return FORMS[name](equation) if name == "dot_general" or FORMS.get(name) is _draw else None
+
+
 def _mapped(fn: Callable[..., Any], count: int) -> Callable[..., Any]:
     return _mapped(jax.vmap(fn), count - 1) if count else fn
 
@@ -59,6 +67,23 @@ def _small_matrix(equation: Equation) -> Function | None:
 
     one = getattr(small_matrices, equation.primitive.name, substitute)
     return lambda *arrays: jax.tree.leaves(_mapped(one, a.ndim - 2)(*arrays))
+
+
+@_form_of("lu_pivots_to_permutation")
+def _permutation(equation: Equation) -> Function | None:
+    pivots, size = equation.invars[0].aval, equation.params["permutation_size"]
+    if not (0 < size <= _MOST_ROWS and 0 < pivots.size <= _MOST_ROWS * _MOST_MATRICES):
+        return None
+
+    def permutation(pivots: Array) -> list[Array]:
+        # An element's origin is found by undoing the exchanges, from the last.
+        order = lax.broadcasted_iota(np.int32, (*pivots.shape[:-1], size), pivots.ndim - 1)
+        for k in reversed(range(pivots.shape[-1])):
+            other = pivots[..., k : k + 1]
+            order = jnp.where(order == k, other, jnp.where(order == other, k, order))
+        return [order]
+
+    return permutation
 
 
 @_form_of("dot_general")
@@ -124,6 +149,10 @@ def _scatter(equation: Equation) -> Function | None:
             new = lax.select(((index >= 0) & (index <= last)).all(), new, old)
         return lax.dynamic_update_slice(x, new, start, allow_negative_indices=False), None
 
+    @jax.jit
+    def in_turn(x: Array, index: Array, new: Array) -> Array:
+        return lax.scan(update, x, (index, new))[0]
+
     def scatter(x: Array, index: Array, new: Array) -> list[Array]:
         shape, batch = (*index.shape[:-1], 1), numbers.scatter_indices_batching_dims
         examples = (lax.broadcasted_iota(index.dtype, shape, axis) for axis in batch)
@@ -131,7 +160,7 @@ def _scatter(equation: Equation) -> Function | None:
         new = new.transpose(*counted, *numbers.update_window_dims).reshape(count, *window)
         if count == 1:
             return [update(x, (index[0], new[0]))[0]]
-        return [lax.scan(update, x, (index, new))[0]]
+        return [in_turn(x, index, new)]
 
     return scatter
 
@@ -203,8 +232,9 @@ def _taken(x: Array, order: Array) -> Array:
 
 
 @_form_of("random_bits", "random_split", "random_fold_in")
+@by_equation
 def _draw(equation: Equation) -> Function | None:
-    """Lays bare the hash, whose rounds JAX leaves as a loop on a CPU."""
+    """Writes out the rounds of the hash, which JAX leaves as a loop on a CPU."""
     key, out, params = equation.invars[0].aval, equation.outvars[0].aval, equation.params
     if key.dtype != jax.random.key_dtype("threefry2x32") or not 0 < out.size <= LARGEST // 2:
         return None
@@ -212,7 +242,7 @@ def _draw(equation: Equation) -> Function | None:
     def bits(key: Array) -> list[Array]:
         one = lambda words: threefry_prng_impl.random_bits(
             words, params["bit_width"], params["shape"]
-        )  # noqa: E731
+        )
         return [_mapped(one, key.ndim)(jax.random.key_data(key))]
 
     def split(key: Array) -> list[Array]:
@@ -225,25 +255,24 @@ def _draw(equation: Equation) -> Function | None:
         return [_as_key(folded(words, jnp.broadcast_to(data, out.shape)))]
 
     forms: dict[str, Function] = {"bits": bits, "split": split, "fold_in": fold_in}
-    return forms[equation.primitive.name.removeprefix("random_")]
+    form = forms[equation.primitive.name.removeprefix("random_")]
+    with equation.ctx.manager:
+        graph = Graph(jax.make_jaxpr(form)(*(x.aval for x in equation.invars)))
+    for node in graph.live_nodes:
+        if node.kind == "threefry2x32":
+            graph.splice(_threefry, node.inputs, node)
+    # As a kernel of its own it is computed once. XLA would repeat it for each of its users.
+    return functools.partial(one_kernel.call, graph.edited())
 
 
 def _as_key(words: Array) -> Array:
     return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
-@_form_of("threefry2x32")
-def _hash(equation: Equation) -> Function | None:
-    shape = equation.outvars[0].aval.shape
-    if math.prod(shape) > LARGEST:
-        return None
-    return lambda *words: _threefry(*(jnp.broadcast_to(x, shape) for x in words))
-
-
 @jax.jit
-def _threefry(first_key: Array, second_key: Array, a: Array, b: Array) -> list[Array]:
+def _threefry(*words: Array) -> list[Array]:
     """Threefry-2x32 with 20 rounds (Salmon et al., 2011)."""
-    word = np.uint32
+    (first_key, second_key, a, b), word = jnp.broadcast_arrays(*words), np.uint32
     keys = first_key, second_key, lax.bitwise_xor(first_key ^ second_key, word(0x1BD11BDA))
     a, b = lax.add(a, keys[0]), lax.add(b, keys[1])
     for step in range(1, 6):

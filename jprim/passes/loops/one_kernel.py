@@ -37,7 +37,7 @@ _PLAIN = WINDOWS | {
     *("broadcast_in_dim", "concatenate", "convert_element_type", "copy", "iota", "pad", "reshape"),
     *("rev", "split", "squeeze", "stack", "stop_gradient", "transpose", "unstack"),
     *("argmax", "argmin", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_sum"),
-    *("random_unwrap", "random_wrap"),
+    *("random_unwrap", "random_wrap", "xla_metadata_value"),
 }
 _NEEDS_RUN_TIME = re.compile(
     r"hlo\.(custom_call|sort|top_k|\w*scatter|fft|convolution|\w*dot\w*|cholesky|triangular_solve"
@@ -60,12 +60,13 @@ def call(graph: Graph, *operands: Any) -> list[Any]:
 
     kernel.__name__ = NAME
     results, _ = jax.jit(kernel)(*operands)
-    # The attributes go on what computes an array. jit passes some by, and those are not the call's.
-    for place, y in enumerate(results):
-        if isinstance(y, jax.core.Tracer) and not any(y is x for x in operands):
-            results[place] = set_xla_metadata(y, xla_cpu_small_call="true", inlineable="false")
-            break
-    return results
+
+    def marked(y: Any) -> Any:
+        # The attributes go on what computes an array. jit passes some by, and those are not its own.
+        is_own = isinstance(y, jax.core.Tracer) and not any(y is x for x in operands)
+        return set_xla_metadata(y, xla_cpu_small_call="true", inlineable="false") if is_own else y
+
+    return list(map(marked, results))
 
 
 def _carried(node: Node) -> list[Value]:

@@ -1,10 +1,5 @@
-"""Compiles a loop of small equations as one kernel, and a stencil as one pass over its grid.
+"""Compiles a loop of small equations as one kernel, and a stencil as one pass over its grid."""
 
-Where something in a loop cannot be part of a kernel, the equations between such things become one
-kernel each.
-"""
-
-import collections
 import functools
 import math
 import weakref
@@ -13,19 +8,16 @@ from typing import Any, NamedTuple
 from jprim import _compat
 from jprim.core import jaxprs
 from jprim.core.jaxprs import Equation, Jaxpr
-from jprim.graph import LAYOUTS, PRODUCTS, Graph, Node, bodies, equations
+from jprim.graph import PRODUCTS, Graph, Node, bodies, equations
 from jprim.passes import regions
-from jprim.passes.loops import obstacles, one_kernel, stencils
+from jprim.passes.loops import inline_forms, obstacles, one_kernel, stencils
 from jprim.passes.loops.one_kernel import LARGEST
-
-LOOPS = ("scan", "while")
+from jprim.passes.loops.simplification import LOOPS, simplified
 
 _FEWEST_STEPS = 4
 # A small equation's call costs what about so many elements of a large one do. A loop is rewritten
 # if that makes a tenth of its time.
 _ELEMENTS_IN_A_CALL, _LEAST_SHARE = 64, 0.1
-# XLA would fuse fewer equations into about one kernel anyway.
-_SHORTEST_RUN = 8
 
 
 def enclose_small_loops(graph: Graph) -> Graph:
@@ -102,87 +94,38 @@ def _total(loads: Any) -> _Load:
     return _Load(*map(sum, zip(_Load(0, 0), *loads, strict=True)))
 
 
-def _in_kernels(graph: Graph, is_inside: bool = False) -> Graph:
-    """`graph` with its small parts in line, and in kernels unless it `is_inside` one already."""
-    while (opened := _opened(graph, is_inside)) is not graph:
-        graph = opened
-    whole = set() if is_inside else {x for x in graph.nodes if obstacles.of(x.equation) is None}
-    for node in filter(lambda node: obstacles.has_bodies(node.equation), graph.live_nodes):
-        inner = functools.partial(
-            bodies.once(_body_in_kernels, is_inside or node in whole), constants=()
+def obstacle_in(graph: Graph) -> obstacles.Obstacle | None:
+    """What keeps the loop of a simplified graph from being one kernel."""
+    loops = (node for node in graph.live_nodes if node.kind in LOOPS)
+    return next(filter(None, (obstacles.of(loop.equation) for loop in loops)), None)
+
+
+def _as_one_kernel(graph: Graph) -> Graph:
+    simple = simplified(graph.jaxpr())
+    if obstacle_in(simple):
+        return bodies.rewritten(graph, bodies.once(_in_parts), lambda node: True)
+    for loop in (node for node in simple.live_nodes if node.kind in LOOPS):
+        # Numbers stay inside, where XLA can fold them.
+        inputs = [x for x in dict.fromkeys(loop.inputs) if x.constant is None or x in simple.inputs]
+        kernel = functools.partial(one_kernel.call, simple.part(inputs, loop.outputs))
+        simple.splice(kernel, inputs, loop)
+    return simple.edited()
+
+
+def _in_parts(body: Jaxpr, _: Any) -> Jaxpr:
+    """For a loop that cannot be one kernel: its inner loops may be, and some forms win anyway."""
+
+    def edit(graph: Graph) -> Graph:
+        for node in graph.live_nodes:
+            if form := inline_forms.winning_anywhere(node.equation):
+                graph.splice(form, node.inputs, node)
+        graph = bodies.rewritten(
+            graph.edited(), bodies.once(_in_parts), lambda node: node.kind not in LOOPS
         )
-        if any(inner(body) is not body for body in jaxprs.inner_jaxprs(node.equation)):
-            graph.splice(
-                functools.partial(bodies.with_new_bodies, node.equation, inner), node.inputs, node
-            )
-    graph = graph.edited()
-    return graph if is_inside else _with_runs_as_kernels(graph)
+        return enclose_small_loops(graph)
+
+    return bodies.edited(body, edit)
 
 
-def _body_in_kernels(body: Jaxpr, _: Any, is_inside: bool) -> Jaxpr:
-    return bodies.edited(body, functools.partial(_in_kernels, is_inside=is_inside))
-
-
-def _opened(graph: Graph, is_inside: bool) -> Graph:
-    """Puts in line the replacements, and the calls that cannot be part of a kernel as a whole."""
-    for node in graph.live_nodes:
-        body = obstacles.replacement(node.equation)
-        is_call = equations.is_plain_jit(node.equation) or node.kind.startswith("custom_")
-        if body is None and is_call and node.kind in _compat.WRAPPERS and not is_inside:
-            body = obstacles.of(node.equation) and equations.body_of(node.equation)
-        if body is not None:
-            graph.splice(functools.partial(jaxprs.evaluate, body), node.inputs, node)
-    return graph.edited()
-
-
-def _with_runs_as_kernels(graph: Graph) -> Graph:
-    """Small nodes and others take turns. Each joins the first turn that has its inputs ready."""
-    turns: dict[Node, int] = {}
-    runs = collections.defaultdict(list)
-    for node in graph.live_nodes:
-        earlier = [turns[x.node] for x in node.inputs if x.node in turns]
-        is_small = _is_small(node)
-        # Each kernel makes its constants again, so that XLA can fold them.
-        if (
-            is_small
-            and _is_free(node)
-            and not earlier
-            and all(x.node or x.given is not None for x in node.inputs)
-        ):
-            continue
-        turn = max(earlier, default=0)
-        turns[node] = turn + (turn % 2 == is_small)
-        if is_small:
-            runs[turns[node]].append(node)
-    for run in filter(_is_worth_a_kernel, runs.values()):
-        inside = set(run)
-        read = (x for node in run for x in node.inputs if x.node not in inside)
-        inputs = [x for x in dict.fromkeys(read) if x.node in turns or x in graph.inputs]
-        outputs = [y for node in run for y in node.outputs if not inside.issuperset(y.live_users)]
-        kernel = functools.partial(one_kernel.call, graph.part(inputs, outputs))
-        graph.replace(outputs, graph.add(kernel, inputs, run[-1]))
-    return graph.edited()
-
-
-def _is_small(node: Node) -> bool:
-    """A window of a large array stays with what makes that, which XLA may then skip or reuse."""
-    arrays = [*node.outputs, *(x for x in node.inputs if x.node)]
-    is_plain = obstacles.of(node.equation) is None
-    return is_plain and (_has_loop(node) or all(x.aval.size <= LARGEST for x in arrays))
-
-
-def _is_free(node: Node) -> bool:
-    return node.kind in LAYOUTS or node.kind in ("convert_element_type", "iota")
-
-
-def _has_loop(node: Node) -> bool:
-    return node.kind in LOOPS or equations.holds(node.equation, _is_loop)
-
-
-def _is_worth_a_kernel(run: list[Node]) -> bool:
-    work = (_load_of(node.equation).small for node in run if not _is_free(node))
-    return any(map(_has_loop, run)) or sum(work) >= _SHORTEST_RUN
-
-
-SMALL = regions.Kind(_in_kernels, enclose_small_loops, helps_gradients=True, is_transparent=True)
+SMALL = regions.Kind(_as_one_kernel, enclose_small_loops, helps_gradients=True, is_transparent=True)
 STENCIL = SMALL._replace(rewrite=stencils.in_one_pass)

@@ -21,6 +21,7 @@ from jprim.graph import FLOATS, Graph, Node, Value, evaluation
 from jprim.kernels.cpu import cores
 from jprim.passes.loops import boxes
 from jprim.passes.loops.boxes import Box
+from jprim.passes.loops.obstacles import is_mapped_loop
 
 Shift: TypeAlias = tuple[int, ...]
 
@@ -58,8 +59,7 @@ def _body_of(loop: Equation) -> Jaxpr:
 
 
 def _carries_a_grid(loop: Equation) -> bool:
-    is_mapped = loop.primitive.name == "while" and loop.params["cond_jaxpr"].out_avals[0].shape
-    return not is_mapped and any(map(_is_grid, map(Value, _body_of(loop).out_avals)))
+    return not is_mapped_loop(loop) and any(map(_is_grid, map(Value, _body_of(loop).out_avals)))
 
 
 def _is_grid(x: Value) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from jprim.core.jaxprs import Equation
-from jprim.graph import Node, equations
+from jprim.graph import Node
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,12 +55,7 @@ def collected() -> Iterator[Log]:
 
 def report(op: str, reason: str, node: Node) -> None:
     if log := current_log.value:
-        log.misses.append(Miss(op, reason, _source(node)))
-
-
-def _source(node: Node) -> str:
-    # A function of JAX's own was traced once, for whoever called it first.
-    return source_of(next(filter(equations.is_jaxs_own_jit, node.callers), node.equation))
+        log.misses.append(Miss(op, reason, source_of(node.origin)))
 
 
 def source_of(equation: Equation) -> str:
