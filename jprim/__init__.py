@@ -56,8 +56,10 @@ from jprim.ops.pooling import (
 from jprim.ops.reduction import any, equal_all, mean, p_norm, squared_l2_norm
 from jprim.ops.resize import resize
 from jprim.ops.rope import rope
+from jprim.ops.running import cumprod, cumsum, logcumsumexp
 from jprim.ops.softmax import log_softmax, softmax
 from jprim.ops.solvers import cholesky, det, inv, slogdet, solve, solve_triangular
+from jprim.ops.sorting import argmax, argmin, argsort, median, quantile, sort, top_k
 from jprim.passes.decompose import decompose
 from jprim.passes.recompose import recompose
 from jprim.reports.explain import explain
@@ -87,6 +89,9 @@ __all__ = [
     "add_n",
     "addmm",
     "any",
+    "argmax",
+    "argmin",
+    "argsort",
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
@@ -102,6 +107,8 @@ __all__ = [
     "conv_transpose3d",
     "cross",
     "cross_entropy",
+    "cumprod",
+    "cumsum",
     "decompose",
     "det",
     "divide",
@@ -134,6 +141,7 @@ __all__ = [
     "load_kernels",
     "log_loss",
     "log_softmax",
+    "logcumsumexp",
     "logsumexp",
     "masked_fill",
     "matmul",
@@ -141,10 +149,12 @@ __all__ = [
     "max_pool2d",
     "max_pool3d",
     "mean",
+    "median",
     "multiply",
     "one_hot",
     "op",
     "p_norm",
+    "quantile",
     "reciprocal",
     "recompose",
     "relu",
@@ -162,6 +172,7 @@ __all__ = [
     "softmax",
     "solve",
     "solve_triangular",
+    "sort",
     "sqrt",
     "square",
     "squared_l2_norm",
@@ -169,6 +180,7 @@ __all__ = [
     "stack",
     "subtract",
     "swiglu",
+    "top_k",
     "unsqueeze",
     "unstack",
     "vecdot",

@@ -19,7 +19,7 @@ _CONTROL = ("cond", "custom_linear_solve", "scan", "shard_map", "while")
 # The primitive of `passes/regions.py`.
 REGION = "jprim_region"
 # JAX's functions that are ops. A graph keeps their calls, for `raising/singles.py` to find.
-WHOLE_FUNCTIONS = frozenset({"det", "inv", "slogdet", "solve"})
+WHOLE_FUNCTIONS = frozenset({"det", "inv", "median", "quantile", "slogdet", "solve"})
 
 _FOUND = weakref.WeakKeyDictionary[Jaxpr, dict[Hashable, list[Equation]]]()
 

@@ -73,3 +73,8 @@ def axes_behind_batch(x: Spec, axis: Axes) -> tuple[int, ...]:
 def fold_elementwise(mapped: Names, *_: Any, **__: Any) -> Fold:
     """The fold rule of an op that treats each element of its one operand alone."""
     return {}
+
+
+def fold_along_axis(mapped: Names, x: Spec, axis: int | None, *_: Any, **__: Any) -> Fold:
+    """The fold rule of an op that works along one axis of its one operand, or else flattens it."""
+    return None if axis is None or not x.ndim else {"axis": axes_behind_batch(x, axis)[0]}

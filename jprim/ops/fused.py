@@ -216,6 +216,11 @@ def fused_batch_norm_grad(
     return gradient.bind(jax.vjp(activation.__call__, normalized)[1](grad)[0], *others)
 
 
+def is_fused(call: Call) -> bool:
+    """Whether a call is one of this module's, which `explain` reports by the ops in its body."""
+    return getattr(call.original.op.body, "__module__", None) == __name__ and call.op.is_private
+
+
 def parts_of(call: Call) -> list[str]:
     """What a fused op does, in words and in order."""
     arguments: Any = call.convention

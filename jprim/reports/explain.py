@@ -99,7 +99,7 @@ def _rows_of_rewrite(rewrite: Rewrite, context: _Context) -> Iterator[Row]:
 def _rows_of_call(equation: Equation, call: Call, context: _Context) -> Iterator[Row]:
     implementation, reason = context.verdict or _verdict(call, context.placement)
     body = (call.plain or call).jaxpr
-    if not call.op.is_private or call.op.replaces_a_call:
+    if not fused.is_fused(call):
         yield _row(equation, context, implementation, reason)
         if implementation == "decomposition":
             yield from _rows(body, context._replace(within=context.within or call.op.name))

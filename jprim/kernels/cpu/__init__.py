@@ -13,8 +13,11 @@ from jprim.kernels.cpu import (
     normalization,
     pooling,
     products,
+    random,
+    running,
     softmax,
     solvers,
+    sorting,
 )
 from jprim.kernels.cpu.library import load_kernels
 
@@ -32,6 +35,9 @@ __all__ = [
     "normalization",
     "pooling",
     "products",
+    "random",
+    "running",
     "softmax",
     "solvers",
+    "sorting",
 ]

@@ -16,9 +16,15 @@ from jprim.lowering.target import Target
 from jprim.ops.dropout import Dropped, Mode, Rate, apply_mask, dropout, mask_shape
 
 
-def can_draw(key: Spec, p: Rate) -> str | None:
+def has_threefry(key: Spec) -> str | None:
     if not (_is_threefry(key.dtype) and settings.jax_flag("jax_threefry_partitionable")):
         return "the kernel draws from partitionable threefry keys only"
+    return None
+
+
+def can_draw(key: Spec, p: Rate) -> str | None:
+    if reason := has_threefry(key):
+        return reason
     if jax.eval_shape(Rate.keep_probability, p).dtype != np.float32:
         return "p is float64, and the kernel draws in float32 only"
     return None

@@ -15,6 +15,7 @@ from jprim.core import dtypes, jaxprs
 from jprim.core.jaxprs import Equation
 from jprim.graph import Graph
 from jprim.graph.sharing import by_equation
+from jprim.ops.sorting import total_order
 from jprim.passes.derivatives import Function
 from jprim.passes.loops import one_kernel, small_matrices
 from jprim.passes.loops.one_kernel import LARGEST
@@ -191,7 +192,7 @@ def _top_k(equation: Equation) -> Function | None:
 
     def top_k(x: Array) -> list[Array]:
         x = jnp.moveaxis(x, axis, -1)
-        order = _order([~_total_order(x)])[..., :k]
+        order = _order([~total_order(x)])[..., :k]
         return [jnp.moveaxis(y, -1, axis) for y in (_taken(x, order), order)]
 
     return top_k
@@ -201,19 +202,11 @@ def _is_ordered(dtype: Any) -> bool:
     return isinstance(dtype, np.dtype) and (dtype.kind in "biuf" or dtype == jnp.bfloat16)
 
 
-def _total_order(x: Array) -> Array:
-    """Integers that are in the order of `x`, where -0 is below 0 and a NaN goes by its sign."""
-    if not dtypes.is_inexact(x.dtype):
-        return x
-    bits = lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}")
-    return jnp.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
-
-
 def _sort_key(x: Array) -> Array:
     """`lax.sort` takes the zeros to be equal, and every NaN to be last."""
     if dtypes.is_inexact(x.dtype):
         x = jnp.where(x != x, np.nan, jnp.where(x == 0, 0, x))
-    return _total_order(x)
+    return total_order(x)
 
 
 def _order(keys: list[Array]) -> Array:

@@ -10,7 +10,8 @@ from jprim.graph import PRODUCTS, Graph, Node, Value
 # XLA stores what these read and write. Any other equation is taken to be fused.
 _UNFUSED = PRODUCTS | {
     *("cond", "scan", "while"),
-    *("random_bits", "reduce_window_max", "reduce_window_sum", "sort"),
+    *("random_bits", "reduce_window_max", "reduce_window_sum", "sort", "top_k"),
+    *("cumprod", "cumsum", "scatter-add"),
 }
 # An array of so many bytes is always affordable, and so is a few times one that is stored anyway.
 _SMALL, _TIMES_THE_LARGEST = 2**21, 4

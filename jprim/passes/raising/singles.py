@@ -15,8 +15,10 @@ from jprim.core.jaxprs import Jaxpr
 from jprim.graph import Graph, Node, bodies, equations, foreign
 from jprim.graph.graph import traced
 from jprim.graph.sharing import shared
+from jprim.lowering.target import Placement
 from jprim.passes import regions
 from jprim.passes.derivatives import Function
+from jprim.passes.raising import memory
 from jprim.passes.raising.raised import Raised, calls_in
 from jprim.passes.selection import Selection
 
@@ -58,15 +60,23 @@ class Single(regions.FoundAgain, Raised):
 
 
 def raise_singles(graph: Graph, selection: Selection) -> Graph:
+    budget = functools.cache(lambda: memory.Budget(graph))
     for node in graph.live_nodes:
         if node.kind == foreign.LINEAX_SOLVE and regions.may_be_rewritten():
             regions.enclose(graph, [node], _lineax(selection))
         elif (rule := RULES.get(_name(node))) and _is_plain(node):
             with node.equation.ctx.manager, settings.default_semantics():
                 single = _raised(graph, node, rule, selection)
-            if single:
+            if single and _is_wanted(single, node, budget()):
                 graph.splice(single.bind, _operands(node), node)
     return graph.edited()
+
+
+def _is_wanted(single: Single, node: Node, budget: memory.Budget) -> bool:
+    """A private op is of use only for its kernel. A kernel must not store what XLA would fuse."""
+    wins = single.refusal(Placement.expected()) is None
+    fits = single.op.replaces_a_call or budget.allows([*node.inputs, *node.outputs])
+    return fits if wins else not single.op.is_private
 
 
 def _name(node: Node) -> str:

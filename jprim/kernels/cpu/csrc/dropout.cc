@@ -11,9 +11,6 @@ using Numbers = ffi::Buffer<ffi::S32>;
 using Mask = ffi::Buffer<ffi::U8>;
 using MaskOut = ffi::ResultBuffer<ffi::U8>;
 
-// Drawing a number takes about as long as streaming this many elements.
-constexpr int64_t kDrawCost = 4;
-
 // x is [n], and the key is [2]; the rest are scalars. x is piece number `piece` of an array that
 // is split across devices into pieces of n, and gets that piece of the mask.
 ffi::Future Dropout(ffi::ThreadPool pool, Reals x_buffer, Keys key_buffer, Floats keep_buffer,

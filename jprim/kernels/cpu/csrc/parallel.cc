@@ -136,4 +136,10 @@ __attribute__((noinline)) ffi::Future RunTasks(ffi::ThreadPool& pool, int64_t co
   return future;
 }
 
+void RunAndWait(ffi::ThreadPool& pool, int64_t count, const std::function<void(int64_t)>& task) {
+  std::atomic<int64_t> left{count};
+  RunTasks(pool, count, [&](int64_t i) { task(i), --left; });
+  WaitUntil([&] { return left == 0; });
+}
+
 }  // namespace jprim

@@ -98,6 +98,9 @@ Phase InRanges(int64_t count, int64_t item_size, Body body) {
 ffi::Future RunTasks(ffi::ThreadPool& pool, int64_t count, std::function<void(int64_t)> task,
                      Phase finish = {});
 
+// Like `RunTasks`, but returns only when all are done. So `task` may capture by reference.
+void RunAndWait(ffi::ThreadPool& pool, int64_t count, const std::function<void(int64_t)>& task);
+
 // Runs `task(i, scratch)` for each i below `count`. Each thread has `floats` of scratch to itself.
 // All the tasks together take about as long as streaming `cost` floats. They are taken in order.
 template <typename Task>

@@ -227,8 +227,7 @@ JPRIM_KERNEL(solve_triangular, SolveTriangular,
                  .Attr<bool>("transposed")
                  .Attr<bool>("unit_diagonal")
                  .Ret<Reals>());
-JPRIM_KERNEL(cholesky, Cholesky,
-             WithPool().Arg<Reals>().Attr<bool>("symmetrize").Ret<Reals>());
+JPRIM_KERNEL(cholesky, Cholesky, WithPool().Arg<Reals>().Attr<bool>("symmetrize").Ret<Reals>());
 
 }  // namespace
 }  // namespace jprim

@@ -1,4 +1,4 @@
-// The mask that jax.random.bernoulli draws from a partitionable threefry key.
+// The bits of a partitionable threefry key, and the mask that jax.random.bernoulli makes of them.
 #pragma once
 
 #include <cmath>
@@ -9,6 +9,8 @@ namespace jprim {
 
 // Each round of threefry waits for the one before, so several vectors are drawn side by side.
 constexpr int kVectorsPerDraw = 4;
+// Drawing a number takes about as long as streaming this many elements.
+constexpr int64_t kDrawCost = 4;
 
 template <int kBits>
 JPRIM_INLINE Bits RotateLeft(Bits x) {
@@ -42,6 +44,16 @@ class Threefry {
   }
 
   JPRIM_INLINE Bits operator[](int v) const { return a_[v] ^ b_[v]; }
+
+  // As unsigned integers of any width. Those of 64 bits have both words, and others their xor.
+  template <typename V>
+  JPRIM_INLINE void Write(int v, V& out) const {
+    if constexpr (sizeof(V) > sizeof(Bits)) {
+      out = __builtin_convertvector(a_[v], V) << 32 | __builtin_convertvector(b_[v], V);
+    } else {
+      out = __builtin_convertvector((*this)[v], V);
+    }
+  }
 
  private:
   JPRIM_INLINE void AddKey(uint32_t step) {

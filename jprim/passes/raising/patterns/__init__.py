@@ -14,10 +14,11 @@ from jprim.passes.raising.patterns import (
     pooling,
     resize,
     solvers,
+    sorting,
 )
 
 # These register rules for single equations, which need no example.
-__all__ = ["PATTERNS", "solvers"]
+__all__ = ["PATTERNS", "solvers", "sorting"]
 
 PATTERNS = (
     activations.exact_gelu,
