@@ -128,7 +128,10 @@ def optimistix_roots(count: int = 100) -> Simulation:
 
         return lax.map(root, sides)
 
-    return roots, (normal(0, 3, 3, scale=0.3) + 2 * np.eye(3, dtype=np.float32), normal(1, count, 3))
+    return roots, (
+        normal(0, 3, 3, scale=0.3) + 2 * np.eye(3, dtype=np.float32),
+        normal(1, count, 3),
+    )
 
 
 def optimistix_bfgs() -> Simulation:
@@ -139,6 +142,8 @@ def optimistix_bfgs() -> Simulation:
         return jnp.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)
 
     def minimise(first: Array) -> Array:
-        return optimistix.minimise(valley, optimistix.BFGS(1e-10, 1e-10), first, max_steps=2000).value
+        return optimistix.minimise(
+            valley, optimistix.BFGS(1e-10, 1e-10), first, max_steps=2000
+        ).value
 
     return minimise, (np.zeros(8),)

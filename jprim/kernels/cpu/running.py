@@ -11,6 +11,7 @@ from jprim.kernels.cpu import batches, library, limits, sorting
 from jprim.ops import running
 
 _TYPES = tuple(name for name in sorting.ORDERED if name not in ("int16", "uint16"))
+_SHORTEST = 5
 
 
 def _fits(a: Spec, axis: int | None, dtype: Any, out: None) -> str | None:
@@ -18,12 +19,16 @@ def _fits(a: Spec, axis: int | None, dtype: Any, out: None) -> str | None:
     return limits.of_types(_TYPES, a=cast) if a.size else "a is empty"
 
 
+def _wins(a: Spec, axis: int | None, *_: Any, **__: Any) -> str | None:
+    return "XLA is as fast on so short an axis" if sorting.around(a, axis)[1] < _SHORTEST else None
+
+
 def _batch(a: Spec, axis: int | None, *_: Any, **__: Any) -> set[str] | None:
     return batches.rows(a, axis=axis) and {"a"}
 
 
 def _define_kernel(op: Op[..., Array]) -> None:
-    @op.def_kernel(fits=_fits, batch=_batch)
+    @op.def_kernel(fits=_fits, wins=_wins, batch=_batch)
     def accumulate(a: Array, axis: int | None, dtype: Any, out: None) -> Array:
         x = dtypes.cast(a, running.result_dtype(a, dtype)).reshape(sorting.around(a, axis))
         return library.call(op.name, x, x).reshape(-1 if axis is None or not a.ndim else a.shape)

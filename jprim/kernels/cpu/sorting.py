@@ -21,8 +21,12 @@ ORDERED = (
 )
 # Sorting is faster than selecting where more than one element in so many is wanted.
 _FEW_OF_MANY = 32
+# But it takes more calls, which an array of fewer elements does not repay.
+_SMALL = 2**9
 # XLA's own loop over an axis is as fast below so many elements, or so many columns beside it.
-_SHORTEST_ROW, _FEWEST_COLUMNS = 32, 8
+_SHORTEST_ROW, _FEWEST_COLUMNS = 64, 8
+# Likewise for its sorts.
+_SHORTEST_SORT = 5
 
 
 def _fits(a: Spec, *_: Any, **__: Any) -> str | None:
@@ -44,6 +48,14 @@ def _batch(a: Spec, axis: Axes, *_: Any, **__: Any) -> set[str] | None:
     return batches.rows(a, axis=axis) and {"a"}
 
 
+def _long_enough(length: int) -> str | None:
+    return "XLA is as fast on rows as short" if length < _SHORTEST_SORT else None
+
+
+def _wins(a: Spec, axis: Axes, *_: Any, **__: Any) -> str | None:
+    return _long_enough(math.prod(a.shape[axis] for axis in checks.axes(a, axis)))
+
+
 def _as_rows(a: Array, axis: int | None) -> Array:
     return a.ravel() if axis is None else jnp.moveaxis(a, axis, -1)
 
@@ -63,13 +75,13 @@ def _reordered(x: Array, order: Array) -> Array:
     return jnp.take_along_axis(x, order, -1, mode="promise_in_bounds")
 
 
-@sorting.sort.def_kernel(fits=_fits, batch=_batch)
+@sorting.sort.def_kernel(fits=_fits, wins=_wins, batch=_batch)
 def _sort(a: Array, axis: int | None, *, descending: bool, **_: Any) -> Array:
     rows = library.call("sort", rows := _as_rows(a, axis), rows)
     return _from_rows(rows[..., ::-1] if descending else rows, axis)
 
 
-@sorting.argsort.def_kernel(fits=lambda a, *_, **__: _keys_fit(a), batch=_batch)
+@sorting.argsort.def_kernel(fits=lambda a, *_, **__: _keys_fit(a), wins=_wins, batch=_batch)
 def _argsort(a: Array, axis: int | None, *, descending: bool, dtype: Any, **_: Any) -> Array:
     rows = _as_rows(a, axis)
     # Reversed twice, ties keep their order.
@@ -77,7 +89,9 @@ def _argsort(a: Array, axis: int | None, *, descending: bool, dtype: Any, **_: A
     return _from_rows(order, axis).astype(jax.dtypes.canonicalize_dtype(dtype or int))
 
 
-@sorting.sort_by_keys.def_kernel(fits=lambda keys, *_, **__: _keys_fit(*keys))
+@sorting.sort_by_keys.def_kernel(
+    fits=lambda keys, *_, **__: _keys_fit(*keys), wins=lambda keys, _, axis: _wins(keys[0], axis)
+)
 def _sort_by_keys(keys: list[Array], others: list[Array], *, axis: int) -> list[Array]:
     order = _order(*(_as_rows(key, axis) for key in keys))
     return [_from_rows(_reordered(_as_rows(x, axis), order), axis) for x in (*keys, *others)]
@@ -87,14 +101,21 @@ def _top_k_fits(operand: Spec, k: int, **_: Any) -> str | None:
     return _fits(operand) if k else "k is 0"
 
 
+def _top_k_wins(operand: Spec, k: int, *, axis: int) -> str | None:
+    # XLA has a routine of its own for float32, and sorts any other type.
+    if operand.dtype == np.float32 and operand.shape[axis] < _SHORTEST_ROW // 2:
+        return "XLA is as fast on rows as short"
+    return _wins(operand, axis)
+
+
 def _top_k_batch(operand: Spec, k: int, *, axis: int) -> set[str] | None:
     return batches.rows(operand, axis=axis) and {"operand"}
 
 
-@sorting.top_k.def_kernel(fits=_top_k_fits, batch=_top_k_batch)
+@sorting.top_k.def_kernel(fits=_top_k_fits, wins=_top_k_wins, batch=_top_k_batch)
 def _top_k(operand: Array, k: int, *, axis: int) -> tuple[Array, Array]:
     rows = _as_rows(operand, axis)
-    if k * _FEW_OF_MANY <= rows.shape[-1]:
+    if k * _FEW_OF_MANY <= rows.shape[-1] or rows.size < _SMALL:
         shape = (*rows.shape[:-1], k)
         found = library.call("top_k", (Spec(shape, rows.dtype), Spec(shape, np.int32)), rows)
     else:
@@ -111,12 +132,12 @@ def _quantile_fits(a: Spec, q: Spec, *_: Any, **__: Any) -> str | None:
     return _select_fits(a) if q.size else "q is empty"
 
 
-@sorting.median.def_kernel(fits=_select_fits, batch=_batch)
+@sorting.median.def_kernel(fits=_select_fits, wins=_wins, batch=_batch)
 def _median(a: Array, axis: Axes, out: None, overwrite_input: bool, keepdims: bool) -> Array:
     return _quantile(a, jnp.asarray(0.5), axis, out, overwrite_input, "midpoint", keepdims)
 
 
-@sorting.quantile.def_kernel(fits=_quantile_fits)
+@sorting.quantile.def_kernel(fits=_quantile_fits, wins=lambda a, q, axis, *_, **__: _wins(a, axis))
 def _quantile(
     a: Array,
     q: Array,

@@ -17,14 +17,31 @@ template <typename K>
 using KeyVector = typename VectorOf<K, kKeyLanes<K>>::type;
 
 template <typename K>
+JPRIM_INLINE KeyVector<K> LoadKeys(const K* first) {
+  KeyVector<K> keys;
+  std::memcpy(&keys, first, sizeof keys);
+  return keys;
+}
+
+// Its functions take the bits of one element, or a vector of them.
+template <typename K>
 struct Ordering {
   // All zeros are equal, and so are all NaNs, which come last. XLA takes a subnormal number for 0.
-  JPRIM_INLINE K Key(K bits) const {
-    const K magnitude = bits & kLargest<K>;
-    return magnitude > infinity ? kLargest<K> : magnitude < least_normal ? K(0) : Total(bits);
+  template <typename V>
+  JPRIM_INLINE V Key(V bits) const {
+    return IsNan(bits)                            ? V(V{} + kLargest<K>)
+           : V(bits & kLargest<K>) < least_normal ? V{}
+                                                  : Total(bits);
   }
   // -0 is below 0, and a NaN goes by its sign. This is its own inverse.
-  JPRIM_INLINE K Total(K bits) const { return bits ^ (bits < 0 ? if_negative : K(0)) ^ always; }
+  template <typename V>
+  JPRIM_INLINE V Total(V bits) const {
+    return bits ^ (bits >> (8 * sizeof(K) - 1) & if_negative) ^ always;
+  }
+  template <typename V>
+  JPRIM_INLINE auto IsNan(V bits) const {
+    return V(bits & kLargest<K>) > infinity;
+  }
 
   bool IsFloat() const { return if_negative != 0; }
 

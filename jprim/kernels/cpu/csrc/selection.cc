@@ -10,7 +10,6 @@ namespace {
 using Positions = ffi::Buffer<ffi::S32>;
 using PositionsOut = ffi::ResultBuffer<ffi::S32>;
 
-// A row is searched in pieces. One that cannot hold what is sought takes a single vector pass.
 constexpr int64_t kPiece = 128;
 constexpr int64_t kColumns = 1024;
 
@@ -19,6 +18,16 @@ JPRIM_INLINE K Largest(int64_t begin, int64_t end, KeyAt key_at) {
   K largest = kSmallest<K>;
   for (int64_t i = begin; i < end; ++i) largest = std::max(largest, key_at(i));
   return largest;
+}
+
+// Skips from `begin` over the whole vectors in which `holds` is nowhere true.
+template <typename K, typename Holds>
+JPRIM_INLINE int64_t Skip(const K* x, int64_t begin, int64_t end, Holds holds) {
+  constexpr int64_t kStep = kKeyLanes<K>;
+  for (; begin + 2 * kStep <= end; begin += 2 * kStep) {
+    if (Any((Ints)(holds(LoadKeys(x + begin)) | holds(LoadKeys(x + begin + kStep))) != 0)) break;
+  }
+  return begin;
 }
 
 template <typename K>
@@ -39,14 +48,13 @@ void TopOfRow(Ordering<K> ordering, const K* x, int64_t n, int64_t k, Candidate<
   int64_t count = 0;
   for (; count < k; ++count) kept[count] = {key_at(count), int32_t(count)};
   K bar = std::max_element(kept, kept + k)->key;
-  for (int64_t begin = k; begin < n; begin += kPiece) {
-    const int64_t end = std::min(begin + kPiece, n);
-    if (Largest<K>(begin, end, key_at) <= bar) continue;
-    for (int64_t i = begin; i < end; ++i) {
+  for (int64_t i = k; i < n;) {
+    i = Skip(x, i, n, [=](auto bits) JPRIM_BODY { return ordering.Total(bits) > bar; });
+    for (const int64_t end = std::min(i + 2 * kKeyLanes<K>, n); i < end; ++i) {
       kept[count] = {key_at(i), int32_t(i)};
       count += key_at(i) > bar;
     }
-    if (count + kPiece >= room || end == n) {
+    if (count + 2 * kKeyLanes<K> >= room) {
       std::nth_element(kept, kept + k - 1, kept + count);
       count = k, bar = kept[k - 1].key;
     }
@@ -64,7 +72,7 @@ ffi::Future TopK(ffi::ThreadPool pool, Reals x, RealsOut values, PositionsOut po
     using K = KeyOf<decltype(ordering)>;
     return ForRows(pool, rows, n + 32 * k, /*shares_rows=*/false,
                    [&](Team team, int64_t begin, int64_t end) {
-                     const int64_t room = 2 * k + kPiece;
+                     const int64_t room = 2 * k + 2 * kKeyLanes<K>;
                      const auto kept = team.Scratch<Candidate<K>>(room);
                      for (int64_t row = begin; kept && row < end; ++row) {
                        TopOfRow(ordering, DataOf<K>(x) + row * n, n, k, kept.get(), room,
@@ -182,20 +190,35 @@ ffi::Future Select(ffi::ThreadPool pool, Reals x, Positions ranks, RealsOut y) {
 // The first NaN is the extreme in either direction.
 template <typename K>
 struct Extreme {
-  JPRIM_INLINE K Key(K bits) const {
-    return K(bits & kLargest<K>) > ordering.infinity ? kLargest<K>
-                                                     : K(ordering.Key(bits) ^ inversion);
+  template <typename V>
+  JPRIM_INLINE V Key(V bits) const {
+    return ordering.IsNan(bits) ? V(V{} + kLargest<K>) : V(ordering.Key(bits) ^ inversion);
+  }
+
+  // In any type, the extreme has the least or the largest bits, taken with a sign or without.
+  JPRIM_INLINE K Best(const K* x, int64_t n) const {
+    using Unsigned = std::make_unsigned_t<K>;
+    K low = x[0], high = x[0];
+    Unsigned least = x[0], most = x[0];
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < n; ++i) {
+      low = x[i] < low ? x[i] : low, high = x[i] > high ? x[i] : high;
+      const Unsigned bits = x[i];
+      least = bits < least ? bits : least, most = bits > most ? bits : most;
+    }
+    return std::max({Key(low), Key(high), Key(K(least)), Key(K(most))});
   }
 
   int64_t InRow(const K* x, int64_t n) const {
-    const auto key_at = [self = *this, x](int64_t i) JPRIM_BODY { return self.Key(x[i]); };
-    K best = key_at(0);
+    constexpr int64_t kAtOnce = 2048;
+    K best = Key(x[0]);
     int64_t place = 0;
-    for (int64_t begin = 0; begin < n; begin += 2 * kPiece) {
-      const K largest = Largest<K>(begin, std::min(begin + 2 * kPiece, n), key_at);
-      if (largest > best) best = largest, place = begin;
+    for (int64_t begin = 0; begin < n; begin += kAtOnce) {
+      const K found = Best(x + begin, std::min(kAtOnce, n - begin));
+      if (found > best) best = found, place = begin;
     }
-    while (key_at(place) != best) ++place;
+    place = Skip(x, place, n, [&](auto bits) JPRIM_BODY { return Key(bits) == best; });
+    while (Key(x[place]) != best) ++place;
     return place;
   }
 

@@ -69,6 +69,25 @@ struct Bounds {
   K low, high;
 };
 
+// Runs `body(i, indices[i])`. The indices are loaded ahead, since a processor that does not guess
+// past stores would otherwise take each turn only when the last had its address.
+template <typename Body>
+JPRIM_INLINE void ForEachIndex(const uint32_t* indices, int64_t count, Body body) {
+  constexpr int kAhead = 8;
+  int64_t i = 0;
+  for (; i + kAhead <= count; i += kAhead) {
+    uint64_t loaded[kAhead];
+#pragma GCC unroll 8
+    for (int j = 0; j < kAhead; ++j) {
+      loaded[j] = indices[i + j];
+      asm volatile("" : "+r"(loaded[j]) : : "memory");
+    }
+#pragma GCC unroll 8
+    for (int j = 0; j < kAhead; ++j) body(i + j, loaded[j]);
+  }
+  for (; i < count; ++i) body(i, indices[i]);
+}
+
 // Deals `n` items into `out`, with equal keys in their old order, and returns the buckets. Returns
 // none if all keys are equal, and then only copies the items.
 template <typename Item, typename ItemAt, typename Key>
@@ -90,8 +109,8 @@ std::vector<Range> Deal(Team team, int64_t n, ItemAt item_at, Key key_of, int64_
   const int shift = all.ShiftFor(std::clamp(BitWidth(n) - 4, 9, 14));
   const int64_t bins = (all.Above(all.high) >> shift) + 1;
   // The bins of a few items are found first, in a loop that can be vectorised.
-  const auto for_each_item = [&](int64_t i, auto body) JPRIM_BODY {
-    constexpr int64_t kAtOnce = 256;
+  constexpr int64_t kAtOnce = 256;
+  const auto for_each_run = [&](int64_t i, auto body) JPRIM_BODY {
     Item items[kAtOnce];
     uint32_t found[kAtOnce];
     const Bounds<K> bounds = all;
@@ -101,12 +120,14 @@ std::vector<Range> Deal(Team team, int64_t n, ItemAt item_at, Key key_of, int64_
         items[j] = item_at(begin + j);
         found[j] = std::make_unsigned_t<K>(bounds.Above(key_at(begin + j))) >> shift;
       }
-      for (int64_t j = 0; j < size; ++j) body(items[j], found[j]);
+      body(items, found, size);
     }
   };
   std::vector<uint32_t> counts(chunks * bins);
   team.Run(chunks, [&](int64_t i) {
-    for_each_item(i, [own = &counts[i * bins]](Item, uint32_t bin) JPRIM_BODY { ++own[bin]; });
+    for_each_run(i, [own = &counts[i * bins]](Item*, uint32_t* found, int64_t size) JPRIM_BODY {
+      ForEachIndex(found, size, [=](int64_t, uint32_t bin) JPRIM_BODY { ++own[bin]; });
+    });
   });
 
   // Neighbouring bins share a bucket, since writing to many places at once is slow.
@@ -123,13 +144,20 @@ std::vector<Range> Deal(Team team, int64_t n, ItemAt item_at, Key key_of, int64_
     bucket_of[bin] = buckets.size() - 1;
   }
   team.Run(chunks, [&](int64_t i) {
-    std::vector<Item*> ends;
-    for (const Range& bucket : buckets) ends.push_back(out + bucket.begin);
+    std::vector<uint32_t> ends;
+    for (const Range& bucket : buckets) ends.push_back(bucket.begin);
     for (int64_t earlier = 0; earlier < i; ++earlier) {
       for (int64_t bin = 0; bin < bins; ++bin) ends[bucket_of[bin]] += counts[earlier * bins + bin];
     }
-    for_each_item(i, [end = ends.data(), bucket = bucket_of.data()](Item item, uint32_t bin)
-                         JPRIM_BODY { *end[bucket[bin]]++ = item; });
+    for_each_run(i, [out, end = ends.data(), bucket = bucket_of.data()](
+                        Item* items, uint32_t* found, int64_t size) JPRIM_BODY {
+      ForEachIndex(found, size,
+                   [=](int64_t j, uint32_t bin) JPRIM_BODY { found[j] = bucket[bin]; });
+      ForEachIndex(found, size,
+                   [=](int64_t j, uint32_t which) JPRIM_BODY { found[j] = end[which]++; });
+      ForEachIndex(found, size,
+                   [=](int64_t j, uint32_t place) JPRIM_BODY { out[place] = items[j]; });
+    });
   });
   return buckets;
 }
