@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from models import random_simulations
 from models.random_blocks import (
     BLOCKS,
     ELEMENT,
@@ -111,10 +112,10 @@ def mapped(draw: Draw, scope: Scope, inner: Inner, steps: int = 0) -> Block:
     return _repeated(f"{kind} of {count}", body, count, fn, operands)
 
 
-def loop(draw: Draw, scope: Scope, inner: Inner) -> Block:
+def loop(draw: Draw, scope: Scope, inner: Inner, steps: int = 0) -> Block:
     """The number of trips is an operand, unless a gradient must pass."""
     kinds = ["while_loop", "while_loop", "open fori_loop"] * scope.is_outside("grad", "ensemble")
-    kind, count = draw.choice(["fori_loop", *kinds]), _trips(draw)
+    kind, count = draw.choice(["fori_loop", *kinds]), steps or _trips(draw)
     body = _bounded(inner(scope), count)
 
     def fn(operands: Any, x: Array) -> Array:
@@ -280,6 +281,9 @@ def program(seed: int, depth: int = 1) -> Program:
     make = functools.partial(_nested, draw, levels)
     if not must_run and draw.random() < 0.5:
         rows, width, make = (1, 16), (2, 256), functools.partial(_bounding_memory, draw)
+    if seed % 10 in (0, 4):
+        rows, width, make = random_simulations.sizes_and_loop(draw, (scan, scan, loop, mapped))
+        must_run = True
     while True:
         draw.rounds_to_float32 = False
         scope = Scope(draw.size(*rows), draw.size(*width))

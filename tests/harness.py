@@ -178,10 +178,20 @@ def kernels_in(compiled):
     return set(re.findall(r'custom_call_target="jprim_(\w+)"', compiled.as_text()))
 
 
+_SHARED_KERNELS = {
+    "instance_norm": "group_norm",
+    "inv": "solve",
+    **dict.fromkeys(["det", "slogdet"], "lu"),
+    **dict.fromkeys(["median", "quantile"], "select"),
+    **dict.fromkeys(["argmax", "argmin"], "arg_extreme"),
+}
+
+
 def has_kernel(kernels, name):
     """Whether a kernel of this op ran. An op may have several, or share them with its kin."""
     op, is_grad = name.removesuffix("_grad"), name.endswith("_grad")
-    op = re.sub(r"\dd$", "", op).replace("instance_norm", "group_norm")
+    op = re.sub(r"\dd$", "", op)
+    op = _SHARED_KERNELS.get(op, op)
     return any(k.startswith(op) and k.endswith("_grad") == is_grad for k in kernels)
 
 

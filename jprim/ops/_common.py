@@ -78,3 +78,15 @@ def fold_elementwise(mapped: Names, *_: Any, **__: Any) -> Fold:
 def fold_along_axis(mapped: Names, x: Spec, axis: int | None, *_: Any, **__: Any) -> Fold:
     """The fold rule of an op that works along one axis of its one operand, or else flattens it."""
     return None if axis is None or not x.ndim else {"axis": axes_behind_batch(x, axis)[0]}
+
+
+def sharded_as(x: Array, axes: Any, fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, for a function of JAX's whose derivative cannot type an explicit sharding.
+
+    Each axis of its results is sharded as the axis of `x` that `axes` names, or else not at all.
+    """
+    sharding = jax.typeof(x).sharding
+    if not any(sharding.spec):
+        return fn
+    spec = jax.P(*(None if axis is None else sharding.spec[axis] for axis in axes))
+    return jax.sharding.auto_axes(fn, out_sharding=sharding.update(spec=spec))

@@ -1,23 +1,23 @@
 """Running sums and products, and sums by segment."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from jprim.core import checks, dtypes
+from jprim.core.call import Hook
 from jprim.core.checks import Spec
 from jprim.define import op, private_op
-from jprim.ops._common import fold_along_axis
+from jprim.ops._common import Gradients, Operand, fold_along_axis
 from jprim.ops._costs import costs
 
 
 @costs(1, 1)
 @op(static=("axis", "dtype", "out"), widen=False)
-def cumsum(a: ArrayLike, axis: int | None = None, dtype: Any = None, out: None = None) -> Array:
+def cumsum(a: Operand, axis: int | None = None, dtype: Any = None, out: None = None) -> Array:
     """The sum of each element with those before it, as in `jax.numpy`.
 
     Args:
@@ -29,23 +29,23 @@ def cumsum(a: ArrayLike, axis: int | None = None, dtype: Any = None, out: None =
     >>> print(cumsum(jnp.array([1, 2, 3])))
     [1 3 6]
     """
-    return _running(lax.cumsum, a, axis, result_dtype(a, dtype))
+    return _running(lax.cumsum, lax.add, a, axis, result_dtype(a, dtype))
 
 
 @costs(1, 3)
 @op(static=("axis", "dtype", "out"), widen=False)
-def cumprod(a: ArrayLike, axis: int | None = None, dtype: Any = None, out: None = None) -> Array:
+def cumprod(a: Operand, axis: int | None = None, dtype: Any = None, out: None = None) -> Array:
     """The product of each element with those before it. The arguments are those of `cumsum`.
 
     >>> print(cumprod(jnp.array([2, 3, 4])))
     [ 2  6 24]
     """
-    return _running(lax.cumprod, a, axis, result_dtype(a, dtype))
+    return _running(lax.cumprod, lax.mul, a, axis, result_dtype(a, dtype))
 
 
 @costs(4, 6)
 @op(static=("axis", "dtype"), widen=False)
-def logcumsumexp(x: ArrayLike, axis: int | None = None, dtype: Any = None) -> Array:
+def logcumsumexp(x: Operand, axis: int | None = None, dtype: Any = None) -> Array:
     """`log(cumsum(exp(x)))` without overflow, as in Paddle. Integers give floats.
 
     The arguments are those of `cumsum`.
@@ -53,12 +53,27 @@ def logcumsumexp(x: ArrayLike, axis: int | None = None, dtype: Any = None) -> Ar
     >>> print(logcumsumexp(jnp.array([-jnp.inf, 1000.0, 900.0])))
     [ -inf 1000. 1000.]
     """
-    return _running(lax.cumlogsumexp, x, axis, dtypes.inexact_dtype(result_dtype(x, dtype)))
+    return _running(
+        lax.cumlogsumexp, jnp.logaddexp, x, axis, dtypes.inexact_dtype(result_dtype(x, dtype))
+    )
 
 
-def _running(scan: Callable[..., Array], x: Any, axis: int | None, dtype: Any) -> Array:
+def _running(scan: Hook, combine: Hook, x: Array, axis: int | None, dtype: Any) -> Array:
     x = dtypes.widened(dtypes.cast(x.ravel() if axis is None or not x.ndim else x, dtype))
-    return dtypes.cast(scan(x, (axis or 0) % x.ndim), dtype)
+    axis = (axis or 0) % x.ndim
+    if scan is lax.cumsum or not jax.export.is_symbolic_dim(x.shape[axis]):
+        return dtypes.cast(scan(x, axis), dtype)
+    # JAX differentiates the others only along a known length.
+    rows = jnp.moveaxis(x, axis, 0)
+    first = jnp.full(rows.shape[1:], 1 if scan is lax.cumprod else -jnp.inf, x.dtype)
+    _, totals = lax.scan(lambda total, row: (combine(total, row),) * 2, first, rows)
+    return dtypes.cast(jnp.moveaxis(totals, 0, axis), dtype)
+
+
+@cumsum.def_backward(saves=())
+def _cumsum_backward(grad: Array, a: Spec, axis: int | None, *_: Any, **__: Any) -> Gradients:
+    axis = axis if a.ndim else None
+    return {"a": jnp.flip(cumsum(jnp.flip(grad, axis), axis), axis).reshape(a.shape)}
 
 
 def result_dtype(x: Any, dtype: Any) -> Any:

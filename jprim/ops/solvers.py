@@ -1,17 +1,30 @@
 """Linear systems, factors and determinants. Each op takes a batch of matrices, (..., n, n)."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from jprim.core import checks, dtypes
 from jprim.core.checks import Spec
 from jprim.define import op, private_op
-from jprim.ops._common import Fold, Names, floated, floated_spec
+from jprim.ops._common import (
+    Fold,
+    Gradients,
+    Names,
+    Operand,
+    floated,
+    floated_spec,
+    masked,
+    sharded_as,
+)
 from jprim.ops._costs import costs
+
+# The largest matrix that a kernel takes: `kMost` in solvers.cc.
+MOST_ROWS = 16
 
 
 class SignAndLog(NamedTuple):
@@ -30,7 +43,7 @@ def _substituted(x: Spec, a: Spec, *_: Any, **__: Any) -> Any:
 
 @costs(2, 4, times=lambda x, a, b: _cubed(x, a) + _substituted(x, a))
 @op
-def solve(a: ArrayLike, b: ArrayLike) -> Array:
+def solve(a: Operand, b: Operand) -> Array:
     """The `x` with `a @ x == b`, by LU factors with partial pivoting, as in `jax.numpy.linalg`.
 
     A singular matrix gives infinities or NaN.
@@ -42,14 +55,15 @@ def solve(a: ArrayLike, b: ArrayLike) -> Array:
     >>> print(solve(jnp.array([[0.0, 2.0], [4.0, 0.0]]), jnp.array([2.0, 8.0])))
     [2. 1.]
     """
-    return jnp.linalg.solve(a, b)
+    with jax.numpy_rank_promotion("allow"):
+        return _by_batch(jnp.linalg.solve, a if a.ndim >= b.ndim else b, a, b)
 
 
 @costs(1, 2, times=_substituted)
 @op(static=("trans", "lower", "unit_diagonal", "overwrite_b", "debug", "check_finite"))
 def solve_triangular(
-    a: ArrayLike,
-    b: ArrayLike,
+    a: Operand,
+    b: Operand,
     trans: int | str = 0,
     lower: bool = False,
     unit_diagonal: bool = False,
@@ -71,16 +85,15 @@ def solve_triangular(
     [1. 2.]
     """
     a, b = (dtypes.cast(x, _result_dtype(a, b)) for x in (a, b))
-    x = lax.linalg.triangular_solve(
-        a,
-        b if b.ndim == a.ndim else b[..., None],
+    substitute = functools.partial(
+        lax.linalg.triangular_solve,
         left_side=True,
         lower=lower,
         transpose_a=is_transposed(trans),
         conjugate_a=trans in (2, "C"),
         unit_diagonal=unit_diagonal,
     )
-    return x.reshape(b.shape)
+    return _by_batch(substitute, a, a, b if b.ndim == a.ndim else b[..., None]).reshape(b.shape)
 
 
 def is_transposed(trans: int | str) -> bool:
@@ -89,7 +102,7 @@ def is_transposed(trans: int | str) -> bool:
 
 @costs(1, 3, times=_cubed)
 @op
-def cholesky(a: ArrayLike, *, upper: bool = False, symmetrize_input: bool = True) -> Array:
+def cholesky(a: Operand, *, upper: bool = False, symmetrize_input: bool = True) -> Array:
     """The lower triangular `l` with `l @ l.T == a`, as in `jax.numpy.linalg`.
 
     A matrix that is not positive definite gives a triangle of NaN.
@@ -104,35 +117,38 @@ def cholesky(a: ArrayLike, *, upper: bool = False, symmetrize_input: bool = True
     [[2. 0.]
      [1. 3.]]
     """
-    factor = lax.linalg.cholesky(floated(a), symmetrize_input=symmetrize_input)
+    factor = _by_batch(
+        functools.partial(lax.linalg.cholesky, symmetrize_input=symmetrize_input), a, floated(a)
+    )
     return factor.mT.conj() if upper else factor
 
 
 @costs(6, 12, times=_cubed)
 @op
-def inv(a: ArrayLike) -> Array:
+def inv(a: Operand) -> Array:
     """The inverse of each matrix, as in `jax.numpy.linalg`. `solve` is faster and more accurate.
 
     >>> print(inv(jnp.array([[2.0, 0.0], [0.0, 4.0]])).diagonal())
     [0.5  0.25]
     """
-    return jnp.linalg.inv(floated(a))
+    return _by_batch(jnp.linalg.inv, a, floated(a))
 
 
 @costs(2, 6, times=_cubed)
 @op
-def det(a: ArrayLike) -> Array:
+def det(a: Operand) -> Array:
     """The determinant of each matrix, as in `jax.numpy.linalg`.
 
     >>> print(det(jnp.array([[1.0, 2.0], [3.0, 4.0]])))
     -2.0
     """
-    return jnp.linalg.det(a)
+    # Matrix by matrix, since its derivative would otherwise index across shards.
+    return _by_batch(jnp.vectorize(jnp.linalg.det, signature="(n,n)->()"), a, a)
 
 
 @costs(2, 6, times=_cubed)
 @op
-def slogdet(a: ArrayLike, *, method: str | None = None) -> SignAndLog:
+def slogdet(a: Operand, *, method: str | None = None) -> SignAndLog:
     """The sign of each determinant and the logarithm of its magnitude, as in `jax.numpy.linalg`.
 
     A singular matrix gives 0 and -inf.
@@ -144,13 +160,54 @@ def slogdet(a: ArrayLike, *, method: str | None = None) -> SignAndLog:
     >>> print(*slogdet(jnp.array([[0.0, 1.0], [1.0, 0.0]])))
     -1.0 0.0
     """
-    return SignAndLog(*jnp.linalg.slogdet(a, method=method))
+    return SignAndLog(*_by_batch(functools.partial(jnp.linalg.slogdet, method=method), a, a))
 
 
 @private_op
 def lu(a: Array) -> tuple[Array, Array, Array]:
     """Both factors in one matrix, the row that each was exchanged with, and the rows' order."""
     return lax.linalg.lu(a)
+
+
+def _by_batch(fn: Callable[..., Any], leader: Array, *operands: Array) -> Any:
+    return sharded_as(leader, range(leader.ndim - 2), fn)(*operands)
+
+
+@solve.def_backward(saves=("a", "b", "output"))
+def _solve_backward(grad: Array, a: Array, b: Array, *, output: Array, needs: Names) -> Gradients:
+    # JAX's own derivative keeps the factors, which matters for a matrix too large for a kernel.
+    is_small = type(a.shape[-1]) is int and a.shape[-1] <= MOST_ROWS
+    if not is_small or a.shape[:-2] != b.shape[:-2] or jnp.iscomplexobj(grad):
+        return {}
+    grad_b = solve(a.mT, grad)
+    return {"a": -_outer(grad_b, output, a), "b": grad_b}
+
+
+@solve_triangular.def_backward(saves=("a", "b", "output"))
+def _solve_triangular_backward(
+    grad: Array,
+    a: Array,
+    b: Array,
+    trans: int | str,
+    lower: bool,
+    unit_diagonal: bool,
+    *_: Any,
+    output: Array,
+    **__: Any,
+) -> Gradients:
+    if jnp.iscomplexobj(grad):
+        return {}
+    grad_b = solve_triangular(a, grad, int(not is_transposed(trans)), lower, unit_diagonal)
+    whole = -_outer(output, grad_b, a) if is_transposed(trans) else -_outer(grad_b, output, a)
+    rows, columns = (lax.broadcasted_iota(int, a.shape[-2:], axis) for axis in (0, 1))
+    is_read = (rows - columns if lower else columns - rows) >= int(unit_diagonal)
+    return {"a": masked(whole, is_read, 0), "b": grad_b}
+
+
+def _outer(x: Array, y: Array, a: Array) -> Array:
+    """`x @ y.T` for each matrix of `a`, where x and y are both vectors or both matrices."""
+    x, y = (z if z.ndim == a.ndim else z[..., None] for z in (x, y))
+    return jnp.matmul(x, y.mT, precision="highest")
 
 
 def _result_dtype(*operands: Any) -> Any:
@@ -211,7 +268,8 @@ def _inv_shape(a: Spec) -> Spec:
 
 @det.def_shape
 def _det_shape(a: Spec) -> Spec:
-    return Spec(a.shape[:-2], _inv_shape(a).dtype)
+    matrices = _inv_shape(a)
+    return Spec(matrices.shape[:-2], matrices.dtype)
 
 
 @slogdet.def_shape

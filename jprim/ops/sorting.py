@@ -1,5 +1,6 @@
 """Sorting and selection. Ties, NaN and the zeros go where JAX puts them."""
 
+import functools
 import math
 from typing import Any
 
@@ -7,12 +8,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from jprim.core import checks, dtypes
 from jprim.core.checks import Axes, Spec
 from jprim.define import op, private_op
-from jprim.ops._common import Fold, Names, axes_behind_batch, fold_along_axis, reduced_shape
+from jprim.lowering.target import Target
+from jprim.ops._common import (
+    Fold,
+    Gradients,
+    Names,
+    Operand,
+    axes_behind_batch,
+    fold_along_axis,
+    other_axes,
+    reduced_shape,
+    sharded_as,
+)
 from jprim.ops._costs import costs
 
 METHODS = ("linear", "lower", "higher", "midpoint", "nearest")
@@ -21,7 +32,7 @@ METHODS = ("linear", "lower", "higher", "midpoint", "nearest")
 @costs(1, 1)
 @op(static=("axis",), widen=False)
 def sort(
-    a: ArrayLike,
+    a: Operand,
     axis: int | None = -1,
     *,
     kind: None = None,
@@ -41,13 +52,14 @@ def sort(
     >>> print(sort(jnp.array([2.0, jnp.nan, -1.0])))
     [-1.  2. nan]
     """
-    return jnp.sort(a, axis, stable=stable, descending=descending)
+    ordered = functools.partial(jnp.sort, axis=axis, stable=stable, descending=descending)
+    return sharded_as(a, _but(a, axis), ordered)(a)
 
 
 @costs(1, 0)
 @op(static=("axis",), widen=False)
 def argsort(
-    a: ArrayLike,
+    a: Operand,
     axis: int | None = -1,
     *,
     kind: None = None,
@@ -74,7 +86,7 @@ def sort_by_keys(keys: list[Array], others: list[Array], *, axis: int) -> list[A
 
 @costs(1, 1)
 @op(static=("k",), widen=False)
-def top_k(operand: ArrayLike, k: int, *, axis: int = -1) -> tuple[Array, Array]:
+def top_k(operand: Operand, k: int, *, axis: int = -1) -> tuple[Array, Array]:
     """The `k` largest elements along an axis and their positions, as in `jax.lax`.
 
     The largest comes first, and among equals the earliest. Here -0 is below 0, and a NaN is beyond
@@ -83,7 +95,8 @@ def top_k(operand: ArrayLike, k: int, *, axis: int = -1) -> tuple[Array, Array]:
     >>> print(*top_k(jnp.array([3, 7, 1, 7]), 3))
     [7 7 3] [1 3 0]
     """
-    values, positions = lax.top_k(operand, k, axis=axis)
+    largest = functools.partial(lax.top_k, k=k, axis=axis)
+    values, positions = sharded_as(operand, _but(operand, axis), largest)(operand)
     return values, positions
 
 
@@ -98,7 +111,7 @@ def total_order(x: Array) -> Array:
 @costs(1, 1)
 @op(static=("axis", "out", "overwrite_input", "keepdims"), widen=False)
 def median(
-    a: ArrayLike,
+    a: Operand,
     axis: Axes = None,
     out: None = None,
     overwrite_input: bool = False,
@@ -115,14 +128,14 @@ def median(
     >>> print(median(jnp.array([9, 1, 4, 2])))
     3.0
     """
-    return jnp.median(a, _for_jax(a, axis), keepdims=keepdims)
+    return _quantile(a, jnp.asarray(0.5), axis, "midpoint", keepdims)
 
 
 @costs(1, 1)
 @op(static=("axis", "out", "overwrite_input", "method", "keepdims"), widen=False)
 def quantile(
-    a: ArrayLike,
-    q: ArrayLike,
+    a: Operand,
+    q: Operand,
     axis: Axes = None,
     out: None = None,
     overwrite_input: bool = False,
@@ -144,18 +157,36 @@ def quantile(
     >>> print(quantile(jnp.array([0, 10, 20]), jnp.array([0.25, 1.0])))
     [ 5. 20.]
     """
-    return jnp.quantile(a, q, _for_jax(a, axis), method=method, keepdims=keepdims)
+    return _quantile(a, dtypes.widened(q), axis, method, keepdims)
 
 
-def _for_jax(a: Any, axis: Axes) -> int | tuple[int, ...] | None:
+def _quantile(a: Array, q: Array, axis: Axes, method: str, keepdims: bool) -> Array:
     axes = checks.axes(a, axis)
-    return None if len(axes) == a.ndim else axes[0] if len(axes) == 1 else axes
+
+    def along_rows(a: Array, q: Array) -> Array:
+        result = jnp.quantile(as_rows(dtypes.widened(a), axes), q, -1, method=method)
+        result = dtypes.cast(result, dtypes.inexact_dtype(a.dtype))
+        return result.reshape((*q.shape, *reduced_shape(a, axes, keepdims)))
+
+    kept = [None if x in axes else x for x in range(a.ndim) if keepdims or x not in axes]
+    return sharded_as(a, [*[None] * q.ndim, *kept], along_rows)(a, q)
+
+
+def as_rows(a: Array, axes: tuple[int, ...]) -> Array:
+    """`a`, with these axes as its last one."""
+    length = math.prod(a.shape[axis] for axis in axes)
+    return a.transpose((*other_axes(a, axes), *axes)).reshape((*reduced_shape(a, axes), length))
+
+
+def _but(a: Array, axis: int | None) -> list[int | None]:
+    """The axes of `a`, with None for the one that is sorted."""
+    return [None] if axis is None else [None if x == axis % a.ndim else x for x in range(a.ndim)]
 
 
 @costs(1, 0)
 @op(static=("axis", "out", "keepdims"), widen=False)
 def argmax(
-    a: ArrayLike, axis: int | None = None, out: None = None, keepdims: bool | None = None
+    a: Operand, axis: int | None = None, out: None = None, keepdims: bool | None = None
 ) -> Array:
     """The position of the first NaN, or else of the first largest element, as in `jax.numpy`.
 
@@ -174,7 +205,7 @@ def argmax(
 @costs(1, 0)
 @op(static=("axis", "out", "keepdims"), widen=False)
 def argmin(
-    a: ArrayLike, axis: int | None = None, out: None = None, keepdims: bool | None = None
+    a: Operand, axis: int | None = None, out: None = None, keepdims: bool | None = None
 ) -> Array:
     """The position of the first NaN, or else of the first least element. See `argmax`.
 
@@ -182,6 +213,55 @@ def argmin(
     1
     """
     return jnp.argmin(a, axis, keepdims=keepdims)
+
+
+@sort.def_backward
+def _sort_backward(
+    grad: Array, a: Array, axis: int | None, *, descending: bool, **_: Any
+) -> Gradients:
+    positions = argsort(a, axis)
+    positions = jnp.flip(positions, axis) if descending else positions
+    return {"a": _put_back(grad, positions, grad, axis or 0).reshape(a.shape)}
+
+
+@top_k.def_backward(saves=("operand", "output"))
+def _top_k_backward(
+    grad: Any, operand: Array, k: int, *, axis: int, output: Any, **_: Any
+) -> Gradients:
+    return {"operand": _put_back(grad[0], output[1], operand, axis)}
+
+
+def _put_back(values: Array, positions: Array, like: Array, axis: int) -> Array:
+    """Zeros `like` an array, with the values at their positions along an axis."""
+
+    def put(values: Array, positions: Array) -> Array:
+        def row(values: Array, positions: Array) -> Array:
+            zeros = jnp.zeros(like.shape[axis], values.dtype)
+            return zeros.at[positions].add(values, unique_indices=True, mode="promise_in_bounds")
+
+        rows = jnp.vectorize(row, signature="(k),(k)->(n)")
+        return jnp.moveaxis(
+            rows(*(jnp.moveaxis(x, axis, -1) for x in (values, positions))), -1, axis
+        )
+
+    return sharded_as(values, _but(values, axis), put)(values, positions)
+
+
+def _top_k_is_split(operand: Spec, k: int, *, axis: int, target: Target) -> str | None:
+    return None if target.partitioned else "XLA's own is faster on one device"
+
+
+@top_k.def_form(fits=_top_k_is_split)
+def _top_k_by_sorting(operand: Array, k: int, *, axis: int) -> tuple[Array, Array]:
+    """XLA gathers all shards for its own top k, but not for a sort."""
+    axis %= operand.ndim
+    sharding = jax.typeof(operand).sharding
+    places = lax.broadcasted_iota(
+        np.int32, operand.shape, axis, out_sharding=sharding if any(sharding.spec) else None
+    )
+    _, *ordered = lax.sort((~total_order(operand), operand, places), axis)
+    values, positions = (lax.slice_in_dim(x, 0, k, axis=axis) for x in ordered)
+    return values, positions
 
 
 def _check_sort(a: Spec, axis: int | None, kind: Any, order: Any, **flags: bool) -> tuple[Any, ...]:

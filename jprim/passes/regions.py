@@ -124,8 +124,7 @@ def _without_dead_code(used: list[bool], equation: Equation) -> tuple[list[bool]
 def _separate(trace: Any, *tracers: Any, **params: Any) -> Sequence[Any]:
     """A loop may give values beside their tangents. If JAX separates the two, it is dissolved."""
     region: Region = params["call"]
-    is_unknown = list(map(derivatives.is_unknown, tracers))
-    if region.is_transparent and any(is_unknown) and not all(is_unknown):
+    if region.is_transparent and any(map(derivatives.is_unknown, tracers)):
         with jax.extend.core.set_current_trace(trace):
             outputs = region.expand(*tracers)
         if not all(map(derivatives.is_unknown, outputs)):

@@ -59,8 +59,10 @@ def test_op_and_gradient_are_the_documented_composites(case):
     options = [option for option in arguments.options if option != "out_sharding"]
 
     exported = export(harness.outputs_and_gradients(case, sample, fn), *arrays)
-    assert "custom_call" not in exported.mlir_module()
-    found = {composite.name: composite for composite in composites(exported)}
+    targets = re.findall(r"custom_call @(\w+)", exported.mlir_module())
+    assert all(case.calls_lapack and target.startswith("lapack_") for target in targets)
+    # A backward rule may call the op again, with other options.
+    found = {composite.name: composite for composite in composites(exported)[::-1]}
     attributes = found[name].attributes
     given = [option for option in options if arguments.options[option] is not None]
     assert set(attributes) == {"jprim.operands", "jprim.results", *given}

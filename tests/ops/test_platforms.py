@@ -80,6 +80,8 @@ def narrow(case, sample, dtype):
     """
     if case.op is jprim.one_hot:
         return functools.partial(case.op, dtype=dtype)
+    if case.op is jprim.quantile:
+        return lambda a, q, *args, **kwargs: case.op(a, jnp.float32(q), *args, **kwargs)
     if not any(isinstance(operand, Key) for operand in sample.operands):
         return case.op
 
@@ -100,6 +102,10 @@ def test_lowers_to_plain_stablehlo(case, dtype):
     with jprim.implementation(strictest(case)), jax.enable_x64():
         modules, exported = lowered(*on_every_sample(case, dtype))
     for module in (*modules, exported):
+        if case.calls_lapack:
+            # Those routines take no half types.
+            assert not any(call.startswith("jprim") for call in calls_out(module))
+            continue
         assert not calls_out(module)
         assert product_operand_types(module) <= {TYPES[dtype]}
         assert not float64_shapes(module)

@@ -15,7 +15,9 @@ def random_calls(case, samples, count, largest):
     rng = random.Random(case.op.name)
     least = dict.fromkeys(SIZES, case.min_size) | dict.fromkeys(SPATIAL, MIN_SPATIAL) | {"b": 0}
     for sample in rng.choices(samples, k=count):
-        sizes = {letter: rng.randint(least[letter], largest) for letter in SIZES}
+        sizes = {
+            letter: rng.randint(least[letter], min(largest, case.max_size)) for letter in SIZES
+        }
         yield sample, sample.arrays(**sizes)
 
 

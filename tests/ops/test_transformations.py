@@ -70,7 +70,7 @@ def test_vmap_over_any_operand(case):
 
 
 @pytest.mark.thorough
-@for_each_case(lambda case: case.kernel)
+@for_each_case(lambda case: case.kernel and case.differentiable)
 def test_kernels_keep_running_under_vmap(case):
     sample, _, arrays = first(case)
     both = jax.value_and_grad(harness.scored(case, sample), sample.float_positions)

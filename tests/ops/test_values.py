@@ -87,10 +87,22 @@ def test_kernel(case, dtype):
     assert harness.has_kernel(kernels, f"{case.op.name}_grad") == case.gradient_kernel
 
 
+@pytest.mark.slow
+@for_each_case(lambda case: case.float64_kernel)
+def test_kernel_in_float64(case):
+    with jprim.implementation("native"), jax.enable_x64():
+        fitting = [sample for sample in case.samples if sample.fits_kernel]
+        assert harness.has_kernel(check_samples(case, fitting, np.dtype("float64")), case.op.name)
+
+
 @for_each_case(lambda case: case.kernel)
 def test_native_raises_where_the_kernel_does_not_fit(case):
     misfits = [(sample, np.float32) for sample in case.samples if not sample.fits_kernel]
-    for sample, dtype in [*misfits, (case.samples[0], np.float64)]:
+    other_type = np.complex64 if case.float64_kernel else np.float64
+    # These refuse complex numbers outright.
+    if case.op in (jprim.argmax, jprim.argmin, jprim.median, jprim.quantile, jprim.top_k):
+        other_type = jnp.float8_e4m3fn
+    for sample, dtype in [*misfits, (case.samples[0], other_type)]:
         with (
             jax.enable_x64(dtype == np.float64),
             jprim.implementation("native"),

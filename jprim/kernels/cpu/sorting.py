@@ -13,7 +13,7 @@ from jprim.core import checks, dtypes
 from jprim.core.checks import Axes, Spec
 from jprim.kernels.cpu import batches, library, limits
 from jprim.ops import sorting
-from jprim.ops._common import floated, other_axes, reduced_shape
+from jprim.ops._common import floated, reduced_shape
 
 ORDERED = (
     *("float32", "float64", "bfloat16", "float16"),
@@ -148,15 +148,16 @@ def _quantile(
     keepdims: bool,
     **_: Any,
 ) -> Array:
-    a, axes = floated(a), checks.axes(a, axis)
+    a, q, axes = floated(a), dtypes.widened(jnp.asarray(q)), checks.axes(a, axis)
     length = math.prod(a.shape[axis] for axis in axes)
-    rows = a.transpose(*other_axes(a, axes), *axes).reshape(-1, length)
+    rows = sorting.as_rows(a, axes).reshape(-1, length)
     # In q's type, and so with the roundings that JAX has.
     place = q.reshape(-1, 1) * (lax.convert_element_type(length, q.dtype) - 1)
     below, above = jnp.floor(place), jnp.ceil(place)
     ranks = jnp.concatenate([below, above], 1).astype(np.int32).ravel()
     found = library.call("select", Spec((len(rows), len(ranks)), a.dtype), rows, ranks)
-    low, high, weight = found.T[::2], found.T[1::2], place - below
+    found = dtypes.widened(found.T)
+    low, high, weight = found[::2], found[1::2], place - below
     between = {
         "linear": lambda: low.astype(q.dtype) * (1 - weight) + high.astype(q.dtype) * weight,
         "lower": lambda: low,

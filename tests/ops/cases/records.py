@@ -151,8 +151,11 @@ class Case:
         differentiable: False for an op without float operands, or without float outputs.
         detached: The positions of outputs that no gradient flows through.
         min_size: The least size that a letter other than "b" may have.
+        max_size: The largest, if its kernel has a limit.
+        float64_kernel: Whether its kernel takes float64.
         inner_roundings: How many intermediate values are rounded to a half type, to be the
             operands of a product.
+        calls_lapack: Whether its decomposition calls LAPACK, or a GPU's library, as JAX does.
         torch: What to compare with, unless tests/oracles/torch_ops/ has a longer oracle.
         paddle: Likewise. The reference gives a twin's name as Paddle's.
     """
@@ -168,7 +171,10 @@ class Case:
     differentiable: bool = True
     detached: tuple[int, ...] = ()
     min_size: int = 0
+    max_size: int = 10**9
+    float64_kernel: bool = False
     inner_roundings: int = 0
+    calls_lapack: bool = False
     torch: Twin | Absent | None = None
     paddle: Twin | Absent | None = None
 

@@ -14,7 +14,7 @@ from tests.passes.judge import comparison
 
 CHOSEN = os.environ.get("JPRIM_RANDOM_PROGRAMS")
 # Between them these have nearly every kind of loop, layer, type and special value.
-SAMPLE = (29, 43, 45, 63, 88, 92, 95, 96, 109, 111, 116, 119, 129, 135, 138, 197, 206)
+SAMPLE = (0, 4, 10, 14, 29, 43, 45, 63, 88, 92, 95, 96, 109, 111, 116, 119, 129, 135, 138, 197, 206)
 
 
 def seeds_in(text):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jprim.core import checks
+from jprim.core import checks, dtypes
 from jprim.graph import Node
 from jprim.ops import running, sorting
 from jprim.ops._common import reduced_shape
@@ -70,6 +70,9 @@ def quantile(node: Node) -> Function | None:
     """A call does not record its options, so those that give its shape are tried in turn."""
     name = node.params["name"]
     if len(node.inputs) != 1 + (name == "quantile") or not node.inputs[0].aval.size:
+        return None
+    # JAX finds the ranks in q's own type, and the op in float32.
+    if any(dtypes.is_half(q.dtype) for q in node.inputs[1:]):
         return None
     for vmaps, options in _options_for(node):
         if is_call_of(node, _mapped(getattr(jnp, name), vmaps, options)):
