@@ -254,8 +254,7 @@ def _draw(equation: Equation) -> Function | None:
     for node in graph.live_nodes:
         if node.kind == "threefry2x32":
             graph.splice(_threefry, node.inputs, node)
-    # As a kernel of its own it is computed once. XLA would repeat it for each of its users.
-    return functools.partial(one_kernel.call, graph.edited())
+    return functools.partial(one_kernel.call_apart, graph.edited())
 
 
 def _as_key(words: Array) -> Array:

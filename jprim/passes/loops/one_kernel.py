@@ -8,6 +8,7 @@ import functools
 import math
 import os
 import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -50,23 +51,33 @@ _LIBRARY_FLAGS = re.compile("xla_cpu_.*(ynn|xnn|onednn|acl)")
 
 def call(graph: Graph, *operands: Any) -> list[Any]:
     """`graph(*operands)` as one function. `refusal` must have passed each of its equations."""
-    # XLA aborts if it finds that the function has no use for an operand, so each is returned too.
-    # A large array that a loop carries is exempt, since it would then be copied.
+    # XLA aborts if it finds that the function has no use for an operand. So none may be seen to be
+    # a constant, and each is returned too: all but a large carried array, which would be copied.
     carried = {x for loop in graph.nodes for x in _carried(loop) if x.aval.size > LARGEST}
     returned = [x not in carried for x in graph.inputs]
 
     def kernel(*operands: Any) -> tuple[list[Any], list[Any]]:
         return graph(*operands), list(map(lax.optimization_barrier, pick(operands, returned)))
 
-    kernel.__name__ = NAME
-    results, _ = jax.jit(kernel)(*operands)
+    hidden = list(map(lax.optimization_barrier, operands))
+    return _marked_call(kernel, NAME, hidden, xla_cpu_small_call="true")
 
+
+def call_apart(graph: Graph, *operands: Any) -> list[Any]:
+    """`graph(*operands)`, which XLA computes once. It would otherwise fuse it into each user."""
+    return _marked_call(lambda *operands: (graph(*operands), []), "jprim_apart", operands)
+
+
+def _marked_call(
+    fn: Callable[..., Any], name: str, operands: Sequence[Any], **marks: str
+) -> list[Any]:
     def marked(y: Any) -> Any:
-        # The attributes go on what computes an array. jit passes some by, and those are not its own.
+        # The marks go on what computes an array. jit passes some by, and those are not its own.
         is_own = isinstance(y, jax.core.Tracer) and not any(y is x for x in operands)
-        return set_xla_metadata(y, xla_cpu_small_call="true", inlineable="false") if is_own else y
+        return set_xla_metadata(y, inlineable="false", **marks) if is_own else y
 
-    return list(map(marked, results))
+    fn.__name__ = name
+    return list(map(marked, jax.jit(fn)(*operands)[0]))
 
 
 def _carried(node: Node) -> list[Value]:

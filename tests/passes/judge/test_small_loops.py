@@ -201,6 +201,18 @@ def test_an_operand_that_xla_finds_unused():
     assert_same(in_one_kernel(fn, *args), jax.jit(fn)(*args))
 
 
+def test_operands_that_xla_finds_constant():
+    table = normal(3)
+
+    def loop(n, x):
+        return lax.fori_loop(0, 5, lambda _, x: jnp.sin(x) * table + n, x)
+
+    ours, plain = (
+        jax.jit(lambda f=f: f(jnp.exp(1.0), table + 1))() for f in (jprim.recompose(loop), loop)
+    )
+    assert_same(ours, plain)
+
+
 def test_unused_outputs_of_a_loop_are_not_stored():
     def fn(x):
         return lax.scan(lambda x, _: (jnp.sin(x), x), x, length=10**4)
