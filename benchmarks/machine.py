@@ -55,6 +55,17 @@ def _inductor() -> Peer:
     return _pytorch()._replace(instructions=str(pick_vec_isa()).upper())
 
 
+def _numpy() -> Peer:
+    return Peer(np.__version__, "instructions chosen at run time", 1)
+
+
+def _numba() -> Peer:
+    import numba
+    from llvmlite.binding import get_host_cpu_name
+
+    return Peer(numba.__version__, get_host_cpu_name(), 1)
+
+
 def _onnx_runtime() -> Peer:
     import onnxruntime
 
@@ -101,6 +112,8 @@ def check_llama_cpp(built: list[str], features: list[str]) -> None:
 
 
 PEERS: dict[str, Callable[[], Peer]] = {
+    "NumPy": _numpy,
+    "Numba": _numba,
     "PyTorch": _pytorch,
     "torch.compile": _inductor,
     "ONNX Runtime": _onnx_runtime,

@@ -6,6 +6,7 @@ or one of `_VIEWS`.
 
 import json
 import re
+import statistics
 from collections.abc import Iterator, Mapping
 from html import escape
 from pathlib import Path
@@ -23,6 +24,10 @@ _HEADLINES = {
     "MobileNetV2": ("MobileNetV2, 8x128x128", "MobileNetV2, 224x224, batch 1"),
     "MiniLM": ("MiniLM, 16x128", "MiniLM, 128 tokens, batch 1"),
     "LSTM": ("Flax LSTM, 32x100", "Flax LSTM, 100 steps, batch 1"),
+}
+_OTHER_WORK = {
+    "[ODE solvers, samplers, filters and stencils](docs/simulations.md)": "simulations",
+    "[sorts, running sums, random draws and small matrices](docs/sorting.md)": "arrays",
 }
 _COLORS = {
     "jprim": "#1b6ca8",
@@ -56,6 +61,21 @@ def _headline(folder: Path) -> str:
     return tables.markdown(figures, "model") if rows else _NO_RUN
 
 
+def _other_work(folder: Path) -> str:
+    def spread(suite: str) -> str:
+        rows = (row for row in _rows(folder, suite).values() if "seconds" in row)
+        speeds = [tables.speed(row["seconds"], "plain JAX") for row in rows]
+        if not speeds:
+            return "-"
+        return f"{statistics.geometric_mean(speeds):.1f}x ({min(speeds):.1f} to {max(speeds):.0f})"
+
+    figures = {
+        title: {"JAX 0.12.2": spread(suite), "JAX 0.10.2": spread(f"{suite}-oldest")}
+        for title, suite in _OTHER_WORK.items()
+    }
+    return tables.markdown(figures, "over plain JAX: geometric mean (range)")
+
+
 def _setting(folder: Path, suites: tuple[str, ...]) -> str:
     """Each machine that these suites ran on, with the commits and with all its peers."""
     machines: dict[str, tuple[dict, set]] = {}
@@ -75,7 +95,10 @@ def _setting(folder: Path, suites: tuple[str, ...]) -> str:
 
 _VIEWS = {
     "headline": _headline,
-    "cpu-setting": lambda folder: _setting(folder, GROUPS["cpu"] + GROUPS["untimed"]),
+    "other-work": _other_work,
+    "cpu-setting": lambda folder: _setting(
+        folder, GROUPS["cpu"] + GROUPS["untimed"] + GROUPS["oldest"]
+    ),
     "accelerator-setting": lambda folder: _setting(folder, GROUPS["accelerator"]),
 }
 

@@ -28,7 +28,7 @@ def _as_written(fn: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args: fn(*args)
 
 
-def _first_calls(build: Build, arrays: Any, is_frozen: bool) -> tuple[Any, dict[str, float]]:
+def first_calls(build: Build, arrays: Any, is_frozen: bool = False) -> tuple[Any, dict[str, float]]:
     """jprim's call and plain JAX's, and the seconds until each gave its first result."""
     jax.config.update("jax_enable_compilation_cache", False)
     arrays = jax.device_put(arrays)
@@ -69,7 +69,7 @@ def _check(ours: Any, plain: Any, build: Build, arrays: Any) -> None:
 
 
 def _measure(text: str, build: Build, arrays: Any, rounds: int, is_frozen: bool = False) -> Row:
-    calls, compiling = _first_calls(build, arrays, is_frozen)
+    calls, compiling = first_calls(build, arrays, is_frozen)
     _check(calls["jprim"](), calls["plain JAX"](), build, arrays)
     seconds = timing.race(calls, rounds)
     # A longer race tells a loss from noise.
@@ -109,7 +109,7 @@ def depths(options: argparse.Namespace) -> Rows:
             return flax_models.cross_entropy(model.apply(variables, ids), labels)
 
         fn = model.apply if is_frozen else jax.grad(loss)
-        calls, seconds = _first_calls(lambda rewrite: rewrite(fn), (variables, ids), is_frozen)
+        calls, seconds = first_calls(lambda rewrite: rewrite(fn), (variables, ids), is_frozen)
         checks.check_distance("plain JAX", *(call() for call in calls.values()), checks.SMOOTH)
         return {"seconds": seconds}
 

@@ -42,6 +42,15 @@ SUITES = {
         ("PyTorch",),
         rows=r"^(?!.*(channels first|[57]x[57])).*, large, float32$",
     ),
+    "simulations": Suite(
+        "simulations:rows", "small loops and stencils, against plain JAX and Numba", ("Numba",)
+    ),
+    "arrays": Suite(
+        "arrays:rows",
+        "sorts, draws and small matrices, against NumPy and PyTorch",
+        ("NumPy", "PyTorch"),
+    ),
+    "sizes": Suite("arrays:sizes", "sorts and running sums of 2 to ten million, against plain JAX"),
     "depth": Suite("programs:depths", "the time to compile a model, at ten times the depth"),
     "programs": Suite("programs:programs", "random programs, against plain JAX"),
     "layers": Suite("programs:layers", "random layers, against plain JAX"),
@@ -55,9 +64,27 @@ SUITES = {
     "crossover": Suite("crossover:rows", "the sizes from which the CPU kernels win"),
     "h100": Suite("h100.table:rows", "what XLA plans for an H100, with no GPU"),
 }
+# XLA's CPU code differs much between versions, so these are also stored for the oldest JAX.
+OLDEST = {
+    f"{name}-oldest": SUITES[name]._replace(summary=f"{name}, to be run on the oldest JAX")
+    for name in ("simulations", "arrays")
+}
+SUITES |= OLDEST
 
 GROUPS = {
-    "cpu": ("training", "serving", "tokens", "ops", "depth", "programs", "layers"),
+    "cpu": (
+        "training",
+        "serving",
+        "tokens",
+        "ops",
+        "simulations",
+        "arrays",
+        "sizes",
+        "depth",
+        "programs",
+        "layers",
+    ),
+    "oldest": tuple(OLDEST),
     # These read no clock, so the machine need not be idle.
     "untimed": ("narrow", "accuracy"),
     # These run on JAX's default device, and all the others on the CPU.

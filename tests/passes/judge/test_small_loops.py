@@ -10,7 +10,7 @@ from jax import lax
 
 import jprim
 from jprim.passes.loops import one_kernel
-from models.simulations import by_hand
+from models.simulations import by_hand, with_libraries
 from tests import harness
 from tests.passes.judge.helpers import (
     assert_no_more_memory,
@@ -308,3 +308,29 @@ def test_the_gradient_of_a_stencil(name):
     for ours in jprim.recompose(gradient(fn)), gradient(jprim.recompose(fn)):
         assert_same(jax.jit(ours)(*args), jax.jit(gradient(fn))(*args), 1e-5)
         assert_no_more_memory(ours, gradient(fn), *args)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["robertson", "optimistix_roots"])
+def test_a_librarys_solver_calls_no_lapack_in_its_loops(name):
+    with jax.enable_x64(name == "robertson"):
+        fn, args = getattr(with_libraries, name)()
+        assert jprim.explain(jprim.recompose(fn), *args).loops[-1].is_one_kernel
+        program = compiled(jprim.recompose(fn), *args)
+        assert "lapack" not in program.as_text()
+        assert_same(program(*args), jax.jit(fn)(*args))
+
+
+@pytest.mark.slow
+def test_a_batch_of_lineaxs_solves_and_its_gradient_run_on_kernels():
+    import lineax
+
+    def fn(a, b):
+        solve = lambda a, b: lineax.linear_solve(lineax.MatrixLinearOperator(a), b).value
+        return jnp.sin(jax.vmap(solve)(a, b)).sum()
+
+    args = normal(20, 3, 3) + 5 * np.eye(3, dtype="float32"), normal(20, 3)
+    for ours in jprim.recompose(jax.grad(fn)), jax.grad(jprim.recompose(fn)):
+        program = compiled(ours, *args)
+        assert harness.kernels_in(program) == {"lu", "solve_triangular"}
+        assert_same(program(*args), jax.jit(jax.grad(fn))(*args))
