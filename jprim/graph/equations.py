@@ -51,7 +51,8 @@ def is_jaxs_own_jit(equation: Equation) -> bool:
 
 def is_from(equation: Equation, package: str) -> bool:
     """Whether an equation is a jit of one of that package's functions."""
-    return equation.primitive.name == "jit" and _is_in(package, body_of(equation))
+    body = equation.params.get("jaxpr") if equation.primitive.name == "jit" else None
+    return body is not None and _is_in(package, body)
 
 
 def hides_its_lines(equation: Equation) -> bool:

@@ -25,7 +25,7 @@ from jprim.passes.selection import Selection
 from jprim.passes.specialization import Specialization
 from jprim.serving import arguments, flags
 from jprim.serving.capture import Capture
-from jprim.serving.narrowing import Narrowing
+from jprim.serving.narrowing import Narrowing, Precision
 from jprim.serving.store import Store
 
 _CHANGES_STATE = (
@@ -58,12 +58,16 @@ class Program:
 
 
 class Compiler:
-    def __init__(self, fn: Callable[..., Any], fixed: Mapping[str, Any], narrow: Any) -> None:
-        """`fixed` has the first arguments by name, and `narrow` is the weights' type or None."""
+    def __init__(
+        self, fn: Callable[..., Any], fixed: Mapping[str, Any], precision: Precision
+    ) -> None:
+        """`fixed` has the first arguments by name."""
         self._fn, self._lock = fn, threading.RLock()
-        self._store = Store(lambda given: self._capture.value_of(given), spills=narrow is not None)
+        self._store = Store(
+            lambda given: self._capture.value_of(given), spills=precision.weights is not None
+        )
         self._names: dict[Value, str] = {}
-        self._narrowing = Narrowing(narrow, self._store, self._names)
+        self._narrowing = Narrowing(precision, self._store, self._names)
         self._numbers: dict[tuple[Value, ...], int] = {}
         self.constants: list[Constants] = []
 
@@ -122,6 +126,10 @@ class Compiler:
             )
             for node in run.nodes:
                 # Only their scopes matter now, and their jaxprs may hold the caller's arrays.
+                source = node.equation.source_info.replace(
+                    traceback=node.origin.source_info.traceback
+                )
+                node.equation = node.equation.replace(source_info=source)
                 node.callers = tuple(caller.replace(params={}) for caller in node.callers)
             return Program(*self._prepared(list(stored.values())), run, traced.rebuild_result)
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NoReturn
 
 import jax
-import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 from jax.interpreters.batching import fancy_primitive_batchers
@@ -12,15 +11,17 @@ from jax.interpreters.batching import fancy_primitive_batchers
 from jprim.core import checks, dtypes, jaxprs
 from jprim.core.call import pick, spread
 from jprim.passes import tracing
-from jprim.serving import arguments, narrowing
+from jprim.serving import arguments
 from jprim.serving.arguments import Places, Split
 from jprim.serving.compiler import Compiler, Constants, Program
+from jprim.serving.narrowing import Precision
 
 
 def freeze(
     fn: Callable[..., Any],
     *fixed: Any,
-    weights: Literal["bfloat16", "float16", "int8"] | None = None,
+    weights: Literal["bfloat16", "float16", "int8", "int4"] | None = None,
+    compute: Literal["int8", "bfloat16"] | None = None,
     static_argnums: int | Sequence[int] = (),
     static_argnames: str | Sequence[str] = (),
     donate_argnums: int | Sequence[int] = (),
@@ -36,12 +37,14 @@ def freeze(
         fn: A function that JAX can trace, or a model of Flax NNX, Equinox or Keras.
         *fixed: Its first arguments, such as the weights.
         weights: The type that dense layers and embedding tables are stored in, unless one would
-            lose too much. The arithmetic stays as it was. With None, nothing is narrowed.
+            lose too much. With None, nothing is narrowed but as `compute` needs.
+        compute: The type that dense layers multiply in. With None the arithmetic stays as it was.
         static_argnums: As in `jax.jit`, but from 0 at the first argument after `fixed`. A flag, a
             string, an enum or a dtype is static without that.
         static_argnames: Likewise, by name.
         donate_argnums: As in `jax.jit`, but from 0 at the first argument after `fixed`.
 
+    >>> import numpy as np
     >>> predict = freeze(lambda kernel, x: jax.nn.relu(x @ kernel), np.eye(2))
     >>> print(predict(np.array([-1.0, 3.0])))
     [0. 3.]
@@ -49,8 +52,7 @@ def freeze(
     with checks.naming("freeze"):
         if not callable(fn):
             raise TypeError(f"fn is {fn!r}, but must be a function.")
-        name = weights if weights is None or isinstance(weights, str) else _name_of(weights)
-        checks.one_of([None, *narrowing.TYPES], weights=name)
+        precision = Precision.of(weights, compute)
         parameters = arguments.positional_names(fn)
         later = parameters[len(fixed) :]
         static = Places.of("static", static_argnums, static_argnames, later)
@@ -60,11 +62,7 @@ def freeze(
             *(f"fixed[{i}]" for i in range(len(parameters), len(fixed))),
         ]
         fn, named = _with_model_first(fn, dict(zip(names, fixed, strict=True)))
-        return _Frozen(Compiler(fn, named, narrowing.TYPES.get(name or "")), later, static, donated)
-
-
-def _name_of(dtype: Any) -> Any:
-    return np.dtype(dtype).name if isinstance(dtype, (type, np.dtype)) else repr(dtype)
+        return _Frozen(Compiler(fn, named, precision), later, static, donated)
 
 
 def _with_model_first(fn: Any, fixed: dict[str, Any]) -> tuple[Callable[..., Any], dict[str, Any]]:

@@ -2,19 +2,21 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jprim.core import checks
 from jprim.graph import Value, ancestors
 from jprim.ops.fused import Format, Matrix, pack, unpacked
 from jprim.passes.raising import misses
 from jprim.serving.store import Store, outside_traces
 
-TYPES = {name: np.dtype(getattr(jnp, name)) for name in ("bfloat16", "float16", "int8")}
+TYPES = {name: np.dtype(getattr(jnp, name)) for name in ("bfloat16", "float16", "int8", "int4")}
+_WEIGHTS_FOR = {"int8": ("int8", "int4"), "bfloat16": ("bfloat16",)}
 
 # The mean relative error of the weights that each type may have. Int8 has 0.03 on Gaussian ones.
 _USUAL_ERRORS = {"bfloat16": 2**-7, "float16": 2**-10, "int8": 0.08}
@@ -22,6 +24,34 @@ _USUAL_ERRORS = {"bfloat16": 2**-7, "float16": 2**-10, "int8": 0.08}
 _IN_ONE_LINE, _AT_THE_FINEST = 4, 1.75
 # A thinner matrix saves nothing, and is more likely a table of constants.
 _FEWEST_LINES = 8
+
+
+class Precision(NamedTuple):
+    """The names of the types that `freeze` was asked to store weights in, and to multiply in."""
+
+    weights: str | None = None
+    compute: str | None = None
+
+    @classmethod
+    def of(cls, weights: Any, compute: Any) -> "Precision":
+        weights, compute = _name_of(weights), _name_of(compute)
+        checks.one_of([None, *TYPES], weights=weights)
+        checks.one_of([None, *_WEIGHTS_FOR], compute=compute)
+        if compute and weights not in (None, *_WEIGHTS_FOR[compute]):
+            possible = (
+                f"compute={x!r} with weights={y!r}" for x in _WEIGHTS_FOR for y in _WEIGHTS_FOR[x]
+            )
+            raise ValueError(
+                f"compute={compute!r} cannot multiply weights={weights!r}. The possible ones are "
+                f"{', '.join(possible)}, and compute=None with any weights."
+            )
+        return cls(weights or compute, compute)
+
+
+def _name_of(dtype: Any) -> Any:
+    if dtype is None or isinstance(dtype, str):
+        return dtype
+    return np.dtype(dtype).name if isinstance(dtype, (type, np.dtype)) else repr(dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,12 +75,12 @@ class Narrowing:
     """A matrix's format depends on that matrix alone, and so not on the calls before.
 
     Args:
-        dtype: The narrow type, or None to keep every matrix as it is.
         names: Those of the inputs of the store's table that are weights, and not mere constants.
     """
 
-    def __init__(self, dtype: Any, store: Store, names: dict[Value, str]) -> None:
-        self.dtype, self.store, self.names = dtype, store, names
+    def __init__(self, precision: Precision, store: Store, names: dict[Value, str]) -> None:
+        self.precision, self.store, self.names = precision, store, names
+        self.dtype: Any = TYPES.get(precision.weights or "")
         self._measured = functools.cache(self._measure)
 
     def __call__(self, value: Value, matrix: Matrix, why_exact: str | None) -> Format | None:
