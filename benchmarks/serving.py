@@ -1,4 +1,4 @@
-"""Whole models under `freeze`, against plain JAX, ONNX Runtime and OpenVINO, all in float32."""
+"""Whole models under `freeze`, against plain JAX, ONNX Runtime and OpenVINO."""
 
 import argparse
 import functools
@@ -110,8 +110,10 @@ _NETWORKS: dict[str, Callable[[int], Served]] = {
 }
 
 
-def _engines(model: Served) -> Iterator[Callable[[], np.ndarray]]:
-    """Each is told the shapes, so that it can specialise as XLA does."""
+def _engines(model: Served, quantized: Path | None = None) -> Iterator[Callable[[], np.ndarray]]:
+    """Each is told the shapes, so that it can specialise as XLA does. `quantized` is ONNX
+    Runtime's file instead of the model's.
+    """
     onnxruntime.disable_telemetry_events()
     compiler = openvino.Core()
     graph, options = compiler.read_model(model.file), onnxruntime.SessionOptions()
@@ -123,7 +125,9 @@ def _engines(model: Served) -> Iterator[Callable[[], np.ndarray]]:
     # Its threads would otherwise spin on through the next contestant's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.log_severity_level, options.intra_op_num_threads = 3, machine.CORES
-    session = onnxruntime.InferenceSession(model.file, options, ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(
+        quantized or model.file, options, ["CPUExecutionProvider"]
+    )
     yield lambda: session.run(None, feeds)[0]
 
     graph.reshape({name: list(x.shape) for name, x in feeds.items()})
@@ -160,3 +164,31 @@ def rows(options: argparse.Namespace) -> Rows:
         return {"seconds": timing.race(MODELS[name](True), options.rounds, seconds=2)}
 
     return ((name, functools.partial(measure, name)) for name in MODELS)
+
+
+def in_integers(options: argparse.Namespace) -> Rows:
+    """MiniLM with `compute="int8"`, against ONNX Runtime's dynamic quantisation."""
+    from onnxruntime.quantization import quantize_dynamic
+
+    def measure(batch: int) -> Row:
+        model, file = _minilm(128, batch), timing.CACHE / "onnx" / "minilm-int8.onnx"
+        if not file.exists():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            # Without the reduced range its sums saturate on AVX2.
+            quantize_dynamic(model.file, file, per_channel=True, reduce_range=True)
+        frozen = jprim.freeze(model.fn, jax.device_put(model.weights), compute="int8")
+        calls = {
+            "jprim": lambda: np.asarray(frozen(*model.inputs)),
+            "ONNX Runtime": next(_engines(model, file)),
+        }
+        exact = np.asarray(jax.jit(model.fn)(model.weights, *model.inputs))
+        vectors = calls["jprim"](), model.as_ours(calls["ONNX Runtime"]())
+        ours, theirs = ((x * exact).sum(-1).min() for x in vectors)
+        checks.check_distance("float32", vectors[0], exact, 0.1)
+        seconds = timing.race(calls, options.rounds, seconds=2)
+        return {
+            "seconds": seconds,
+            "least cosine: jprim, ONNX Runtime": f"{ours:.4f}, {theirs:.4f}",
+        }
+
+    return ((f"MiniLM, {batch}x128", functools.partial(measure, batch)) for batch in (1, 8))

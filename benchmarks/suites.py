@@ -35,6 +35,9 @@ SUITES = {
         ("ONNX Runtime", "OpenVINO"),
         rows="batch 1$|ResNet|128 tokens",
     ),
+    "integers": Suite(
+        "serving:in_integers", 'compute="int8", against ONNX Runtime', ("ONNX Runtime",)
+    ),
     "tokens": Suite("tokens:rows", "a language model, against llama.cpp", ("llama.cpp",)),
     "ops": Suite(
         "ops:rows",

@@ -20,11 +20,17 @@ from models.networks import llama as network
 from models.op_layers import OpLayers
 
 PROMPT, ANSWER, CAPACITY = 128, 16, 1024
-# jprim's types of weights, and llama.cpp's of the same size.
-TYPES = {"float32": "F32", "bfloat16": "F16", "int8": "Q8_0"}
+# jprim's types of weights and of arithmetic, and llama.cpp's type of the same size.
+TYPES = {
+    ("float32", None): "F32",
+    ("bfloat16", None): "F16",
+    ("int8", None): "Q8_0",
+    ("int8", "int8"): "Q8_0",
+    ("int4", "int8"): "Q4_0",
+}
 # How far apart the two engines' logits may be. llama.cpp keeps its cache in float16, and rounds
-# a layer's input to the type of its weights.
-TOLERANCE = {"float32": 0.01, "bfloat16": 0.01, "int8": 0.15}
+# a layer's input to the type of its weights. With 4 bits, each rounds the weights its own way.
+TOLERANCE = {"float32": 0.01, "bfloat16": 0.01, "int8": 0.15, "int4": 0.9}
 _GGUF_NAMES = {
     "embed_tokens": "token_embd",
     "layers.": "blk.",
@@ -92,13 +98,13 @@ def _llama_cpp(file: Path, flash_attention: bool) -> Reader:
     return read
 
 
-def _frozen(variables: Any, size: network.Size, weights: str) -> Reader:
+def _frozen(variables: Any, size: network.Size, weights: str, compute: str | None) -> Reader:
     def step(variables: Any, ids: Any, cache: Any, start: Any) -> Any:
         net = OpLayers(plain_ops, variables)
         hidden, cache = network.decode(net, ids[None], size, cache, start)
         return network.logits(net, hidden[:, -1], size)[0], cache
 
-    frozen = jprim.freeze(step, variables, weights=_narrowed(weights), donate_argnums=1)
+    frozen = jprim.freeze(step, variables, **_narrowed(weights, compute), donate_argnums=1)
     cache = network.empty_cache(size, 1, CAPACITY)
 
     def read(ids: np.ndarray, start: int) -> np.ndarray:
@@ -109,8 +115,12 @@ def _frozen(variables: Any, size: network.Size, weights: str) -> Reader:
     return read
 
 
-def _narrowed(weights: str) -> str | None:
-    return None if weights == "float32" else weights
+def _narrowed(weights: str, compute: str | None) -> dict[str, Any]:
+    return {"weights": None if weights == "float32" else weights, "compute": compute}
+
+
+def _title(weights: str, compute: str | None) -> str:
+    return weights + f", compute {compute}" * bool(compute)
 
 
 @functools.cache
@@ -130,9 +140,9 @@ def rows(options: argparse.Namespace) -> Rows:
     def answer(read: Reader) -> np.ndarray:
         return [read(ids[at : at + 1], at) for at in range(PROMPT, PROMPT + ANSWER)][-1]
 
-    def measure(weights: str) -> Row:
-        file = _gguf(variables, size, TYPES[weights])
-        ours = _frozen(variables, size, weights)
+    def measure(weights: str, compute: str | None) -> Row:
+        file = _gguf(variables, size, TYPES[weights, compute])
+        ours = _frozen(variables, size, weights, compute)
         peers = {"llama.cpp": _llama_cpp(file, False), "llama.cpp, flash": _llama_cpp(file, True)}
         found = {}
         for part in (prompt, answer):
@@ -145,8 +155,8 @@ def rows(options: argparse.Namespace) -> Rows:
         token = {name: timing.rounded(seconds / ANSWER) for name, seconds in found[answer].items()}
         return {"seconds": token, "prompt": found[prompt]}
 
-    for weights, kind in TYPES.items():
-        yield f"{weights}; {kind}", functools.partial(measure, weights)
+    for types, kind in TYPES.items():
+        yield f"{_title(*types)}; {kind}", functools.partial(measure, *types)
 
 
 def _held_bytes() -> int:
@@ -167,16 +177,16 @@ def narrow_weights(options: argparse.Namespace) -> Rows:
     def embed(weights: Any, *batch: Any) -> Any:
         return minilm.embed(weights, encoder_size, *batch, ops=plain_ops)
 
-    def frozen(fn: Any, tree: Any, weights: str, *batches: Any) -> tuple[list[np.ndarray], float]:
+    def frozen(fn: Any, tree: Any, types: Any, *batches: Any) -> tuple[list[np.ndarray], float]:
         """The results, and what is held once the caller's copy is gone, over the weights' bytes."""
         before, count = _held_bytes(), sum(x.size for x in jax.tree.leaves(tree))
-        predict = jprim.freeze(fn, jax.tree.map(jnp.copy, tree), weights=_narrowed(weights))
+        predict = jprim.freeze(fn, jax.tree.map(jnp.copy, tree), **_narrowed(*types))
         results = [np.array(predict(*batch)) for batch in batches]
-        return results, (_held_bytes() - before) / (count * jnp.dtype(weights).itemsize)
+        return results, (_held_bytes() - before) / (count * jax.dtypes.itemsize_bits(types[0]) / 8)
 
-    def measure(weights: str) -> Row:
-        losses, decoder_holds = frozen(loss, variables, weights, *zip(texts))
-        (vectors,), encoder_holds = frozen(embed, encoder, weights, batch)
+    def measure(*types: Any) -> Row:
+        losses, decoder_holds = frozen(loss, variables, types, *zip(texts))
+        (vectors,), encoder_holds = frozen(embed, encoder, types, batch)
         cosines = (vectors * np.asarray(jax.jit(embed)(encoder, *batch))).sum(-1)
         return {
             "SmolLM2's perplexity": f"{np.exp(np.mean(losses)):.3f}",
@@ -185,4 +195,21 @@ def narrow_weights(options: argparse.Namespace) -> Rows:
             "MiniLM holds": f"{encoder_holds:.2f}x",
         }
 
-    return ((weights, functools.partial(measure, weights)) for weights in TYPES)
+    def as_llama_cpp_rounds(kind: str) -> Row:
+        import gguf
+
+        def rounded(path: Any, x: Any) -> Any:
+            # Its groups lie along a layer's inputs.
+            turn = np.transpose if path[-1].key == "kernel" else np.asarray
+            stored = gguf.GGMLQuantizationType[kind]
+            return (
+                turn(gguf.dequantize(gguf.quantize(turn(x), stored), stored)) if x.ndim == 2 else x
+            )
+
+        weights = jax.device_put(jax.tree.map_with_path(rounded, jax.device_get(variables)))
+        losses = [jax.jit(loss)(weights, text) for text in texts]
+        return {"SmolLM2's perplexity": f"{np.exp(np.mean(losses)):.3f}"}
+
+    yield from ((_title(*types), functools.partial(measure, *types)) for types in TYPES)
+    for kind in "Q8_0", "Q4_0":
+        yield f"llama.cpp's {kind} weights", functools.partial(as_llama_cpp_rounds, kind)

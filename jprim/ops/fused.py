@@ -12,7 +12,7 @@ from jprim.core import dtypes
 from jprim.core.call import Call
 from jprim.define import private_op
 from jprim.ops import activation as activations
-from jprim.ops import convolution
+from jprim.ops import convolution, quantization
 from jprim.ops._common import along
 from jprim.ops.indexing import embedding
 from jprim.ops.linear_algebra import linear
@@ -76,11 +76,17 @@ class Matrix(NamedTuple):
 
 
 class Format(NamedTuple):
-    """The type that a matrix is stored in, and its scales."""
+    """The type that a matrix is stored in, its scales, and the type that multiplies it."""
 
     dtype: Any
     scales_outputs: bool = False
     scales_inputs: bool = False
+    compute: str | None = None
+
+    @property
+    def has_words(self) -> bool:
+        """Whether its panels hold the words of `quantization`, and not one weight each."""
+        return bool(self.dtype == jnp.int4 or self.compute == "int8")
 
 
 class Packed(NamedTuple):
@@ -89,9 +95,11 @@ class Packed(NamedTuple):
     panels: Array
     output_scales: Array | None = None
     input_scales: Array | None = None
+    # In panels too.
+    group_scales: Array | None = None
 
 
-Layout: TypeAlias = Literal["rows", "columns", "panels"]
+Layout: TypeAlias = Literal["rows", "columns", "panels", "words"]
 
 
 @private_op
@@ -100,11 +108,16 @@ def pack(array: Array, *, matrix: Matrix, width: int, format: Format) -> Packed:
     if format.scales_inputs:
         input_scales = _largest(values, axis=1)
         values = values.astype(np.float32) / input_scales[:, None]
+    if format.dtype == jnp.int4:
+        values, groups, output_scales = quantization.in_four_bits(values.astype(np.float32))
+        words = as_panels(quantization.as_words(values, 4), width)
+        return Packed(words, output_scales, input_scales, as_panels(groups, width))
     if format.scales_outputs:
         output_scales = _largest(values, axis=0) / _LARGEST[np.dtype(format.dtype)]
         values = values.astype(np.float32) / output_scales[None]
         values = jnp.round(values) if format.dtype == np.int8 else values
-    return Packed(as_panels(values.astype(format.dtype), width), output_scales, input_scales)
+    values = quantization.as_words(values, 8) if format.has_words else values.astype(format.dtype)
+    return Packed(as_panels(values, width), output_scales, input_scales)
 
 
 def as_panels(matrix: Array, width: int) -> Array:
@@ -118,12 +131,20 @@ def _largest(values: Array, axis: int) -> Array:
 
 
 def unpacked(packed: Packed, matrix: Matrix) -> Array:
-    values = _from_panels(packed.panels, matrix.outputs)
+    values = _values(packed.panels, packed.group_scales, matrix.inputs, matrix.outputs)
     if packed.output_scales is not None:
         values = values.astype(np.float32) * packed.output_scales[None]
     if packed.input_scales is not None:
         values = values * packed.input_scales[:, None]
     return matrix.undone(values)
+
+
+def _values(panels: Array, group_scales: Array | None, inputs: int, outputs: int) -> Array:
+    """The matrix, but for the scales of its inputs and outputs."""
+    if panels.dtype != np.int32:
+        return _from_panels(panels, outputs)
+    groups = None if group_scales is None else _from_panels(group_scales, outputs).T
+    return quantization.from_words(_from_panels(panels, outputs).T, groups, inputs).T
 
 
 def _from_panels(panels: Array, outputs: int) -> Array:
@@ -136,16 +157,23 @@ def fused_linear(
     weights: Array,
     affine: Affine,
     residual: Array | None,
+    group_scales: Array | None = None,
     *,
     layout: Layout,
     outputs: int,
     activation: Activation,
     precision: Any,
     dtype: Any,
+    compute: str | None = None,
 ) -> Array:
     """`weights` is [inputs, outputs], or the transpose of that, or panels, in any type."""
-    kernel = _from_panels(weights, outputs) if layout == "panels" else weights
-    y = linear(_wide(x), _wide(kernel), precision=precision, transposed=layout == "columns")
+    is_packed = layout in ("panels", "words")
+    kernel = _values(weights, group_scales, x.shape[-1], outputs) if is_packed else weights
+    if compute == "bfloat16":
+        y = jnp.matmul(x.astype(compute), kernel, preferred_element_type=np.float32)
+    else:
+        x = quantization.rounded_rows(_wide(x)) if compute == "int8" else _wide(x)
+        y = linear(x, _wide(kernel), precision=precision, transposed=layout == "columns")
     return _epilogue(y, y.ndim - 1, affine, residual, activation).astype(dtype)
 
 
@@ -188,12 +216,20 @@ def packed_embedding(ids: Array, packed: Packed, *, matrix: Matrix, padding_idx:
 
 @packed_embedding.def_form
 def _unpack_only_the_rows(ids: Array, packed: Packed, *, matrix: Matrix, padding_idx: Any) -> Array:
-    panels, scales, features = packed
+    panels, scales, features, groups = packed
     # The op itself says which ids give zeros or NaN.
     scales = jnp.ones(matrix.outputs, np.float32) if scales is None else scales
     factor = embedding(ids, scales[:, None], padding_idx=padding_idx)
     panel, place = jnp.divmod(jnp.clip(ids.astype(np.int32), 0, len(scales) - 1), panels.shape[-1])
-    rows = embedding(panel, panels[..., 0]) if panels.shape[-1] == 1 else panels[panel, :, place]
+
+    def rows_of(x: Array) -> Array:
+        return embedding(panel, x[..., 0]) if x.shape[-1] == 1 else x[panel, :, place]
+
+    rows = rows_of(panels)
+    if panels.dtype == np.int32:
+        rows = quantization.from_words(
+            rows, None if groups is None else rows_of(groups), matrix.inputs
+        )
     rows = _wide(rows) * factor
     rows = rows if features is None else rows * along(features, rows, [rows.ndim - 1])
     return jnp.where(factor == 0, 0, rows).astype(matrix.dtype)
@@ -221,6 +257,10 @@ def is_fused(call: Call) -> bool:
     return getattr(call.original.op.body, "__module__", None) == __name__ and call.op.is_private
 
 
+def is_in_bfloat16(call: Call) -> bool:
+    return getattr(call.convention, "options", {}).get("compute") == "bfloat16"
+
+
 def parts_of(call: Call) -> list[str]:
     """What a fused op does, in words and in order."""
     arguments: Any = call.convention
@@ -230,7 +270,14 @@ def parts_of(call: Call) -> list[str]:
     if "affine" not in given:
         return [f"the gradients of {last[0]}", "batch_norm"]
     weights, names = given["weights"], ("a scale", "a bias") * 2
-    layout = arguments.options.get("layout") == "panels" or arguments.options.get("packed_from")
+    options = arguments.options
+    is_packed = options.get("layout") in ("panels", "words") or options.get("packed_from")
     steps = [name for name, x in zip(names, given["affine"], strict=True) if x is not None]
-    product = f"the product with {'packed ' * bool(layout)}{weights.dtype} weights"
+    stored = weights.dtype
+    if options.get("layout") == "words":
+        stored = "int8" if given["group_scales"] is None else "int4"
+    arithmetic = {None: "", "int8": " in integers", "bfloat16": " in float32"}[
+        options.get("compute")
+    ]
+    product = f"the product{arithmetic} with {'packed ' * bool(is_packed)}{stored} weights"
     return [product, *steps, *["a residual"] * (given["residual"] is not None), *last]

@@ -72,7 +72,9 @@ def _rows(jaxpr: Jaxpr, context: _Context) -> Iterator[Row]:
         if call := call_of(equation):
             yield from _rows_of_call(equation, call, context)
         elif equation.primitive.name in PRODUCTS and context.within is None:
-            yield _row(equation, context, "as written", PLAIN_JAX)
+            is_ours = context.verdict and context.verdict[0] == "decomposition"
+            verdict: Any = context.verdict if is_ours else ("as written", PLAIN_JAX)
+            yield _row(equation, context, *verdict)
         inner = context._replace(count=context.count * cost.repetitions(equation))
         if equation.primitive.name == "shard_map":
             is_split = _is_partly_automatic(equation)
@@ -108,6 +110,8 @@ def _rows_of_call(equation: Equation, call: Call, context: _Context) -> Iterator
         yield from _rows(body, context._replace(verdict=("fused", f"one kernel does {parts}")))
     elif implementation == "form":
         yield from _rows(body, context._replace(verdict=("form", "it reads a packed table")))
+    elif fused.is_in_bfloat16(call):
+        yield from _rows(body, context._replace(verdict=("decomposition", reason)))
     else:
         yield from _rows(body, context)
 

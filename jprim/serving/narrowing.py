@@ -12,14 +12,16 @@ from jax import Array
 from jprim.core import checks
 from jprim.graph import Value, ancestors
 from jprim.ops.fused import Format, Matrix, pack, unpacked
+from jprim.ops.quantization import GROUP
 from jprim.passes.raising import misses
 from jprim.serving.store import Store, outside_traces
 
 TYPES = {name: np.dtype(getattr(jnp, name)) for name in ("bfloat16", "float16", "int8", "int4")}
 _WEIGHTS_FOR = {"int8": ("int8", "int4"), "bfloat16": ("bfloat16",)}
 
-# The mean relative error of the weights that each type may have. Int8 has 0.03 on Gaussian ones.
-_USUAL_ERRORS = {"bfloat16": 2**-7, "float16": 2**-10, "int8": 0.08}
+# The mean relative error of the weights that each type may have. On Gaussian ones int8 has 0.03,
+# and int4 0.21.
+_USUAL_ERRORS = {"bfloat16": 2**-7, "float16": 2**-10, "int8": 0.08, "int4": 0.35}
 # A single input's or output's may be so many times that, and the finest scales' so many more.
 _IN_ONE_LINE, _AT_THE_FINEST = 4, 1.75
 # A thinner matrix saves nothing, and is more likely a table of constants.
@@ -105,13 +107,17 @@ class Narrowing:
             "it has a scale for each output": Format(self.dtype, True),
             "it needs a scale for each input, beside each output's": Format(self.dtype, True, True),
         }
-        tried = {"bfloat16": slice(1), "float16": slice(3), "int8": slice(1, 3)}[self.dtype.name]
+        tried = {
+            "bfloat16": slice(1),
+            "float16": slice(3),
+        }.get(self.dtype.name, slice(1, 3))
         for reason, format in list(formats.items())[tried]:
             measure = functools.partial(_errors, array, matrix, format)
             mean, worst = map(float, outside_traces(measure))
             limit = _USUAL_ERRORS[self.dtype.name] * (_AT_THE_FINEST if format.scales_inputs else 1)
             if mean <= limit and worst <= _IN_ONE_LINE * limit:
-                return format, reason
+                groups = f", and one for each {GROUP} of its weights" * (self.dtype.name == "int4")
+                return format._replace(compute=self.precision.compute), reason + groups
         return (
             None,
             f"{self.dtype} would lose {min(worst, 1):.0%} of one input's or output's weights",

@@ -15,8 +15,11 @@ from scipy import special
 
 import jprim
 from jprim.kernels.cpu import convolution, layers, library
+from jprim.ops import running, sorting
 from jprim.ops.convolution import plan_of
 from jprim.ops.fused import as_panels
+from jprim.ops.quantization import as_words
+from jprim.ops.random import random_bits
 from tests import harness
 from tests.ops import cases
 
@@ -130,6 +133,52 @@ def fused(layer, product, x, kernel, y):
     return Call(ours, formula, (x, kernel, *[y[-1:]] * 4, y), has_gradient=False)
 
 
+def without_gradients(rows, n):
+    """Sorts, selections, running sums, random bits, small matrices and integer products."""
+    shape, size, k = (rows, n), 1 + n % 16, -(-n // 40)
+    square = (rows, size, size)
+    spd = lambda a: (a + a.mT) / (16 * size) + np.eye(size, dtype=a.dtype)
+    near_one = lambda x: 1 + x / (2 * n)
+    ids, key = np.arange(rows * n, dtype="int32").reshape(shape) % 3, jax.random.key(n)
+    bits = np.asarray(jax.random.bits(key, (n,)) >> 16)
+    pairs = [
+        (jprim.sort, np.sort, shape),
+        (lambda x: sorting.sort_by_keys([x], [-x], axis=1)[1], lambda x: -np.sort(x), shape),
+        (lambda x: jprim.top_k(x, k)[0], lambda x: -np.sort(-x)[:, :k], shape),
+        (lambda x: jprim.median(x, 1), lambda x: np.median(x, 1), shape),
+        (lambda x: jprim.argmax(x, 1), lambda x: x.argmax(1), shape),
+        (lambda x: jprim.cumsum(x, 1), lambda x: x.cumsum(1), shape),
+        (lambda x: jprim.cumprod(near_one(x), 0), lambda x: near_one(x).cumprod(0), shape),
+        (
+            lambda x: running.add_by_segment(np.zeros((rows, 2), "float32"), ids, x, axis=1),
+            lambda x: np.stack([(x * (ids == i)).sum(1) for i in (0, 1)], 1),
+            shape,
+        ),
+        (lambda _: random_bits(key, shape=(n,), width=32) >> 16, lambda _: bits, (1,)),
+        (lambda a: jprim.inv(spd(a)), lambda a: np.linalg.inv(spd(a)), square),
+        (lambda a: jprim.det(spd(a)), lambda a: np.linalg.det(spd(a)), square),
+        (lambda a: jprim.cholesky(spd(a)), lambda a: np.linalg.cholesky(spd(a)), square),
+        (
+            lambda a: jprim.solve_triangular(spd(a), a),
+            lambda a: np.linalg.solve(np.triu(spd(a)), a),
+            square,
+        ),
+        (by_four_bits, lambda x: x @ four_bits(n), shape),
+    ]
+    return [Call(ours, formula, (x,), has_gradient=False) for ours, formula, x in pairs]
+
+
+def four_bits(inputs):
+    return np.arange(inputs * 19).reshape(inputs, 19) % 16 - 8
+
+
+def by_four_bits(x):
+    words = as_panels(as_words(four_bits(x.shape[1]), 4), library.panel())
+    ones = np.ones((len(words), words.shape[1] // 4, library.panel()), "int8")
+    operands = (len(x), 19), x, words, layers.Epilogue(), ones
+    return layers.call("linear_quantized", *operands, in_integers=False)
+
+
 def evaluate(call, arrays):
     """The result, and the gradients of its sum with fixed weights."""
     if not call.has_gradient:
@@ -156,6 +205,7 @@ def main():
     rng, digest, reached = np.random.default_rng(0), hashlib.sha256(), set()
     for rows, n in ALL if "all" in sys.argv else QUICK:
         calls = on_rows(rows, n) + (on_channels(n) if n <= MOST_CHANNELS else [])
+        calls += without_gradients(rows, n) if rows * n else []
         operands = [[rng.standard_normal(x, np.float32) for x in call.shapes] for call in calls]
         with jprim.implementation("native"):
             program = lambda operands, calls=calls: list(map(evaluate, calls, operands))

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -44,9 +45,11 @@ def _linear_wins(
     x: Spec, weights: Spec, *_: Any, layout: Layout, outputs: int, target: Target, **options: Any
 ) -> str | None:
     rows, kernel = math.prod(x.shape[:-1]), Spec((x.shape[-1], outputs), weights.dtype)
-    if rows > products.FEW_ROWS and (reason := products.has_own_instructions(x, kernel)):
+    factor = kernel if options["compute"] == "bfloat16" else x
+    if rows > products.FEW_ROWS and (reason := products.has_own_instructions(factor, kernel)):
         return reason
-    if layout == "panels" and weights.dtype.itemsize < np.dtype(options["dtype"]).itemsize:
+    is_narrow = layout == "panels" and weights.dtype.itemsize < np.dtype(options["dtype"]).itemsize
+    if is_narrow or layout == "words" or options["compute"]:
         # Anything else would widen all of the weights on every call.
         return None
     if layout == "panels":
@@ -67,21 +70,31 @@ def _batch(rank: int, x: Spec, residual: Spec | None) -> set[str] | None:
 
 
 @fused_linear.def_kernel(
-    fits=_fits, wins=_linear_wins, batch=lambda x, _, __, residual, **___: _batch(1, x, residual)
+    fits=_fits,
+    wins=_linear_wins,
+    batch=lambda x, _, __, residual, *___, **____: _batch(1, x, residual),
 )
 def _linear(
     x: Array,
     weights: Array,
     affine: Affine,
     residual: Array | None,
+    group_scales: Array | None,
     *,
     layout: Layout,
     outputs: int,
     activation: Activation,
     precision: Any,
     dtype: Any,
+    compute: str | None,
 ) -> Array:
     epilogue = Epilogue(*affine, residual, activation)
+    if layout == "words":
+        groups = jnp.zeros(0, np.int8) if group_scales is None else group_scales
+        operands = (*x.shape[:-1], outputs), x, weights, epilogue, groups
+        return dtypes.cast(
+            layers.call("linear_quantized", *operands, in_integers=bool(compute)), dtype
+        )
     return dtypes.cast(layers.dense(x, Weights(weights, outputs, layout), epilogue), dtype)
 
 

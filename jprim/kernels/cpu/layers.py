@@ -57,6 +57,7 @@ def call(
     x: Array,
     weights: Array | Weights,
     epilogue: Epilogue,
+    *others: Array,
     **rest: Any,
 ) -> Array:
     """Runs a kernel whose signature starts `WithEpilogue`."""
@@ -69,6 +70,7 @@ def call(
         wide(x),
         weights,
         *map(wide, epilogue[:-1]),
+        *others,
         epilogue=attributes(epilogue.activation),
         **{"vmap_method": "sequential", **rest},
     )

@@ -9,7 +9,7 @@ from jprim.core.jaxprs import Equation, Jaxpr
 from jprim.graph import Graph, Value, bodies, equations
 from jprim.kernels.cpu.layers import wide
 from jprim.lowering import choice
-from jprim.ops.fused import Packed, fused_conv, fused_linear
+from jprim.ops.fused import Format, Packed, fused_conv, fused_linear
 from jprim.passes import regions
 from jprim.passes.fusion import norm_gradients
 from jprim.passes.fusion.layers import LAYERS, Layer, layers_in
@@ -55,9 +55,12 @@ def splice(
     graph: Graph,
     layer: Layer,
     pack: Callable[[Any], Packed] | None = None,
-    at_any_size: bool = False,
+    narrow: Format | None = None,
 ) -> bool:
-    """Puts the fused op in a layer's place if its kernel wins, and says whether it did."""
+    """Puts the fused op in a layer's place if its kernel wins, and says whether it did.
+
+    With `narrow` weights it does so at any size, and without a kernel if XLA is to multiply them.
+    """
     vectors = (x for vector in layer.affine.values() for x in vector.inputs)
     inputs = list(
         dict.fromkeys([layer.x, layer.weights, *vectors, *filter(None, [layer.residual])])
@@ -65,23 +68,30 @@ def splice(
 
     def fused(*arrays: Any) -> list[Any]:
         with settings.default_semantics():
-            return [_fused(layer, dict(zip(inputs, arrays, strict=True)), pack)]
+            return [_fused(layer, dict(zip(inputs, arrays, strict=True)), pack, narrow)]
 
     (result,) = graph.add(fused, inputs, layer.nodes[-1])
     call = call_of(result.node.equation) if result.node else None
-    if call is None or layer.result.aval != result.aval or not choice.choose(call, ONE_CPU).kernel:
+    if call is None or layer.result.aval != result.aval:
         return False
-    if not at_any_size and choice.loses_to_plain_jax(call, ONE_CPU):
+    if narrow is None and choice.loses_to_plain_jax(call, ONE_CPU):
+        return False
+    if not (choice.choose(call, ONE_CPU).kernel or (narrow and narrow.compute == "bfloat16")):
         return False
     layer.replace(graph, result)
     return True
 
 
-def _fused(layer: Layer, arrays: dict[Value, Any], pack: Callable[[Any], Packed] | None) -> Any:
-    x, weights, output_scales = arrays[layer.x], arrays[layer.weights], None
+def _fused(
+    layer: Layer,
+    arrays: dict[Value, Any],
+    pack: Callable[[Any], Packed] | None,
+    narrow: Format | None,
+) -> Any:
+    x, weights, output_scales, groups = arrays[layer.x], arrays[layer.weights], None, None
     residual = arrays[layer.residual] if layer.residual else None
     if pack:
-        weights, output_scales, input_scales = pack(weights)
+        weights, output_scales, input_scales, groups = pack(weights)
         x = x if input_scales is None else wide(x) * input_scales
     affine = layer.vectors(arrays, output_scales)
     common: Any = {"activation": layer.activation, "dtype": layer.result.dtype}
@@ -93,5 +103,9 @@ def _fused(layer: Layer, arrays: dict[Value, Any], pack: Callable[[Any], Packed]
         weights = weights.reshape(
             (layer.outputs, -1) if layer.is_transposed else (-1, layer.outputs)
         )
-    common |= {"layout": layout, "outputs": layer.outputs}
-    return fused_linear(x, weights, affine, residual, **layer.options, **common)
+    elif narrow and narrow.has_words:
+        layout = "words"
+    elif narrow and narrow.compute and weights.shape[::2] == (1, layer.outputs):
+        layout, weights = "rows", weights[0]
+    common |= {"layout": layout, "outputs": layer.outputs, "compute": narrow and narrow.compute}
+    return fused_linear(x, weights, affine, residual, groups, **layer.options, **common)

@@ -88,13 +88,17 @@ def _pack(graph: Graph, layer: Layer, fixed: Value, storage: Storage) -> bool:
     narrow = storage.narrow(fixed, matrix, why_exact) if layer.is_dense else None
     # Without kernels, these widths leave the elements in their order.
     width = 1 if matrix.is_transposed else matrix.outputs
-    if storage.has_kernels and library.instruction_set():
+    in_bfloat16 = narrow is not None and narrow.compute == "bfloat16"
+    if in_bfloat16 and (library.multiplies_bfloat16() or not storage.has_kernels):
+        # XLA multiplies them, as one matrix.
+        width = matrix.outputs
+    elif storage.has_kernels and library.instruction_set():
         width = library.panel()
     format = narrow or Format(matrix.dtype)
     packed = functools.partial(pack, matrix=matrix, width=width, format=format)
     if narrow:
         # Whatever its size, the layer is better off with the kernel than with a widened copy.
-        if not (storage.has_kernels and fuse.splice(graph, layer, packed, at_any_size=True)):
+        if not ((storage.has_kernels or in_bfloat16) and fuse.splice(graph, layer, packed, narrow)):
             _read_through(graph, layer, lambda weights: unpacked(packed(weights), matrix))
         return True
     return (

@@ -10,7 +10,7 @@ import jprim
 from jprim.kernels.cpu import convolution, layers, library
 from jprim.kernels.cpu.layers import Epilogue, Weights
 from jprim.ops.convolution import BY_RANK, plan_of
-from jprim.ops.fused import Activation, as_panels
+from jprim.ops.fused import Activation, Affine, Format, Matrix, as_panels, fused_linear, pack
 from tests.kernels.kernel_properties.draws import Property
 
 ACTIVATIONS = {
@@ -23,6 +23,7 @@ ACTIVATIONS = {
     Activation("sigmoid"): jprim.sigmoid,
     Activation("tanh"): jnp.tanh,
 }
+QUANTIZED = [(8, "int8"), (4, "int8"), (4, None)]
 
 
 def _ended(activation, y, scale, bias, second_scale, second_bias, residual):
@@ -62,6 +63,27 @@ def dense(draw):
     rows = draw.choice([rows, draw.randint(1, 4)])
     fn = partial(_dense, draw.choice(["rows", "columns", "panels"]), draw.choice(list(ACTIVATIONS)))
     return fn, *_operands(draw, (rows, inputs), (inputs, outputs), (rows, outputs))
+
+
+def quantized(draw):
+    """The inputs are whole numbers that fill 14 bits, so that both ways round them alike."""
+    rows, inputs, outputs = draw.shape(200, 700, 300, least=1)
+    rows, (bits, compute) = draw.choice([rows, draw.randint(1, 4)]), draw.choice(QUANTIZED)
+    x = np.float32(draw.integers((rows, inputs), -8191, 8191))
+    x[:, 0] = 8191
+    matrix = Matrix((inputs, outputs), np.dtype("float32"), outputs)
+    format = Format(jnp.dtype(f"int{bits}"), True, compute=compute)
+    panels, scales, _, groups = pack(
+        draw.floats(*matrix.shape), matrix=matrix, width=library.panel(), format=format
+    )
+    options = {"layout": "words", "outputs": outputs, "precision": None, "dtype": np.float32}
+    options |= {"activation": draw.choice(list(ACTIVATIONS)), "compute": compute}
+
+    def layer(x, panels, scales, groups, bias):
+        return fused_linear(x, panels, Affine(scales, bias), None, groups, **options)
+
+    scales = np.asarray(scales / (2**14 * inputs**0.5))
+    return layer, x, np.asarray(panels), scales, jax.device_get(groups), draw.floats(outputs)
 
 
 def _conv(options, layout, activation, x, kernel, *epilogue, in_lax=False):
@@ -131,6 +153,9 @@ def _property(draw, kernel, **traits):
 
 
 PROPERTIES = {
+    "quantized layer": Property(
+        quantized, ("linear_quantized",), ("float32",), formula=lambda fn: fn, spoils=(4,)
+    ),
     "fused linear": _property(dense, "linear_fused"),
     "activated batch norm": _property(
         activated_norm, "batch_norm_activation_grad", spoils=(3,), regroups=True

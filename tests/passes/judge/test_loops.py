@@ -45,12 +45,13 @@ SMALL_LOOPS = {
 
 
 @for_each("loop, step, shape", SMALL_LOOPS)
-def test_a_small_loop_runs_as_written(loop, step, shape):
+def test_a_small_loop_is_one_kernel_and_calls_none(loop, step, shape):
     fn = lambda w, x: loop(functools.partial(step, w), x)
     w, x = normal(16, 16), normal(*shape)
     ours = compiled(jprim.recompose(fn), w, x)
     assert not harness.kernels_in(ours)
-    assert instructions(ours) == instructions(compiled(fn, w, x))
+    assert_same(ours(w, x), jax.jit(fn)(w, x))
+    assert all(row.is_one_kernel for row in jprim.explain(jprim.freeze(fn, w), x).loops)
     assert not harness.kernels_in(compiled(jprim.freeze(fn, w), x))
 
 

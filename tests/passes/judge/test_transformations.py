@@ -148,6 +148,6 @@ def test_the_graph_is_dumped_after_each_pass(monkeypatch, tmp_path):
     monkeypatch.setenv("JPRIM_DUMP", str(tmp_path / "graphs"))
     jax.eval_shape(jprim.recompose(lambda x: jax.nn.silu(x @ x)), spec(256, 256))
     texts = {x.stem.split("-")[-1]: x.read_text() for x in (tmp_path / "graphs").iterdir()}
-    assert texts.keys() == {"trace", "raise", "fuse", "loops"}
+    assert texts.keys() == {"trace", "raise", "fuse", "loops", "small_loops"}
     assert "= dot_general(" in texts["trace"] and "= jprim.linear(" in texts["raise"]
     assert "= jprim_region(" in texts["fuse"] and "jprim.fused_linear" in texts["fuse"]

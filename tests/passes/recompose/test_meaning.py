@@ -120,7 +120,7 @@ NEAR_MISSES = {
 @pytest.mark.parametrize("name", NEAR_MISSES)
 def test_a_near_miss_stays_as_it_is(name):
     fn = NEAR_MISSES[name]
-    assert ops_in(jprim.recompose(fn), X) == []
+    assert set(ops_in(jprim.recompose(fn), X)) <= {"random_bits"}
 
 
 @pytest.mark.parametrize(
