@@ -78,6 +78,7 @@ GROUPS = {
     "cpu": (
         "training",
         "serving",
+        "integers",
         "tokens",
         "ops",
         "simulations",

@@ -88,7 +88,7 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=100, help="the longest answer")
     parser.add_argument(
         "--weights",
-        choices=["float32", "bfloat16", "int8"],
+        choices=["float32", "bfloat16", "int8", "int4"],
         default="float32",
         help="their stored type",
     )

@@ -10,6 +10,7 @@ from jprim.define import Op, op
 from jprim.kernels import gpu as _gpu  # noqa: F401
 from jprim.kernels import tpu as _tpu  # noqa: F401
 from jprim.kernels.cpu import load_kernels
+from jprim.kernels.cpu.allocator import keep_freed_memory
 from jprim.ops import forms as _forms  # noqa: F401
 from jprim.ops.activation import (
     elu,
@@ -131,6 +132,7 @@ __all__ = [
     "index_select",
     "instance_norm",
     "inv",
+    "keep_freed_memory",
     "kernels",
     "kl_div",
     "layer_norm",

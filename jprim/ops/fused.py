@@ -106,7 +106,10 @@ Layout: TypeAlias = Literal["rows", "columns", "panels", "words"]
 def pack(array: Array, *, matrix: Matrix, width: int, format: Format) -> Packed:
     values, output_scales, input_scales = matrix.of(array), None, None
     if format.scales_inputs:
-        input_scales = _largest(values, axis=1)
+        # Between the largest and the mean, so that one outlier's input and output share its harm.
+        largest = _largest(values, axis=1)
+        shares = jnp.abs(values.astype(np.float32) / largest[:, None]).mean(1)
+        input_scales = largest * jnp.sqrt(jnp.where(shares == 0, 1, shares))
         values = values.astype(np.float32) / input_scales[:, None]
     if format.dtype == jnp.int4:
         values, groups, output_scales = quantization.in_four_bits(values.astype(np.float32))

@@ -72,7 +72,7 @@ def _rows(jaxpr: Jaxpr, context: _Context) -> Iterator[Row]:
         if call := call_of(equation):
             yield from _rows_of_call(equation, call, context)
         elif equation.primitive.name in PRODUCTS and context.within is None:
-            is_ours = context.verdict and context.verdict[0] == "decomposition"
+            is_ours = context.verdict and context.verdict[0] != "as written"
             verdict: Any = context.verdict if is_ours else ("as written", PLAIN_JAX)
             yield _row(equation, context, *verdict)
         inner = context._replace(count=context.count * cost.repetitions(equation))

@@ -1,5 +1,6 @@
 """What the kernels show of themselves in a process: names in profiles, and advice on memory."""
 
+import platform
 import re
 from pathlib import Path
 
@@ -77,3 +78,25 @@ assert result <= begin and end <= result + size and end - begin >= size - (4 << 
 )
 def test_huge_pages_are_asked_for_only_inside_a_result():
     harness.python(ADVICE, cwd=harness.ROOT, JPRIM_HUGE_PAGES="1")
+
+
+FAULTS = """
+import resource, sys
+import jax, jax.numpy as jnp
+import jprim
+
+assert sys.argv[1] == "default" or jprim.keep_freed_memory()
+step = jax.jit(lambda x: jnp.pad(x, 2**24).cumsum()[-1])
+faults = []
+for _ in range(9):
+    step(jnp.ones(8)).block_until_ready()
+    faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
+print(faults[-1] - faults[-3])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is a setting of glibc")
+def test_kept_memory_is_not_faulted_in_again():
+    default, kept = (int(harness.python(FAULTS, way).stdout) for way in ("default", "kept"))
+    assert kept < default / 10

@@ -93,3 +93,14 @@ def test_an_impossible_combination_lists_the_possible_ones(weights, compute):
         jprim.freeze(dense, normal(8, 8), weights=weights, compute=compute)
     with pytest.raises(ValueError, match="compute is 'int4', but must be one of None, 'int8'"):
         jprim.freeze(dense, normal(8, 8), compute="int4")
+
+
+def test_a_matrix_with_one_outlier_is_still_narrowed():
+    kernel, x = normal(512, 128, spread=0.03), normal(4, 512)
+    kernel[7] /= 4
+    kernel[7, 9] = 4
+    frozen = jprim.freeze(dense, kernel, compute="int8")
+    assert [matrix.stored for matrix in jprim.explain(frozen, x).weights] == ["int8"]
+    assert (
+        np.linalg.norm(frozen(x) - x @ kernel, axis=0) < 0.1 * np.linalg.norm(x @ kernel, axis=0)
+    ).all()

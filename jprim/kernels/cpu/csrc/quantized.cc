@@ -22,13 +22,10 @@ using UnsignedShorts = VectorOf<uint16_t, 2 * kLanes>::type;
 constexpr int64_t kGroup = 32;
 constexpr float kLargestInput = 8191;
 
+#if !defined(__AVX2__)
 // In each lane, the sum of the products of two pairs of 16 bits.
 JPRIM_INLINE Ints PairProducts(Ints a, Ints b) {
-#if defined(__AVX512F__)
-  return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
-#elif defined(__AVX2__)
-  return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
-#elif defined(__SSE2__)
+#if defined(__SSE2__)
   return (Ints)_mm_madd_epi16((__m128i)a, (__m128i)b);
 #elif defined(__aarch64__)
   const int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
@@ -37,6 +34,7 @@ JPRIM_INLINE Ints PairProducts(Ints a, Ints b) {
   return (a >> 16) * (b >> 16) + ((Ints)((Bits)a << 16) >> 16) * ((Ints)((Bits)b << 16) >> 16);
 #endif
 }
+#endif
 
 // An arithmetic says how a row of x is prepared, and how a word becomes `kSteps` vectors that each
 // meet one `Unit` of that row. Weight i of a word starts at bit `16 * (i % 2) + kBits * (i / 2)`.
@@ -76,10 +74,14 @@ struct InIntegers {
     return (Ints)(kBits == 8 ? pairs : pairs * (Shorts)scales);
   }
   static JPRIM_INLINE void Add(Sums& sums, Unit a, Sums b) {
+#if defined(__AVX2__)
+    // Left to itself, GCC starts more products than it has registers for.
+    Ints products;
+    asm("vpmaddwd %2, %3, %1; vpaddd %1, %0, %0"
+        : "+v"(sums), "=&v"(products)
+        : "v"(Ints{} + a), "v"(b));
+#else
     sums += PairProducts(Ints{} + a, b);
-#if defined(__SSE2__)
-    // GCC would otherwise put off the additions, and spill the products.
-    asm("" : "+v"(sums));
 #endif
   }
 };
@@ -151,7 +153,7 @@ struct Tile {
     if constexpr (kDecodes) {
       Decode(add);
     } else {
-#pragma GCC unroll 2
+#pragma GCC unroll 1
       for (int64_t i = 0; i < groups * kStepsInGroup; ++i) add(i, 0, decoded + i * kTileVectors);
     }
     const auto finish = [&, c = c](auto at, int v) JPRIM_BODY {
