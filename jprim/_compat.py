@@ -112,7 +112,7 @@ def is_staging() -> bool:
 
 
 def set_dce_rule(primitive: jex.Primitive, rule: Callable[[list[bool], Any], Any]) -> None:
-    """`rule` takes the used outputs and the equation. From JAX 0.12 the live inputs come between."""
+    """`rule` takes the used outputs and the equation. JAX 0.12 passes more between them."""
     partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
 
 

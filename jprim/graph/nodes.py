@@ -91,7 +91,7 @@ class Node:
 
     @property
     def origin(self) -> Equation:
-        """The equation that has its line. JAX traces its own functions once, for the first caller."""
+        """The equation that has its line. JAX traces its own functions only once."""
         return next(filter(equations.hides_its_lines, self.callers), self.equation)
 
     @property

@@ -30,7 +30,7 @@ def in_four_bits(values: Array) -> tuple[Array, Array, Array]:
         scale = jnp.where(scale == 0, 1, scale)
         return scale, jnp.square(rounded(scale) * scale - groups / unit).sum(1, keepdims=True)
 
-    scales, errors = lax.map(tried, np.float32(_EXTREMES))
+    scales, errors = lax.map(tried, np.array(_EXTREMES, np.float32))
     best = jnp.take_along_axis(scales, errors.argmin(0, keepdims=True), 0)[0]
     return rounded(best).reshape(-1, values.shape[1]), best[:, 0].astype(np.int8), unit.ravel()
 
@@ -42,7 +42,7 @@ def as_words(integers: Array, bits: int) -> Array:
 
 
 def from_words(words: Array, group_scales: Array | None, inputs: int) -> Array:
-    """[..., words] as float32 [..., inputs]. There are `group_scales` if the weights have 4 bits."""
+    """[..., words] as float32 [..., inputs]. Weights of 4 bits have `group_scales`."""
     bits = 8 if group_scales is None else 4
     shifts = lax.broadcast_to_rank(32 - bits - _first_bits(bits), words.ndim + 1)
     values = ((words[..., None] << shifts) >> 32 - bits).astype(np.float32)

@@ -1,5 +1,6 @@
 """Simulations in plain JAX."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,7 @@ def normal(seed: int, *shape: int, scale: float = 1.0) -> np.ndarray:
 
 
 def mlp_weights(*sizes: int) -> list[tuple[np.ndarray, np.ndarray]]:
-    pairs = enumerate(zip(sizes, sizes[1:], strict=False))
+    pairs = enumerate(itertools.pairwise(sizes))
     return [(normal(i, m, n, scale=m**-0.5), normal(9 + i, n, scale=0.1)) for i, (m, n) in pairs]
 
 

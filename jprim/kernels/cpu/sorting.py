@@ -184,8 +184,8 @@ def _extreme_wins(a: Spec, axis: int | None, *_: Any, **__: Any) -> str | None:
 
 
 def _extreme(is_least: bool, a: Array, axis: int | None, out: None, keepdims: bool) -> Array:
-    outer, _, inner = shape = around(a, axis)
-    found = Spec((outer, inner), np.int32)
+    shape = around(a, axis)
+    found = Spec(shape[::2], np.int32)
     positions = library.call("arg_extreme", found, a.reshape(shape), is_least=is_least)
     return positions.astype(int).reshape(reduced_shape(a, checks.axes(a, axis), bool(keepdims)))
 

@@ -232,15 +232,14 @@ def _draw(equation: Equation) -> Function | None:
     if key.dtype != jax.random.key_dtype("threefry2x32") or not 0 < out.size <= LARGEST // 2:
         return None
 
+    def each(fn: Callable[..., Array], key: Array, *options: Any) -> Array:
+        return _mapped(lambda words: fn(words, *options), key.ndim)(jax.random.key_data(key))
+
     def bits(key: Array) -> list[Array]:
-        one = lambda words: threefry_prng_impl.random_bits(
-            words, params["bit_width"], params["shape"]
-        )
-        return [_mapped(one, key.ndim)(jax.random.key_data(key))]
+        return [each(threefry_prng_impl.random_bits, key, params["bit_width"], params["shape"])]
 
     def split(key: Array) -> list[Array]:
-        one = lambda words: threefry_prng_impl.split(words, params["shape"])  # noqa: E731
-        return [_as_key(_mapped(one, key.ndim)(jax.random.key_data(key)))]
+        return [_as_key(each(threefry_prng_impl.split, key, params["shape"]))]
 
     def fold_in(key: Array, data: Array) -> list[Array]:
         words = jnp.broadcast_to(jax.random.key_data(key), (*out.shape, 2))

@@ -137,7 +137,7 @@ def _hoisted_loop(loop: Equation, *operands: Any) -> list[Any]:
 
 
 def _hoisted(body: Jaxpr, constants: Sequence[Any]) -> Callable[..., list[Any]]:
-    """Computes what depends on the `constants` alone, and returns a function of the other inputs."""
+    """Computes what depends on the `constants` alone, and returns a function of the rest."""
     graph = _simplified(body)
     fixed, nodes = graph.inputs[: len(constants)], graph.live_nodes
     staying = (y for node in nodes if not _may_move(node) for y in node.outputs)

@@ -148,6 +148,11 @@ def _reads(y: Value) -> list[tuple[Value, Shift]] | None:
     return None
 
 
+def _is_cut(node: Node) -> bool:
+    """Whether it takes a window of its operand, of any size."""
+    return node.kind in ("slice", "split") and _reads(node.outputs[0]) is not None
+
+
 def _update(node: Node) -> Value:
     return node.inputs[1 if node.kind == "dynamic_update_slice" else 2]
 
@@ -227,9 +232,9 @@ class _Step:
 
     def _reads_part(self, user: Node, x: Value) -> bool:
         """Whether a node can do with windows of `x`."""
-        if user.kind in ("slice", "split"):
-            return _reads(user.outputs[0]) is not None
-        return any(x is read for y in user.outputs for read, _ in self.reads.get(y, ()))
+        return _is_cut(user) or any(
+            x is read for y in user.outputs for read, _ in self.reads.get(y, ())
+        )
 
     def _core(self, y: Value) -> Box:
         """The part of `y` in which every element has one formula."""
@@ -252,20 +257,23 @@ class _Step:
         """The outputs, and the new contents of the spares."""
         arrays = dict(zip(self.graph.inputs, inputs, strict=True))
         grids = dict(zip(self.grids, spares, strict=True))
-        window = functools.cache(functools.partial(self._window, arrays, lambda *x: window(*x)))
+
+        @functools.cache
+        def window(y: Value, box: Box) -> Array:
+            return self._window(arrays, window, y, box)
+
         for node in self.graph.live_nodes:
             with evaluation.written_at(node):
-                if node.kind not in ("slice", "split") or _reads(node.outputs[0]) is None:
-                    if not any(y in self.reads for y in node.outputs):
-                        operands = [arrays.get(x, x.given) for x in node.inputs]
-                        arrays.update(
-                            zip(node.outputs, evaluation.as_written(node, operands), strict=True)
-                        )
-                        continue
+                if not (_is_cut(node) or any(y in self.reads for y in node.outputs)):
+                    operands = [arrays.get(x, x.given) for x in node.inputs]
+                    arrays.update(
+                        zip(node.outputs, evaluation.as_written(node, operands), strict=True)
+                    )
+                    continue
                 for y in filter(self.stored.__contains__, node.outputs):
-                    array = grids[y] if y in grids else window(y, boxes.whole(y.shape))
                     for box in _pieces(y.shape, self.cores[y]) if y in grids else ():
-                        array = grids[y] = boxes.written(array, window(y, box), box)
+                        grids[y] = boxes.written(grids[y], window(y, box), box)
+                    array = grids[y] if y in grids else window(y, boxes.whole(y.shape))
                     arrays[y] = jaxprs.as_weak_as(array, y.aval)
         return [arrays.get(y, y.given) for y in self.graph.outputs], list(grids.values())
 

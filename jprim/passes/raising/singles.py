@@ -128,7 +128,8 @@ def _lineax(selection: Selection) -> regions.Kind:
 
     def opened(graph: Graph) -> Graph:
         node = graph.nodes[-1]
-        graph.splice(foreign.implementation(node.equation), node.inputs, node)
+        if steps := foreign.implementation(node.equation):
+            graph.splice(steps, node.inputs, node)
         return _everywhere(graph.edited(), selection)
 
     return regions.Kind(opened, functools.partial(_everywhere, selection=selection), True)

@@ -108,8 +108,8 @@ def bits(node: Node) -> Function:
 
 @raises("scatter-add")
 def mapped_segment_sum(node: Node) -> Function | None:
-    """vmap moves a column of values into a row, and XLA then adds them one strided element at a time."""
-    (totals, ids, values), numbers = node.inputs, node.params["dimension_numbers"]
+    """XLA adds these one strided element at a time."""
+    (totals, _, values), numbers = node.inputs, node.params["dimension_numbers"]
     shared = lax.ScatterDimensionNumbers((0,), (1,), (1,))
     own = lax.ScatterDimensionNumbers((), (1,), (1,), (0,), (0,))
     is_plain = numbers in (shared, own) and node.params["mode"] != lax.GatherScatterMode.CLIP
