@@ -97,6 +97,11 @@ def test_quantiles_select(length):
     np.testing.assert_allclose(ours[2], between, 1e-6, 1e-37)
 
 
+def test_an_unstable_sort_keeps_the_places_of_zeros():
+    fn, x = lambda x: jnp.sort(x, stable=False), np.random.default_rng(0).normal(size=300) * 0
+    assert np.asarray(jax.jit(jprim.recompose(fn))(x)).tobytes() == np.asarray(fn(x)).tobytes()
+
+
 @pytest.mark.parametrize("dtype", ["float32", slow("float64"), slow("bfloat16")])
 def test_a_running_sum_of_a_million_is_as_accurate_as_jaxs(dtype):
     x = np.random.default_rng(0).random(10**6).astype(jnp.dtype(dtype))

@@ -27,8 +27,8 @@ FORMS: dict[str, Form] = {}
 
 _MOST_ROWS, _MOST_MATRICES = 8, 4
 # A product of more multiply-adds is faster in a library, unless its sums have few terms.
-_LITTLE_WORK, _FEW_TERMS = 2**10, 8
-_MOST_WINDOWS = 64
+_LITTLE_WORK, _FEW_TERMS = 2**9, 8
+_MOST_WINDOWS = 16
 _LONGEST_SORT = 32
 
 

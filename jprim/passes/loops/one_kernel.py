@@ -52,9 +52,9 @@ _LIBRARY_FLAGS = re.compile("xla_cpu_.*(ynn|xnn|onednn|acl)")
 def call(graph: Graph, *operands: Any) -> list[Any]:
     """`graph(*operands)` as one function. `refusal` must have passed each of its equations."""
     # XLA aborts if it finds that the function has no use for an operand. So none may be seen to be
-    # a constant, and each is returned too: all but a large carried array, which would be copied.
-    carried = {x for loop in graph.nodes for x in _carried(loop) if x.aval.size > LARGEST}
-    returned = [x not in carried for x in graph.inputs]
+    # a constant, and each is returned too: all but a large one that is updated in place.
+    updated = {_before_updates(y) for y in graph.outputs if y.aval.size > LARGEST}
+    returned = [x not in updated for x in graph.inputs]
 
     def kernel(*operands: Any) -> tuple[list[Any], list[Any]]:
         return graph(*operands), list(map(lax.optimization_barrier, pick(operands, returned)))
@@ -78,6 +78,25 @@ def _marked_call(
 
     fn.__name__ = name
     return list(map(marked, jax.jit(fn)(*operands)[0]))
+
+
+def _before_updates(y: Value) -> Value | None:
+    """The input that `y` is, but for some windows, whichever branches and steps are taken."""
+    while node := y.node:
+        if node.kind == "dynamic_update_slice":
+            y = node.inputs[0]
+            continue
+        place, is_loop = node.outputs.index(y), node.kind in ("scan", "while")
+        origins = set(_carried(node)[place : place + 1] or [None] if is_loop else [])
+        inner = jaxprs.inner_jaxprs(node.equation)
+        for body in map(Graph, [node.params["body_jaxpr"]] if node.kind == "while" else inner):
+            # A body takes the last of its equation's operands.
+            operands = dict(zip(reversed(body.inputs), reversed(node.inputs), strict=False))
+            origins.add(operands.get(_before_updates(body.outputs[place])))
+        if len(origins) != 1 or (origin := origins.pop()) is None:
+            return None
+        y = origin
+    return y
 
 
 def _carried(node: Node) -> list[Value]:

@@ -30,8 +30,12 @@ _FEWEST_ELEMENTS, _LEAST_CORE = 2**13, 0.75
 # An update in place has one thread. XLA gives a pass over a larger grid the root of their number.
 _MOST_ELEMENTS, _FEW_CORES = 2**17, 4
 _MOST_SPARE_BYTES = 2**23
+# Without an update to save a copy, the gain is in the rolls that are not stored, and in the cache.
+_FEWEST_ROLLS, _FEWEST_ROLLED_ELEMENTS = 4, 2**16
+# Windows are computed by recursion, which a longer formula would take too deep.
+_LONGEST_FORMULA = 64
 
-# Any other function is costly enough to be computed once, and on all threads.
+# Any other function of a grid is costly enough to need all threads, so its step is left alone.
 _POINTWISE = frozenset(
     {
         *("abs", "add", "add_any", "div", "integer_pow", "max", "min", "mul", "neg", "square"),
@@ -47,11 +51,23 @@ _STEPS = weakref.WeakKeyDictionary[Jaxpr, bool]()
 def is_stencil(loop: Equation) -> bool:
     body = _body_of(loop)
     if body not in _STEPS:
-        grids = _Step(Graph(body)).grids if _carries_a_grid(loop) else []
-        is_small = all(x.aval.size <= _MOST_ELEMENTS for x in grids)
-        fits = sum(x.bytes for x in grids) <= _MOST_SPARE_BYTES
-        _STEPS[body] = bool(grids) and fits and (is_small or cores.usable() <= _FEW_CORES)
+        _STEPS[body] = _carries_a_grid(loop) and _gains(_Step(Graph(body)))
     return _STEPS[body]
+
+
+def _gains(step: "_Step") -> bool:
+    if not step.grids or sum(x.bytes for x in step.grids) > _MOST_SPARE_BYTES:
+        return False
+    others = [y for node in step.graph.live_nodes for y in node.outputs if y not in step.reads]
+    if any(_is_grid(y) and y.kind not in _UPDATES for y in others):
+        return False
+    if step.longest_formula() > _LONGEST_FORMULA:
+        return False
+    is_small = all(x.aval.size <= _MOST_ELEMENTS for x in step.grids)
+    if any(y.kind in _UPDATES for y in step.reads):
+        return is_small or cores.usable() <= _FEW_CORES
+    rolls = [y.aval.size for y in step.reads if y.kind in ("concatenate", "pad")]
+    return is_small and len(rolls) >= _FEWEST_ROLLS and sum(rolls) >= _FEWEST_ROLLED_ELEMENTS
 
 
 def _body_of(loop: Equation) -> Jaxpr:
@@ -250,6 +266,14 @@ class _Step:
         size = math.prod(boxes.shape(self.cores[y]))
         return y in self.reads and bool(_LEAST_CORE * y.aval.size <= size < y.aval.size)
 
+    def longest_formula(self) -> int:
+        """The most equations in a row that are computed where they are read."""
+        lengths: dict[Value, int] = {}
+        for y, reads in self.reads.items():
+            inner = (lengths.get(x, 0) for x, _ in reads if x not in self.stored)
+            lengths[y] = 1 + max(inner, default=0)
+        return max(lengths.values(), default=0)
+
     def spares(self) -> list[Array]:
         return [jnp.zeros(x.shape, x.dtype) for x in self.grids]
 
@@ -282,6 +306,8 @@ class _Step:
         if y in arrays or y.node is None:
             return boxes.cut(arrays.get(y, y.given), box)
         node, shape = y.node, boxes.shape(box)
+        if not all(shape):
+            return jnp.zeros(shape, y.dtype)
         if node.kind in _POINTWISE:
             operands = [window(x, boxes.unbroadcast(box, x.shape)) for x in node.inputs]
             return evaluation.as_written(node, operands)[0]

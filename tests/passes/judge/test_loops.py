@@ -37,7 +37,7 @@ def in_map(step, x):
 
 
 SMALL_LOOPS = {
-    "a matrix and a vector": (in_fori_loop, lambda w, x: jnp.tanh(w @ x), (16,)),
+    "a matrix and a vector": (in_fori_loop, lambda w, x: jnp.tanh(0.1 * w @ x + 1), (16,)),
     "a dense layer": (in_while_loop, lambda w, x: jax.nn.relu(x @ w + w[0]), (2, 16)),
     "softmax": (in_fori_loop, lambda w, x: jax.nn.softmax(x * w[0]), (16,)),
     "a norm and gelu": (in_map, lambda w, x: jax.nn.gelu(jax.nn.standardize(x) * w[0]), (2, 16)),

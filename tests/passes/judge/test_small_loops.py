@@ -1,5 +1,6 @@
 """Loops of small equations and stencils: their values, and what they are compiled to."""
 
+import functools
 import re
 
 import jax
@@ -201,6 +202,25 @@ def test_an_operand_that_xla_finds_unused():
     assert_same(in_one_kernel(fn, *args), jax.jit(fn)(*args))
 
 
+def test_a_large_carry_whose_first_value_is_never_read():
+    def fn(first, rows):
+        replace = lambda state, row: ((row, state[1] + row[0]), None)
+        unrolled = lax.scan(replace, (first, 0.0), rows, unroll=4)[0]
+        once = lambda state: (state[0] + 1, rows[0], state[2] + rows[1, state[0]])
+        return unrolled, lax.while_loop(lambda state: state[0] < 1, once, (0, first, 1.0))
+
+    args = normal(5000), normal(9, 5000)
+    assert_same(jax.jit(jprim.recompose(fn))(*args), jax.jit(fn)(*args))
+
+
+def test_a_large_carry_is_updated_in_place():
+    def fn(table):
+        halve = lambda i, table: lax.cond(table[i] > 0, lambda: table.at[i].mul(0.5), lambda: table)
+        return lax.fori_loop(0, 9, halve, table)
+
+    assert_no_more_memory(jprim.recompose(fn), fn, jax.ShapeDtypeStruct((2**24,), "float32"))
+
+
 def test_operands_that_xla_finds_constant():
     table = normal(3)
 
@@ -280,14 +300,21 @@ def wave(u):
     return lax.while_loop(lambda state: state[0] < 5, step, (0, u, u))[2]
 
 
+def blur(u, then=lambda u: u):
+    """One of its rolls is by nothing."""
+    around = lambda u: (jnp.roll(u, (i, j), (0, 1)) for i in (-1, 0, 1) for j in (-1, 0, 1))
+    return lax.fori_loop(0, 5, lambda _, u: then(sum(around(u)) / 9), u)
+
+
 STENCILS = {
+    "blur": (blur, (normal(100, 100),)),
     "heat": by_hand.heat(96, 5),
     "rolls": by_hand.gray_scott(96, 4),
     "wave": (wave, (normal(32, 32, 32),)),
 }
 
 
-@pytest.mark.parametrize("name", ["heat", *map(slow, ["rolls", "wave"])])
+@pytest.mark.parametrize("name", ["heat", *map(slow, ["rolls", "wave", "blur"])])
 def test_a_stencil_stores_no_shifted_grid(name):
     fn, args = STENCILS[name]
     (loop,) = jprim.explain(jprim.recompose(fn), *args).loops
@@ -296,6 +323,18 @@ def test_a_stencil_stores_no_shifted_grid(name):
     assert "stencil" in loop.reason
     assert not re.search(rf"\[{shape}\]\S* (concatenate|scatter)\(", program.as_text())
     assert_same(program(*args), jax.jit(fn)(*args), 1e-5)
+
+
+NO_GAIN = {
+    "a costly function": jnp.sin,
+    "a long formula": lambda u: functools.reduce(lambda u, _: u * 0.999 + 0.001, range(200), u),
+}
+
+
+@for_each("then", NO_GAIN)
+def test_a_stencil_that_would_not_gain_is_left(then):
+    (loop,) = jprim.explain(jprim.recompose(lambda u: blur(u, then)), normal(100, 100)).loops
+    assert "stencil" not in loop.reason
 
 
 @pytest.mark.slow
@@ -317,7 +356,7 @@ def test_a_librarys_solver_calls_no_lapack_in_its_loops(name):
         fn, args = getattr(with_libraries, name)()
         assert jprim.explain(jprim.recompose(fn), *args).loops[-1].is_one_kernel
         program = compiled(jprim.recompose(fn), *args)
-        assert "lapack" not in program.as_text()
+        assert 'target="lapack' not in program.as_text()
         assert_same(program(*args), jax.jit(fn)(*args))
 
 

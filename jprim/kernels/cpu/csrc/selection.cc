@@ -25,7 +25,9 @@ template <typename K, typename Holds>
 JPRIM_INLINE int64_t Skip(const K* x, int64_t begin, int64_t end, Holds holds) {
   constexpr int64_t kStep = kKeyLanes<K>;
   for (; begin + 2 * kStep <= end; begin += 2 * kStep) {
-    if (Any((Ints)(holds(LoadKeys(x + begin)) | holds(LoadKeys(x + begin + kStep))) != 0)) break;
+    const Bits either = (Bits)(holds(LoadKeys(x + begin)) | holds(LoadKeys(x + begin + kStep)));
+    // This is `either != 0`, for which GCC would use a masked load.
+    if (Any((Ints)(either | -either) >> 31)) break;
   }
   return begin;
 }
@@ -49,7 +51,11 @@ void TopOfRow(Ordering<K> ordering, const K* x, int64_t n, int64_t k, Candidate<
   for (; count < k; ++count) kept[count] = {key_at(count), int32_t(count)};
   K bar = std::max_element(kept, kept + k)->key;
   for (int64_t i = k; i < n;) {
-    i = Skip(x, i, n, [=](auto bits) JPRIM_BODY { return ordering.Total(bits) > bar; });
+    i = Skip(x, i, n, [=](auto bits) JPRIM_BODY {
+      // Zero unless above the bar, and again without a masked load.
+      const auto keys = ordering.Total(bits), bars = decltype(bits){} + bar;
+      return (keys > bars ? keys : bars) ^ bars;
+    });
     for (const int64_t end = std::min(i + 2 * kKeyLanes<K>, n); i < end; ++i) {
       kept[count] = {key_at(i), int32_t(i)};
       count += key_at(i) > bar;
@@ -151,19 +157,19 @@ void SelectInRow(Team team, Ordering<K> ordering, const K* x, int64_t n, const i
     return (void)std::fill_n(y, count, kLargest<K>);
   const auto rank = [=](int64_t i) { return std::clamp<int64_t>(ranks[i], 0, n - 1); };
   Ranked<K> sorted{scratch, 0, 0};
+  K *zeros = nullptr, *positives = nullptr;
   for (int64_t i = 0; i < count; ++i) {
     if (rank(i) < sorted.first || rank(i) >= sorted.first + sorted.size) {
       const auto [low, high] = std::minmax({rank(i), rank(i ^ 1)});
       // Many ranks are found sooner by one sort.
       const bool is_few = count <= 6;
       sorted = Around(team, key_at, n, is_few ? low : 0, is_few ? high : n - 1, scratch);
+      // Zeros and subnormals tie, so they keep their order in the row.
+      std::tie(zeros, positives) = std::equal_range(sorted.keys, sorted.keys + sorted.size, K(0));
+      CopyThoseWith(K(0), ordering, x, zeros, positives - zeros);
     }
-    const K key = sorted.keys[rank(i) - sorted.first];
-    y[i] = ordering.Total(key);
-    if (key != 0) continue;
-    int64_t zeros = rank(i) - sorted.first -
-                    (std::lower_bound(sorted.keys, sorted.keys + sorted.size, K(0)) - sorted.keys);
-    for (int64_t j = 0; zeros >= 0 && j < n; ++j) y[i] = x[j], zeros -= key_at(j) == 0;
+    const K* key = sorted.keys + (rank(i) - sorted.first);
+    y[i] = zeros <= key && key < positives ? *key : ordering.Total(*key);
   }
 }
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jprim.core import checks, dtypes
-from jprim.graph import Node
+from jprim.graph import FLOATS, Node
 from jprim.ops import running, sorting
 from jprim.ops._common import reduced_shape
 from jprim.ops.random import random_bits
@@ -29,8 +29,9 @@ def _is_real(dtype: Any) -> bool:
 @raises("sort")
 def sort(node: Node) -> Function | None:
     axis, count, inputs = node.params["dimension"], node.params["num_keys"], node.inputs
-    # Where an unstable sort puts ties is up to XLA's algorithm.
-    has_one_answer = node.params["is_stable"] or count == len(inputs)
+    # Where an unstable sort puts ties is up to XLA's algorithm. 0 and -0 tie, as do NaNs.
+    ties_are_same = count == len(inputs) and not any(x.dtype in FLOATS for x in inputs)
+    has_one_answer = node.params["is_stable"] or ties_are_same
     if not (has_one_answer and all(_is_real(x.dtype) for x in inputs[:count])):
         return None
     if len(inputs) == 1:
