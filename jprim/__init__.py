@@ -63,7 +63,9 @@ from jprim.ops.sorting import argmax, argmin, argsort, median, quantile, sort, t
 from jprim.passes.decompose import decompose
 from jprim.passes.recompose import recompose
 from jprim.reports.explain import explain
+from jprim.reports.profile import profile
 from jprim.serving.freeze import freeze
+from jprim.serving.loading import load
 
 __version__ = "0.3.0"
 
@@ -138,6 +140,7 @@ __all__ = [
     "lerp",
     "linear",
     "list_ops",
+    "load",
     "load_kernels",
     "log_loss",
     "log_softmax",
@@ -154,6 +157,7 @@ __all__ = [
     "one_hot",
     "op",
     "p_norm",
+    "profile",
     "quantile",
     "reciprocal",
     "recompose",

@@ -61,6 +61,12 @@ def uses_shardy() -> bool:
     return bool(getattr(jax.config, "jax_use_shardy_partitioner", True))
 
 
+def constraints_on(size: Any) -> list[str]:
+    """Those of a symbolic size's scope, which JAX shows only in its text."""
+    text = str(getattr(size, "scope", "")).partition(" with constraints:")[2]
+    return [line.strip() for line in text.splitlines() if line.strip()]
+
+
 def is_jaxpr(value: Any) -> bool:
     return isinstance(value, (jex.Jaxpr, jex.ClosedJaxpr))
 

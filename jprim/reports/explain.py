@@ -64,25 +64,34 @@ class _Context(NamedTuple):
     verdict: tuple[Implementation, str] | None = None
 
 
+def rows_of(equation: Equation, count: int, placement: Placement) -> Iterator[Row]:
+    """Those of one equation that runs `count` times."""
+    return _rows_of_equation(equation, _Context(placement, count))
+
+
 def _rows(jaxpr: Jaxpr, context: _Context) -> Iterator[Row]:
     for equation in _compat.opened(jaxpr).eqns:
-        if rewrite := rewrite_of(equation):
-            yield from _rows_of_rewrite(rewrite, context)
-            continue
-        if call := call_of(equation):
-            yield from _rows_of_call(equation, call, context)
-        elif equation.primitive.name in PRODUCTS and context.within is None:
-            is_ours = context.verdict and context.verdict[0] == "decomposition"
-            verdict: Any = context.verdict if is_ours else ("as written", PLAIN_JAX)
-            yield _row(equation, context, *verdict)
-        inner = context._replace(count=context.count * cost.repetitions(equation))
-        if equation.primitive.name == "shard_map":
-            is_split = _is_partly_automatic(equation)
-            inner = inner._replace(
-                placement=context.placement._replace(partitioned=is_split, devices=0)
-            )
-        for body in jaxprs.inner_jaxprs(equation):
-            yield from _rows(body, inner)
+        yield from _rows_of_equation(equation, context)
+
+
+def _rows_of_equation(equation: Equation, context: _Context) -> Iterator[Row]:
+    if rewrite := rewrite_of(equation):
+        yield from _rows_of_rewrite(rewrite, context)
+        return
+    if call := call_of(equation):
+        yield from _rows_of_call(equation, call, context)
+    elif equation.primitive.name in PRODUCTS and context.within is None:
+        is_ours = context.verdict and context.verdict[0] == "decomposition"
+        verdict: Any = context.verdict if is_ours else ("as written", PLAIN_JAX)
+        yield _row(equation, context, *verdict)
+    inner = context._replace(count=context.count * cost.repetitions(equation))
+    if equation.primitive.name == "shard_map":
+        is_split = _is_partly_automatic(equation)
+        inner = inner._replace(
+            placement=context.placement._replace(partitioned=is_split, devices=0)
+        )
+    for body in jaxprs.inner_jaxprs(equation):
+        yield from _rows(body, inner)
 
 
 def _rows_of_rewrite(rewrite: Rewrite, context: _Context) -> Iterator[Row]:

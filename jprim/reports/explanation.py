@@ -21,7 +21,7 @@ _KERNELS = ("native", "fused")
 _WIDTH, _MOST_NOTES = 100, 8
 _SUMMARY = ("op", "count", "dtypes", "flops", "bytes", "runs as")
 _ROWS = ("op", "shapes", "count", "flops", "bytes", "implementation", "reason")
-_RIGHT_ALIGNED = ("count", "flops", "bytes")
+_RIGHT_ALIGNED = ("count", "flops", "bytes", "ms", "share")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,10 +85,10 @@ class Explanation:
 
     def table(self) -> str:
         """Every row, with its shapes and its reason."""
-        return _aligned(_ROWS, map(_cells, self.rows))
+        return aligned(_ROWS, map(_cells, self.rows))
 
     def __repr__(self) -> str:
-        parts = [_aligned(_SUMMARY, self._summary()) if self.rows else "no jprim ops"]
+        parts = [aligned(_SUMMARY, self._summary()) if self.rows else "no jprim ops"]
         for title, notes in self._notes().items():
             lines = (
                 textwrap.fill(x, _WIDTH, initial_indent="  ", subsequent_indent="    ")
@@ -199,7 +199,7 @@ def _abbreviated(amount: Any) -> str:
     return str(amount)
 
 
-def _aligned(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def aligned(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     table = [columns, *rows]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     pads = [str.rjust if name in _RIGHT_ALIGNED else str.ljust for name in columns]

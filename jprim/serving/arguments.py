@@ -15,6 +15,7 @@ _PLAIN = (bool, str, bytes, enum.Enum, np.dtype, type)
 _NUMBERS = (
     jax.Array,
     jax.Ref,
+    jax.ShapeDtypeStruct,
     jax.core.Tracer,
     np.ndarray,
     np.number,
@@ -96,6 +97,9 @@ def positional_names(fn: Callable[..., Any]) -> list[str]:
 
 
 def are_arrays(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether all leaves are concrete, and are traced as they are."""
+    if not kwargs and _TRACED.issuperset(map(type, args)):
+        return True
     return _TRACED.issuperset(map(type, jax.tree.leaves((args, kwargs))))
 
 

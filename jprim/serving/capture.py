@@ -20,7 +20,7 @@ from jprim.core.jaxprs import Jaxpr
 from jprim.core.rewrite import all_equations
 from jprim.graph import FLOATS, Value, equations
 from jprim.serving.reachable import arrays_in
-from jprim.serving.store import Store
+from jprim.serving.weights import Weights
 
 
 class _Digest(NamedTuple):
@@ -39,13 +39,10 @@ class Capture:
 
     A JAX array goes into the store at once. A NumPy array reaches a trace only as a copy, so it is
     known by its contents, and goes into the store when a trace first reads it.
-
-    Args:
-        add: Takes an array, and its name if it is a weight, and gives its input in the store.
     """
 
-    def __init__(self, fn: Any, store: Store, add: Callable[[Any, str | None], Value]) -> None:
-        self._fn, self._store, self._add = fn, store, add
+    def __init__(self, fn: Any, weights: Weights) -> None:
+        self._fn, self._weights, add = fn, weights, weights.add
         self._inputs: dict[str, Value] = {}
         self._originals: dict[str, Callable[[], Any]] = {}
         self._digests: dict[str, _Digest] = {}
@@ -60,6 +57,11 @@ class Capture:
         # For the latest trace: the input for the `id` of each array, and the paths of new arrays.
         self._by_id: dict[int, Value] = {}
         self._replaced: dict[int, str] = {}
+
+    @property
+    def read(self) -> set[Value]:
+        """The inputs for the arrays that the latest trace closes over."""
+        return set(self._by_id.values())
 
     def value_of(self, given: Value) -> Value | None:
         """The input for an array that the latest trace, or a pass over it, closes over."""
@@ -85,7 +87,7 @@ class Capture:
         numbers = [x for x in _compat.constants(jaxpr) if id(x) in self._replaced and not x.ndim]
         if not numbers:
             return jaxpr
-        old = self._store.computed([self._by_id[id(x)] for x in numbers])
+        old = self._weights.store.computed([self._by_id[id(x)] for x in numbers])
         swapped = dict(zip(map(id, numbers), old, strict=True))
         constants = [swapped.get(id(x), x) for x in _compat.constants(jaxpr)]
         return ClosedJaxpr(_compat.opened(jaxpr), constants)
@@ -144,7 +146,7 @@ class Capture:
     def _of_contents(self, digest: _Digest, array: Any) -> Value:
         if digest not in self._by_contents:
             path = next((path for path, x in self._digests.items() if x == digest), "")
-            self._by_contents[digest] = self._add(array, _as_weight(path))
+            self._by_contents[digest] = self._weights.add(array, _as_weight(path))
         return self._by_contents[digest]
 
 

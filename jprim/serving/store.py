@@ -1,12 +1,13 @@
 """A frozen function's weights and the constants that are made of them, which all shapes share."""
 
 import contextlib
+import copy
 import functools
 import os
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -14,13 +15,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jprim.core import dtypes, settings
+from jprim.core import dtypes, jaxprs, settings
 from jprim.core.settings import Settings
-from jprim.graph import Graph, Node, Value, ancestors, holds
+from jprim.graph import Graph, Node, Value, ancestors, descendants, holds
 from jprim.graph.sharing import shared
+from jprim.lowering import fingerprint
 from jprim.ops.fused import Packed, pack, unpacked
 from jprim.passes.fixed import FixedValues
 from jprim.passes.fusion.ops import arguments_of
+from jprim.serving import executables
+from jprim.serving.saved.narrow import Narrow
 
 T = TypeVar("T")
 
@@ -35,6 +39,9 @@ class Store:
 
     Args:
         spills: Whether a weight that cannot be had again moves to a temporary file.
+
+    Attributes:
+        narrow: The weights that were loaded in a narrow type, and have no other values.
     """
 
     def __init__(self, closed_over: Callable[[Value], Value | None], spills: bool) -> None:
@@ -43,16 +50,47 @@ class Store:
         self._read: set[Value] = set()
         self._file: Any = None
         self._spilled: dict[Value, tuple[int, Any]] = {}
+        self._places: dict[Value, Any] = {}
+        self.narrow: dict[Value, Narrow] = {}
 
     def add(self, array: Any) -> Value:
         """Makes an input of `array` as it is now, whatever its owner does to it later."""
+        if isinstance(array, Narrow):
+            value = self.table.input(jax.core.ShapedArray(array.matrix.shape, array.matrix.dtype))
+            self.narrow[value] = array
+            return value
         owned = outside_traces(functools.partial(_owned, array))
         self._arrays[value := self.table.input(jax.typeof(owned))] = owned
+        self._places[value] = owned.sharding if owned.committed else None
         return value
+
+    def with_weights(self, arrays: Mapping[Value, Any]) -> "Store":
+        """A store of the same table and constants, in which some inputs have new arrays."""
+        new, stale = copy.copy(self), descendants(arrays, self.table.graph.nodes)
+        new._arrays = {x: array for x, array in self._arrays.items() if x not in stale}
+        new.narrow = {x: narrow for x, narrow in self.narrow.items() if x not in stale}
+        new._read, new._file, new._spilled = set(), None, {}
+
+        def fill() -> None:
+            for x in self.table.graph.inputs:
+                if x in arrays:
+                    placed = _placed(arrays[x], self._places.get(x))
+                    new._arrays[x] = jaxprs.as_weak_as(_owned(placed), x.aval)
+                elif x not in new.narrow:
+                    new._arrays[x] = self._array(x)
+
+        outside_traces(fill)
+        new.keep(list(self._read))
+        return new
 
     @property
     def weights(self) -> list[Any]:
         return [self._arrays[x] for x in self.table.graph.inputs if x in self._arrays]
+
+    @property
+    def are_uncommitted(self) -> bool:
+        """Whether the weights leave the choice of device to a program."""
+        return not any(self._places.values())
 
     def keep(self, values: Sequence[Value]) -> list[Any]:
         """The arrays of a program's constants, which stay from now on."""
@@ -69,14 +107,27 @@ class Store:
 
         def prepare() -> list[Any]:
             arrays: dict[Value, Any] = {}
+            self._lay_out_narrow(values)
+            device = executables.device()
             for inputs, outputs in self._independent_parts(values):
-                part = _compiled(self.table.graph.part(inputs, outputs))
+                part = _compiled(self.table.graph.part(inputs, outputs), device)
                 # Waiting for each part frees its operands before the next is started.
                 results = jax.block_until_ready(part(*map(self._array, inputs)))
                 arrays.update(zip(outputs, results, strict=True))
             return [arrays[x] if x in arrays else self._array(x) for x in values]
 
         return outside_traces(prepare)
+
+    def _lay_out_narrow(self, values: Sequence[Value]) -> None:
+        """A narrow weight that is to be packed in its own format only needs other panels."""
+        nodes = (x.node for x in values if x.node and x not in self._arrays)
+        for node in ancestors(nodes, self._arrays) if self.narrow else ():
+            if node.kind == pack.primitive.name and (held := self.narrow.get(node.inputs[0])):
+                wanted = arguments_of(node)
+                if (wanted["matrix"], wanted["format"]) == (held.matrix, held.format):
+                    self.narrow[node.inputs[0]] = held = held.at_width(wanted["width"])
+                    leaves = jax.tree.leaves(held.packed)
+                    self._arrays.update(zip(node.outputs, leaves, strict=True))
 
     def _independent_parts(self, values: Sequence[Value]) -> Iterator[tuple[list[Any], list[Any]]]:
         """The inputs and outputs of parts that share no node. Equal ones are compiled once."""
@@ -98,6 +149,8 @@ class Store:
     def _array(self, value: Value) -> Any:
         if value in self._arrays:
             return self._arrays[value]
+        if value in self.narrow:
+            return self.narrow[value].widened()
         if value in self._spilled:
             offset, sharding = self._spilled[value]
             self._file.seek(offset)
@@ -164,12 +217,37 @@ def _owned(array: Any) -> Any:
     return jax.device_put(array, place, may_alias=False)
 
 
+def _placed(array: Any, place: Any) -> Any:
+    """`array`, where its forerunner was. Anywhere else the programs would be compiled again."""
+    if place is not None:
+        return jax.device_put(array, place)
+    if not getattr(array, "committed", False):
+        return array
+    if dtypes.is_key(array.dtype):
+        data = np.asarray(jax.random.key_data(array))
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
+    return np.asarray(array)
+
+
 @shared(maxsize=256)
-def _compiled(part: Graph) -> Callable[..., list[Any]]:
+def _compiled(part: Graph, cached_for: Any) -> Callable[..., list[Any]]:
+    """`cached_for` is the device whose programs are kept on disk, if any."""
+
+    @jax.jit
     def prepare(*arrays: Any) -> list[Any]:
         return part(*arrays)
 
-    return jax.jit(prepare)
+    @functools.cache
+    def kept() -> Callable[..., list[Any]]:
+        path = executables.path_for(fingerprint.of([part.jaxpr()], "").tobytes().hex())
+        if found := executables.read(path):
+            return found[0]
+        executables.write(path, made := executables.compiled(part, [x.aval for x in part.inputs]))
+        return made
+
+    if cached_for is None or executables.has_users_kernels():
+        return prepare
+    return lambda *arrays: (kept() if executables.may_take(arrays) else prepare)(*arrays)
 
 
 def _can_be_undone(node: Node) -> bool:
