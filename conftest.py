@@ -38,7 +38,7 @@ def pytest_configure(config):
 
 # These compile thousands of tiny programs, and nothing that they test depends on LLVM's rounding.
 UNOPTIMIZED = re.compile(
-    r"jprim/|tests/(engine/|frameworks/|ops/hard_inputs/test_(indexing|layout|windows)"
+    r"jprim/|tests/(engine/|frameworks/|serving/|ops/hard_inputs/test_(indexing|layout|windows)"
     r"|ops/test_(values|dropout|transformations|sharding|export)|passes/(?!judge/test_programs|recompose/test_never_worse))"
 )
 

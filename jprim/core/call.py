@@ -1,6 +1,7 @@
 """The record of an op, its primitive, and the registry."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
@@ -29,7 +30,8 @@ class Kernel(NamedTuple):
 
     @property
     def is_built_in(self) -> bool:
-        return (getattr(self.fn, "__module__", None) or "").startswith("jprim.")
+        fn = self.fn.func if isinstance(self.fn, functools.partial) else self.fn
+        return (getattr(fn, "__module__", None) or "").startswith("jprim.")
 
 
 class Backward(NamedTuple):

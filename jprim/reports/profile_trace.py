@@ -47,7 +47,7 @@ def _marks(hlo: str) -> dict[str, int | None]:
 
 
 def _spans(data: Any, instructions: Any) -> Iterator[tuple[str, float, float]]:
-    """When each instruction ran. One that goes on in other threads has a second event at its end."""
+    """When each instruction ran. One that goes on in other threads has an event at its end."""
     events = (event for plane in data.planes for line in plane.lines for event in line.events)
     started: dict[str, list[float]] = collections.defaultdict(list)
     for event in sorted(events, key=lambda event: event.start_ns):

@@ -30,6 +30,7 @@ T = TypeVar("T")
 
 # A smaller array stays in memory, whether or not a program reads it.
 _SMALL = 2**12
+_THREAD = "jprim-prepare"
 
 
 class Store:
@@ -185,6 +186,8 @@ class Store:
 
 def outside_traces(fn: Callable[[], T]) -> T:
     """Runs `fn` in a thread of its own, which is inside no trace and no mesh."""
+    if threading.current_thread().name == _THREAD:
+        return fn()
     current, device = Settings.current(), settings.jax_flag("jax_default_device")
 
     future = Future[T]()
@@ -201,7 +204,7 @@ def outside_traces(fn: Callable[[], T]) -> T:
                 future.set_exception(error)
 
     # A pool would refuse the work once the main thread has returned, as a server's may.
-    threading.Thread(target=run).start()
+    threading.Thread(target=run, name=_THREAD).start()
     return future.result()
 
 

@@ -8,7 +8,7 @@ import uuid
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import jax
 import numpy as np
@@ -21,7 +21,9 @@ from jprim.serving.saved.values import Json, Unsavable, dtype_named
 # Goes up when a reader of the version before could misread a file.
 VERSION = 1
 _FORMAT = "jprim"
-_LONGEST_HEADER = 2**25
+_LONGEST_HEADER = 2**24
+# XLA shares memory that is aligned so. A chunk is summed while it is in the cache.
+_ALIGNMENT, _CHUNK = 64, 2**19
 
 
 class Refusal(Exception):
@@ -68,36 +70,67 @@ def write(path: Path, document: Json, tensors: Sequence[Any]) -> None:
 
 
 def read(path: Path) -> tuple[Json, list[Any]]:
-    """The document and the tensors."""
+    """The document and the tensors.
+
+    safetensors' own reader maps the file and copies it to where XLA would copy it again. This one
+    reads each byte once, and allocates no more than the file holds.
+    """
     if path.exists() and not path.is_file():
         raise Refusal("is no regular file")
-    with path.open("rb") as start:
-        if int.from_bytes(start.read(8), "little") > _LONGEST_HEADER:
-            raise Refusal("is not a saved function")
+    with path.open("rb") as file:
+        header, left = _header(file)
+        document = _document(header.pop("__metadata__", None))
+        if header.keys() != set(map(str, range(len(document["tensors"])))):
+            raise Refusal("is damaged: it has other tensors than its program names")
+        tensors, end = {}, 0
+        for name, (start, stop) in sorted(
+            ((name, entry["data_offsets"]) for name, entry in header.items()), key=lambda x: x[1]
+        ):
+            if not start == end <= stop:
+                raise Refusal(f"is damaged: tensor {name} is out of place")
+            if (end := stop) > left:
+                raise Refusal(f"is truncated: it ends inside tensor {name}")
+            tensors[int(name)] = _tensor(file, name, stop - start, document["tensors"][int(name)])
+        if end != left:
+            raise Refusal(f"is damaged: it has {left - end} bytes after its end")
+    return document, [tensors[number] for number in range(len(tensors))]
+
+
+def _header(file: BinaryIO) -> tuple[Json, int]:
+    """With the number of bytes after it."""
+    start = file.read(9)
+    length = int.from_bytes(start[:8], "little")
+    if not (start[8:] == b"{" and 0 < length <= _LONGEST_HEADER):
+        raise Refusal("is not a saved function")
+    if (left := os.fstat(file.fileno()).st_size - 8 - length) < 0:
+        raise Refusal("is truncated: it ends inside its header")
     try:
-        with safetensors.safe_open(path, "numpy") as file:
-            metadata = file.metadata() or {}
-            if metadata.get("format") != _FORMAT:
-                raise Refusal("is a safetensors file, but not a saved function")
-            if (version := metadata.get("version")) != str(VERSION):
-                raise Refusal(
-                    f"has version {version!s:.20} of the format, and this jprim reads version "
-                    f"{VERSION}: upgrade jprim"
-                )
-            if _digest(metadata.get("document", "")) != metadata.get("sha256"):
-                raise Refusal("is damaged: its program does not match its checksum")
-            document = json.loads(metadata["document"])
-            if set(file.keys()) != set(map(str, range(len(document["tensors"])))):
-                raise Refusal("is damaged: it has other tensors than its program names")
-            entries = enumerate(document["tensors"])
-            return document, [_tensor(file, str(number), entry) for number, entry in entries]
-    except safetensors.SafetensorError as error:
-        raise Refusal(f"is truncated, damaged or not a saved function ({error})") from error
+        return json.loads(start[8:] + file.read(length - 1)), left
+    except ValueError:
+        raise Refusal("is damaged: its header is no JSON") from None
 
 
-def _tensor(file: Any, name: str, entry: Json) -> Any:
-    data = _bytes_of(file.get_tensor(name))
-    if zlib.crc32(data.data) != entry["crc32"]:
+def _document(metadata: Json) -> Json:
+    if not isinstance(metadata, dict) or metadata.get("format") != _FORMAT:
+        raise Refusal("is a safetensors file, but not a saved function")
+    if (version := metadata.get("version")) != str(VERSION):
+        raise Refusal(
+            f"has version {version!s:.20} of the format, and this jprim reads version {VERSION}: "
+            "upgrade jprim"
+        )
+    if _digest(metadata.get("document", "")) != metadata.get("sha256"):
+        raise Refusal("is damaged: its program does not match its checksum")
+    return json.loads(metadata["document"])
+
+
+def _tensor(file: BinaryIO, name: str, size: int, entry: Json) -> Any:
+    room = np.empty(size + _ALIGNMENT, np.uint8)
+    data, checksum = room[-room.ctypes.data % _ALIGNMENT :][:size], 0
+    for start in range(0, size, _CHUNK):
+        chunk = data[start : start + _CHUNK].data
+        file.readinto(chunk)  # type: ignore[attr-defined]
+        checksum = zlib.crc32(chunk, checksum)
+    if checksum != entry["crc32"]:
         raise Refusal(f"is damaged: tensor {name} does not match its checksum")
     array = data.view(dtype_named(entry["dtype"])).reshape(entry["shape"])
     return jax.random.wrap_key_data(array, impl=entry["key"]) if entry["key"] else array
