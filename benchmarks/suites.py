@@ -38,6 +38,11 @@ SUITES = {
     "integers": Suite(
         "serving:in_integers", 'compute="int8", against ONNX Runtime', ("ONNX Runtime",)
     ),
+    "service": Suite(
+        "service:rows",
+        "loading, a new shape and new weights, against plain JAX and ONNX Runtime",
+        ("ONNX Runtime",),
+    ),
     "tokens": Suite("tokens:rows", "a language model, against llama.cpp", ("llama.cpp",)),
     "ops": Suite(
         "ops:rows",
@@ -79,6 +84,7 @@ GROUPS = {
         "training",
         "serving",
         "tokens",
+        "service",
         "ops",
         "simulations",
         "arrays",

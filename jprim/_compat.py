@@ -1,6 +1,8 @@
 """The differences between versions of JAX. No other module knows them."""
 
+import copyreg
 import importlib
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -65,6 +67,13 @@ def constraints_on(size: Any) -> list[str]:
     """Those of a symbolic size's scope, which JAX shows only in its text."""
     text = str(getattr(size, "scope", "")).partition(" with constraints:")[2]
     return [line.strip() for line in text.splitlines() if line.strip()]
+
+
+def pickle_layouts_by_name() -> None:
+    """JAX 0.12.2 pickles a copy of its one automatic layout, so a type comes back unequal."""
+    layout = getattr(jax.core.ShapedArray((), bool), "layout", None)
+    if layout is getattr(sys.modules[type(layout).__module__], "AutoLayout", ...):
+        copyreg.pickle(type(layout), lambda _: "AutoLayout")
 
 
 def is_jaxpr(value: Any) -> bool:

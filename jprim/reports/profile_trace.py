@@ -13,7 +13,6 @@ import jax
 # A scope of this name and a number marks an op.
 MARK = "jprim_mark_"
 
-_MODULE = "jprim_profiled"
 _MARKED = re.compile(MARK + r"(\d+)")
 _COMPUTATION = re.compile(r"^(?:ENTRY )?%?([\w.$-]+) [^\n]*\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
 _INSTRUCTION = re.compile(r"^\s*(?:ROOT )?%?([\w.$-]+) = (.*)$", re.MULTILINE)
@@ -54,7 +53,7 @@ def _spans(data: Any, instructions: Any) -> Iterator[tuple[str, float, float]]:
         name = event.name.removeprefix("end: ")
         if name != event.name and started[name]:
             yield name, started[name].pop(), event.start_ns
-        elif name in instructions and _MODULE in str(dict(event.stats).get("hlo_module")):
+        elif name in instructions:
             started[name].append(event.start_ns)
             yield name, event.start_ns, event.start_ns + event.duration_ns
 

@@ -18,6 +18,7 @@ import jax
 import jaxlib.version
 from jax.experimental import serialize_executable
 
+from jprim import _compat
 from jprim.core import settings
 from jprim.core.call import REGISTRY
 from jprim.core.jaxprs import Aval
@@ -105,6 +106,7 @@ def compiled(fn: Callable[..., Any], avals: Sequence[Aval], donated: Sequence[in
 
 def write(path: Path, executable: Any, notes: Any = None) -> None:
     """A cache that cannot be written to costs time, and nothing else."""
+    _compat.pickle_layouts_by_name()
     with contextlib.suppress(OSError, ValueError, pickle.PicklingError, jax.errors.JaxRuntimeError):
         code, inputs, outputs = serialize_executable.serialize(executable)
         entry = pickle.dumps((code, inputs.num_leaves, outputs.num_leaves, notes))

@@ -72,7 +72,8 @@ def _load(path: Path) -> Frozen:
         if document["x64"] and not settings.jax_flag("jax_enable_x64"):
             raise container.Refusal("was saved with jax_enable_x64: set that here too")
         reader.check(document["program"], len(document["arrays"]))
-        names = list(map(str, document["signature"]["names"]))
+        signature.check(document["signature"])
+        names = document["signature"]["names"]
         static, donated = (Places.of(x, *document[x], names) for x in ("static", "donated"))
         return Frozen(_Loaded(path, document, tensors), names, static, donated)
 

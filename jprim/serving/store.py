@@ -24,6 +24,7 @@ from jprim.ops.fused import Packed, pack, unpacked
 from jprim.passes.fixed import FixedValues
 from jprim.passes.fusion.ops import arguments_of
 from jprim.serving import executables
+from jprim.serving.saved.container import aligned_bytes
 from jprim.serving.saved.narrow import Narrow
 
 T = TypeVar("T")
@@ -65,8 +66,11 @@ class Store:
         self._places[value] = owned.sharding if owned.committed else None
         return value
 
-    def with_weights(self, arrays: Mapping[Value, Any]) -> "Store":
-        """A store of the same table and constants, in which some inputs have new arrays."""
+    def with_weights(self, arrays: Mapping[Value, Any], kept: Sequence[list[Value]]) -> "Store":
+        """A store of the same table, in which some inputs have new arrays.
+
+        `kept` has what `keep` was given. Made in those steps, the constants need no new compile.
+        """
         new, stale = copy.copy(self), descendants(arrays, self.table.graph.nodes)
         new._arrays = {x: array for x, array in self._arrays.items() if x not in stale}
         new.narrow = {x: narrow for x, narrow in self.narrow.items() if x not in stale}
@@ -81,8 +85,16 @@ class Store:
                     new._arrays[x] = self._array(x)
 
         outside_traces(fill)
+        for values in kept:
+            new._arrays.update(zip(values, new.computed(values), strict=True))
         new.keep(list(self._read))
         return new
+
+    def release(self) -> None:
+        """Lets go of all that it holds, without waiting for the garbage collector."""
+        self._arrays, self.narrow = {}, {}
+        if self._file:
+            self._file.close()
 
     @property
     def weights(self) -> list[Any]:
@@ -210,7 +222,12 @@ def outside_traces(fn: Callable[[], T]) -> T:
 
 def _owned(array: Any) -> Any:
     if not isinstance(array, jax.Array):
-        return jnp.array(np.asarray(array))
+        # Unlike `jnp.array`, this compiles nothing.
+        source = np.asarray(array)
+        dtype = jax.dtypes.canonicalize_dtype(source.dtype)
+        own = aligned_bytes(source.size * dtype.itemsize).view(dtype).reshape(source.shape)
+        np.copyto(own, source, casting="unsafe")
+        return jax.device_put(own)
     (device, *others), place = array.devices(), array.sharding if array.committed else None
     if device.platform == "cpu" and not others and dtypes.is_inexact(array.dtype) and array.ndim:
         # This shares the memory, which JAX then neither frees nor lets a donation write to.

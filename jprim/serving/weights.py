@@ -90,7 +90,7 @@ class Weights:
 
     def update(self, arrays: Mapping[Value, Any]) -> bool:
         """Changes nothing unless all goes well. Returns whether each matrix keeps its format."""
-        store = self.store.with_weights(arrays)
+        store = self.store.with_weights(arrays, self.values)
         narrowing = Narrowing(self.precision, store, self.names)
         formats = {
             key: format if key[0] in store.narrow else narrowing(*key, None)
@@ -98,6 +98,7 @@ class Weights:
         }
         constants = [Constants(store.computed(x), number) for number, x in enumerate(self.values)]
         are_alike = formats == self.formats
+        self.store.release()
         self.store, self._narrowing, self.formats = store, narrowing, formats
         self.constants, self.are_updated = constants, True
         return are_alike

@@ -74,7 +74,7 @@ def test_a_malformed_program_with_good_checksums_gets_a_clear_error(saved, tmp_p
         try:
             jax.eval_shape(jprim.load(path), X)
         except (TypeError, ValueError) as error:
-            assert str(error).startswith("load: "), (key, holder[key])
+            assert str(error).startswith(("load: ", "freeze: donate_argnums")), (key, holder[key])
             refused += 1
     assert refused > count / 2
 

@@ -61,4 +61,4 @@ def test_it_needs_values():
 def test_a_frozen_functions_kernels_have_their_ops_names_in_a_trace():
     text = compiled(jprim.freeze(model, W), X).as_text()
     names = re.findall(r"%(\S+) = .* custom-call\(", text)
-    assert {name.rstrip(".0123456789") for name in names} == {"jprim.softmax", "jprim.fused_linear"}
+    assert {name[6:].rstrip(".0123456789") for name in names} == {"softmax", "fused_linear"}

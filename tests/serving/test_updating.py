@@ -1,6 +1,5 @@
 """`update`, `compile` and `clear_cache`."""
 
-import gc
 import threading
 import weakref
 
@@ -104,7 +103,6 @@ def test_closed_over_weights_stay_and_the_old_fixed_ones_are_freed():
     frozen(x)
     old = [weakref.ref(array) for array in frozen._weights.constants[-1].arrays]
     frozen.update(2 * w)
-    gc.collect()
     np.testing.assert_allclose(frozen(x), x @ (2 * w) @ normal(256, 128), atol=0.02)
     assert sum(reference() is None for reference in old) == 1
 

@@ -124,8 +124,7 @@ def _document(metadata: Json) -> Json:
 
 
 def _tensor(file: BinaryIO, name: str, size: int, entry: Json) -> Any:
-    room = np.empty(size + _ALIGNMENT, np.uint8)
-    data, checksum = room[-room.ctypes.data % _ALIGNMENT :][:size], 0
+    data, checksum = aligned_bytes(size), 0
     for start in range(0, size, _CHUNK):
         chunk = data[start : start + _CHUNK].data
         file.readinto(chunk)  # type: ignore[attr-defined]
@@ -134,6 +133,11 @@ def _tensor(file: BinaryIO, name: str, size: int, entry: Json) -> Any:
         raise Refusal(f"is damaged: tensor {name} does not match its checksum")
     array = data.view(dtype_named(entry["dtype"])).reshape(entry["shape"])
     return jax.random.wrap_key_data(array, impl=entry["key"]) if entry["key"] else array
+
+
+def aligned_bytes(size: int) -> np.ndarray[Any, Any]:
+    room = np.empty(size + _ALIGNMENT, np.uint8)
+    return room[-room.ctypes.data % _ALIGNMENT :][:size]
 
 
 def _bytes_of(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:

@@ -55,6 +55,21 @@ def written(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
     return {"names": list(names), "arrays": arrays, "constants": constants, "constraints": binding}
 
 
+def check(signature: Json) -> None:
+    """Raises unless `bound` can read it."""
+    arrays = signature["arrays"].values()
+    shapes = [size for array in arrays for size in array["shape"]]
+    found = dict.fromkeys(sizes.solved([(size, 1) for size in shapes]), 1)
+    for text in (*shapes, *signature["constraints"]):
+        sizes.value_of(text, found)
+    for value in signature["constants"].values():
+        decoded(value, {})
+    lists = signature["names"], signature["constraints"], *(array["shape"] for array in arrays)
+    texts = *signature["names"], *signature["constraints"], *(array["dtype"] for array in arrays)
+    if {*map(type, lists)} - {list} or {*map(type, texts)} - {str}:
+        raise ValueError("its signature is malformed")
+
+
 def bound(
     signature: Json, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[list[int], sizes.Sizes]:

@@ -61,7 +61,7 @@ def _evaluate(node: ast.expr, sizes: Sizes) -> Any:
             left, right = _evaluate(x, sizes), _evaluate(y, sizes)
             if type(op) is not ast.Pow or (right <= _HIGHEST_POWER and abs(left) < _LARGEST):
                 return _OPERATORS[type(op)](left, right)
-    raise ValueError(f"{ast.unparse(node)!r} is no size.")
+    raise ValueError(f"load: {ast.unparse(node)!r} is no size that can be worked out.")
 
 
 def variables_in(size: int | str) -> set[str]:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jprim import _compat
-from jprim.core import dtypes
+from jprim.core import dtypes, settings
 from jprim.core.call import REGISTRY, Call, call_of
 from jprim.core.jaxprs import Jaxpr
 from jprim.core.rewrite import rewrite_of
@@ -20,7 +20,8 @@ from jprim.serving.saved.primitives import FUNCTIONS, IDENTITIES, STEPS
 from jprim.serving.saved.values import Json, Slot, Unsavable, encoded, encoded_tree
 
 # The flags that change what an op computes.
-FLAGS = ("jax_default_matmul_precision", "jax_default_prng_impl", "jax_threefry_partitionable")
+_PARTITIONABLE = "jax_threefry_partitionable"
+FLAGS = ("jax_default_matmul_precision", "jax_default_prng_impl", _PARTITIONABLE)
 
 _PLACING = ("out_sharding", "sharding")
 
@@ -140,8 +141,8 @@ class Writer:
         with contextlib.suppress(Unsavable):
             step = {"step": name, "options": _all({key: params[key] for key in wanted})}
             if name.startswith("random_"):
-                is_partitionable = bool(node.equation.ctx.threefry_partitionable)
-                step["flags"] = {"jax_threefry_partitionable": is_partitionable}
+                with node.equation.ctx.manager:
+                    step["flags"] = {_PARTITIONABLE: settings.jax_flag(_PARTITIONABLE)}
             return step
         return None
 

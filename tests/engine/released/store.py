@@ -28,6 +28,29 @@ def exported_function(x):
     return jprim.cross_entropy(jprim.dot_product_attention(x, x, x, is_causal=True), LABELS)
 
 
+def saved_function(params, ids, *, flip):
+    x = jprim.layer_norm(params["table"][ids]) + jax.numpy.arange(ids.shape[1])[:, None] / 8
+
+    def step(state, row):
+        state = jax.nn.gelu(state @ params["kernel"] + row)
+        return state, state.argmax(-1)
+
+    state, best = jax.lax.scan(step, x[:, 0], x.swapaxes(0, 1), reverse=flip)
+    return {"state": jax.nn.softmax(state), "best": best.T, "norm": jax.numpy.linalg.qr(X[0, 0])[1]}
+
+
+def saved_weights():
+    """Integers up to 127 times a power of 2, which int8 holds exactly."""
+    values = (np.arange(512, dtype=np.float32) ** 2 % 251 - 125).reshape(2, 16, 16)
+    values[:, range(16), range(16)] = 127
+    return {"table": values[0] / 64, "kernel": values[1] / 512}
+
+
+def save_function(path):
+    ids = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, length"), np.int32)
+    jprim.freeze(saved_function, saved_weights(), weights="int8").save(path, ids, flip=True)
+
+
 def flax_model(seed=0):
     rngs = nnx.Rngs(seed)
     return nnx.Sequential(
@@ -69,6 +92,7 @@ def main():
     jax.config.update("jax_traceback_in_locations_limit", 0)
     exported = jax.export.export(jax.jit(exported_function))(X)
     (folder / "export.bin").write_bytes(exported.serialize(vjp_order=1))
+    save_function(folder / "function.jprim")
     ops = {name: getattr(jprim, name) for name in jprim.list_ops()}
     (folder / "ops.pickle").write_bytes(pickle.dumps(ops))
     model = jprim.nnx.convert(flax_model())

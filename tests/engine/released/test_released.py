@@ -59,6 +59,18 @@ def test_a_new_export_has_the_same_composites(folder):
     assert composites(jax.export.export(jax.jit(store.exported_function))(X)) == old
 
 
+@pytest.mark.parametrize(
+    "path",
+    sorted(Path(__file__).parent.glob("**/*.jprim")),
+    ids=lambda path: f"{path.parent.name}-{path.stem}",
+)
+def test_a_saved_function_loads(path):
+    ids = store.LABELS[0] * 5
+    wanted = jax.jit(store.saved_function, static_argnames="flip")
+    loaded = jprim.load(path)
+    harness.assert_close(loaded(ids, flip=True), wanted(store.saved_weights(), ids, flip=True))
+
+
 def test_pickled_ops_are_the_ops(folder):
     ops = pickle.loads((folder / "ops.pickle").read_bytes())
     assert len(ops) >= 69
