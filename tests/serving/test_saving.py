@@ -99,6 +99,9 @@ QUICK = {
 SLOW = {
     "draws": lambda w, x: x * jax.random.normal(jax.random.split(KEY)[1], x.shape),
     "seeds": lambda w, x: jax.random.categorical(jax.random.key(x.argmax()), x @ w),
+    "keys": lambda w, x: jax.vmap(lambda n: jax.random.uniform(jax.random.fold_in(KEY, n), (2,)))(
+        x.argmax(0)
+    ),
     "indexing": lambda w, x: x.at[x.argsort(0)[:2, 0]].add(w[:2]).at[1].set(lax.top_k(w, 1)[0][:, 0]),
     "halves": lambda w, x: (x.astype("bfloat16") * 0.1 + 1).astype("float16").round() ** 2,
     "exported": lambda w, x: jnp.linalg.eigvalsh(w @ w.T) + abs(jnp.fft.fft(x)),
@@ -144,8 +147,8 @@ def test_a_random_program(seed, tmp_path):
     with program.types():
         fixed, traced = program.arrays()
         frozen = jprim.freeze(program.fn, fixed)
-        if "callback" in str(jax.make_jaxpr(frozen)(traced)):
-            with pytest.raises(ValueError, match="calls back into Python"):
+        if (jaxpr := jax.make_jaxpr(frozen)(traced)).effects or "callback" in str(jaxpr):
+            with pytest.raises(ValueError, match="calls back into Python|has effects"):
                 frozen.save(tmp_path / "model.jprim", traced)
         else:
             tolerance = 100 * float(jnp.finfo(program.rounding).eps)

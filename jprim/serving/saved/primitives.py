@@ -3,6 +3,7 @@
 They are rebuilt with JAX's public functions, whose arguments outlast a primitive's own parameters.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -34,6 +35,23 @@ def _convert(x: Any, new_dtype: Any, weak_type: bool) -> Any:
 
 def _index_of(fn: Callable[..., Any]) -> Step:
     return _step(lambda x, axes, index_dtype: fn(x, *axes, index_dtype), "axes index_dtype")
+
+
+def _for_each(fn: Callable[..., Any], parameters: str = "") -> Step:
+    """`fn` takes single keys and numbers, where its primitive takes arrays of them."""
+
+    def mapped(*operands: Any, **options: Any) -> Any:
+        shape = jnp.broadcast_shapes(*map(jnp.shape, operands))
+        each: Any = functools.partial(fn, **options)
+        for _ in shape:
+            each = jax.vmap(each)
+        return each(*(jnp.broadcast_to(x, shape) for x in operands))
+
+    return _step(mapped, parameters)
+
+
+def _bits(key: Any, bit_width: int, shape: tuple[int, ...]) -> Any:
+    return jax.random.bits(key, shape, f"uint{bit_width}")
 
 
 _ELEMENTWISE = """
@@ -87,12 +105,10 @@ STEPS: dict[str, Step] = {
     "iota": _step(lax.broadcasted_iota, "dtype shape dimension"),
     "optimization_barrier": _step(lambda *x: lax.optimization_barrier(x)),
     "pad": _step(lax.pad, "padding_config"),
-    "random_bits": _step(core.random_bits_p.bind, "bit_width shape"),
-    "random_fold_in": _step(core.random_fold_in_p.bind),
-    "random_split": _step(core.random_split_p.bind, "shape"),
-    "random_seed": _step(
-        lambda x, impl: jnp.vectorize(lambda seed: jax.random.key(seed, impl=impl))(x), "impl"
-    ),
+    "random_bits": _for_each(_bits, "bit_width shape"),
+    "random_fold_in": _for_each(jax.random.fold_in),
+    "random_seed": _for_each(jax.random.key, "impl"),
+    "random_split": _for_each(lambda key, shape: jax.random.split(key, shape), "shape"),
     "random_unwrap": _step(jax.random.key_data),
     "random_wrap": _step(jax.random.wrap_key_data, "impl"),
     "reduce_precision": _step(lax.reduce_precision, "exponent_bits mantissa_bits"),
