@@ -83,6 +83,7 @@ GROUPS = {
     "cpu": (
         "training",
         "serving",
+        "integers",
         "tokens",
         "service",
         "ops",

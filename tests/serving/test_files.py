@@ -37,7 +37,10 @@ def test_altered_bytes_are_refused_or_change_nothing(saved, tmp_path):
     tracemalloc.start()
     try:
         for _ in range(300):
-            at, noise = draw.randrange(draw.choice([12, len(data)])), draw.randbytes(draw.randint(1, 4))
+            at, noise = (
+                draw.randrange(draw.choice([12, len(data)])),
+                draw.randbytes(draw.randint(1, 4)),
+            )
             after = draw.choice([data[at + len(noise) :], data[at:], b""])
             path.write_bytes(data[:at] + noise * draw.randint(0, 1) + after)
             try:

@@ -38,7 +38,9 @@ def test_each_op_has_its_count_its_line_and_some_time(fn, args, ops):
     for row in report.rows:
         assert row.source == f"{__file__}:{first + (1 if row.op == 'softmax' else 2)}"
         assert 0 < row.seconds < report.seconds
-    assert sum(row.seconds for row in report.rows) / report.seconds + report.outside == pytest.approx(1)
+    assert sum(
+        row.seconds for row in report.rows
+    ) / report.seconds + report.outside == pytest.approx(1)
     assert "outside ops" in repr(report) and "test_profile.py" in report.table()
 
 

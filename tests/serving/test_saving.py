@@ -102,7 +102,9 @@ SLOW = {
     "keys": lambda w, x: jax.vmap(lambda n: jax.random.uniform(jax.random.fold_in(KEY, n), (2,)))(
         x.argmax(0)
     ),
-    "indexing": lambda w, x: x.at[x.argsort(0)[:2, 0]].add(w[:2]).at[1].set(lax.top_k(w, 1)[0][:, 0]),
+    "indexing": lambda w, x: (
+        x.at[x.argsort(0)[:2, 0]].add(w[:2]).at[1].set(lax.top_k(w, 1)[0][:, 0])
+    ),
     "halves": lambda w, x: (x.astype("bfloat16") * 0.1 + 1).astype("float16").round() ** 2,
     "exported": lambda w, x: jnp.linalg.eigvalsh(w @ w.T) + abs(jnp.fft.fft(x)),
     "solve": lambda w, x: jnp.linalg.solve(w + 9 * jnp.eye(8), x) + jnp.median(x),

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from jprim.ops.dropout import Rate
 from jprim.ops.fused import Format, Matrix
 from jprim.serving.saved.sizes import Sizes, value_of
 
@@ -97,6 +98,8 @@ def encoded_tree(tree: Any, name: str, has_named_tuples: bool = False) -> Json:
     def inner(item: Any, key: Any) -> Json:
         return encoded_tree(item, f"{name}[{key!r}]", has_named_tuples)
 
+    if type(tree) is Rate:
+        return {"rate": [inner(item, place) for place, item in enumerate(tree)]}
     if isinstance(tree, Slot):
         return {"array": tree.number}
     if type(tree) is dict:
@@ -128,6 +131,8 @@ def tree_builder(tree: Json, sizes: Sizes) -> Callable[[Sequence[Any]], Any]:
             case {"named": str(kind), "fields": list(fields), "items": list(items)}:
                 named: Any = collections.namedtuple
                 return named(kind, fields)(*map(decode, items))
+            case {"rate": list(items)}:
+                return Rate(*map(decode, items))
             case {"tuple": list(items)}:
                 return tuple(map(decode, items))
             case {"list": list(items)}:
