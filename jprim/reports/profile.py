@@ -111,7 +111,7 @@ def _row(equation: Equation, count: int, origin: Equation, placement: Placement)
         return None
     first = max(parts, key=lambda row: row.flops)
     name = " + ".join(dict.fromkeys(row.op for row in parts))
-    fields = vars(_summed(first, parts)) | {"op": name, "count": count}
+    fields: Any = vars(_summed(first, parts)) | {"op": name, "count": count}
     return TimedRow(**fields, source=misses.source_of(origin))
 
 

@@ -66,7 +66,7 @@ class Function:
     def __init__(self, fn: Any, fixed: Mapping[str, Any], weights: Weights) -> None:
         """`fixed` has the first arguments by name."""
         self._fn, self.weights, self.parameters = fn, weights, list(fixed)
-        self._structure = jax.tree.structure(tuple(fixed.values()))
+        self._structure: Any = jax.tree.structure(tuple(fixed.values()))
         named = self._leaves(tuple(fixed.values()))
         # A single integer may be a size or an axis, but not if it is the state of a model.
         in_models = set(map(id, jax.tree.leaves(_nnx_objects_in(fixed))))

@@ -74,7 +74,9 @@ def _load(path: Path) -> Frozen:
         reader.check(document["program"], len(document["arrays"]))
         signature.check(document["signature"])
         names = document["signature"]["names"]
-        static, donated = (Places.of(x, *document[x], names) for x in ("static", "donated"))
+        static, donated = (
+            Places.of(x, document[x][0], document[x][1], names) for x in ("static", "donated")
+        )
         return Frozen(_Loaded(path, document, tensors), names, static, donated)
 
 

@@ -244,7 +244,7 @@ def _placed(array: Any, place: Any) -> Any:
     if not getattr(array, "committed", False):
         return array
     if dtypes.is_key(array.dtype):
-        data = np.asarray(jax.random.key_data(array))
+        data: Any = np.asarray(jax.random.key_data(array))
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
     return np.asarray(array)
 

@@ -150,7 +150,7 @@ def test_a_random_program(seed, tmp_path):
         fixed, traced = program.arrays()
         frozen = jprim.freeze(program.fn, fixed)
         if (jaxpr := jax.make_jaxpr(frozen)(traced)).effects or "callback" in str(jaxpr):
-            with pytest.raises(ValueError, match="calls back into Python|has effects"):
+            with pytest.raises(ValueError, match=r"calls back into Python|has effects"):
                 frozen.save(tmp_path / "model.jprim", traced)
         else:
             tolerance = 100 * float(jnp.finfo(program.rounding).eps)
@@ -198,7 +198,8 @@ def test_another_process_needs_neither_the_models_library_nor_these_kernels(tmp_
     script = """
 import sys, jprim, numpy as np
 data = np.load(sys.argv[1] + "/data.npz")
-np.testing.assert_allclose(jprim.load(sys.argv[1] + "/model.jprim")(data["x"]), data["y"], atol=1e-4)
+loaded = jprim.load(sys.argv[1] + "/model.jprim")
+np.testing.assert_allclose(loaded(data["x"]), data["y"], atol=1e-4)
 assert "flax" not in sys.modules
 """
     harness.python(script, tmp_path, cwd=harness.ROOT, JPRIM_IMPLEMENTATION="decomposition")

@@ -131,7 +131,7 @@ def _tensor(file: BinaryIO, name: str, size: int, entry: Json) -> Any:
         checksum = zlib.crc32(chunk, checksum)
     if checksum != entry["crc32"]:
         raise Refusal(f"is damaged: tensor {name} does not match its checksum")
-    array = data.view(dtype_named(entry["dtype"])).reshape(entry["shape"])
+    array: Any = data.view(dtype_named(entry["dtype"])).reshape(entry["shape"])
     return jax.random.wrap_key_data(array, impl=entry["key"]) if entry["key"] else array
 
 

@@ -35,15 +35,19 @@ def check(program: Json, arrays: int, depth: int = 0) -> None:
         elif kind not in STEPS and kind not in _CONTROL:
             raise ValueError(f"it has the step {kind!r:.80}, which this jprim lacks")
         for atom in step["in"]:
-            if type(atom) is not int and "array" not in atom:
-                _number(atom)
-            elif not (0 <= atom < count if type(atom) is int else 0 <= atom["array"] < arrays):
+            if not _exists(atom, count, arrays):
                 raise ValueError(f"a step {kind} reads a value that there is not")
         if not (0 <= step["out"] <= _MOST_OUTPUTS and set(step.get("flags", ())) <= set(FLAGS)):
             raise ValueError(f"a step {kind} is malformed")
         for body in step.get("bodies", ()):
             check(body, arrays, depth + 1)
         count += step["out"]
+
+
+def _exists(atom: Json, values: int, arrays: int) -> bool:
+    if type(atom) is int:
+        return 0 <= atom < values
+    return bool(0 <= atom["array"] < arrays) if "array" in atom else _number(atom) is not None
 
 
 def steps_in(program: Json) -> int:

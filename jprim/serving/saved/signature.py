@@ -17,7 +17,7 @@ def _leaves(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
     named = {names[i] if i < len(names) else f"argument {i}": x for i, x in enumerate(args)}
     if twice := named.keys() & kwargs.keys():
         raise TypeError(f"load: {min(twice)} is given both by position and by name.")
-    leaves = {}
+    leaves: dict[str, Any] = {}
     for name, argument in (*named.items(), *sorted(kwargs.items())):
         is_whole = isinstance(argument, arguments.Static) or argument is None
         tree = arguments.restored(argument)
@@ -32,7 +32,7 @@ def _is_array(leaf: Any) -> bool:
 
 def written(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Json:
     """`args` and `kwargs` are being traced."""
-    arrays, constants, constraints = {}, {}, set()
+    arrays, constants, constraints = {}, {}, set[str]()
     for name, leaf in _leaves(names, args, kwargs).items():
         if _is_array(leaf):
             aval = jax.typeof(leaf)
@@ -92,7 +92,7 @@ def bound(
         came, wanted = _came(given[name]), _described(arrays[name])
         return ValueError(f"load: {name} is {came}, but must be {wanted}{detail}.")
 
-    pairs = []
+    pairs: list[Any] = []
     for name, array in arrays.items():
         x = given[name]
         if not _is_array(x) or (str(x.dtype), x.ndim) != (array["dtype"], len(array["shape"])):

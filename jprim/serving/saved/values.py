@@ -139,6 +139,7 @@ def tree_builder(tree: Json, sizes: Sizes) -> Callable[[Sequence[Any]], Any]:
                 return list(map(decode, items))
         return decoded(tree["value"], sizes)
 
+    structure: Any
     leaves, structure = jax.tree.flatten(decode(tree))
     return lambda arrays: structure.unflatten(
         [arrays[x.number] if type(x) is Slot else x for x in leaves]
