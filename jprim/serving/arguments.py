@@ -25,7 +25,7 @@ _NUMBERS = (
     complex,
 )
 # The commonest types of traced leaves, which can be told at once.
-_TRACED: set[type] = {np.ndarray, int, float}
+TRACED: set[type] = {np.ndarray, int, float}
 
 
 @jax.tree_util.register_dataclass
@@ -98,9 +98,7 @@ def positional_names(fn: Callable[..., Any]) -> list[str]:
 
 def are_arrays(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """Whether all leaves are concrete, and are traced as they are."""
-    if not kwargs and _TRACED.issuperset(map(type, args)):
-        return True
-    return _TRACED.issuperset(map(type, jax.tree.leaves((args, kwargs))))
+    return TRACED.issuperset(map(type, jax.tree.leaves((args, kwargs))))
 
 
 def for_jit(name: str, argument: Any, is_static: bool) -> Any:
@@ -113,7 +111,7 @@ def for_jit(name: str, argument: Any, is_static: bool) -> Any:
         return Static(type(argument), argument)
     for path, leaf in jax.tree.leaves_with_path(argument):
         if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
-            _TRACED.add(type(leaf))
+            TRACED.add(type(leaf))
         elif not isinstance(leaf, (*_NUMBERS, *_PLAIN, np.generic)):
             raise TypeError(
                 f"freeze: {name}{jax.tree_util.keystr(path)} is a {type(leaf).__name__}, which is "

@@ -12,11 +12,12 @@ from jprim import _compat
 from jprim.core import checks, settings
 from jprim.passes import tracing
 from jprim.serving import arguments, cache, compiler, derivatives, executables, saving
-from jprim.serving.arguments import Places, Split
+from jprim.serving.arguments import TRACED, Places, Split
 from jprim.serving.compiler import Program
 from jprim.serving.function import Function
 from jprim.serving.weights import Constants
 
+_OURS = (Program, Split)
 _may_trace = contextvars.ContextVar("may_trace", default=True)
 
 
@@ -30,10 +31,16 @@ class Frozen:
         self.clear_cache()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._has_static or not arguments.are_arrays(args, kwargs):
+        dispatcher = self._dispatcher
+        # A tiny model would show each further Python call.
+        are_bare = not (kwargs or self._has_static) and TRACED.issuperset(map(type, args))
+        if not are_bare and (self._has_static or not arguments.are_arrays(args, kwargs)):
             args, kwargs = self._for_jit(args, kwargs)
         try:
-            return self._dispatcher.call(args, kwargs)
+            if not are_bare or dispatcher.may_keep:
+                return dispatcher.call(args, kwargs)
+            result = dispatcher.jitted(self._weights.constants[dispatcher.guess], *args)
+            return dispatcher.finish(result, args, kwargs) if type(result) in _OURS else result
         except RuntimeError as error:
             if not (settings.jax_flag("jax_no_tracing") and "no_tracing" in str(error)):
                 raise
@@ -41,7 +48,7 @@ class Frozen:
         token = _may_trace.set(False)
         try:
             with jax.no_tracing(False):
-                return self._dispatcher.call(args, kwargs)
+                return dispatcher.call(args, kwargs)
         finally:
             _may_trace.reset(token)
 
@@ -105,8 +112,8 @@ class _Dispatcher:
 
     def __init__(self, function: Function, parameters: int, donated: Places) -> None:
         self._weights = weights = function.weights
-        self._guess, self._has_kept = 0, False
-        self._may_keep = executables.folder() is not None
+        self.guess, self._has_kept = 0, False
+        self.may_keep = executables.folder() is not None
 
         def check(args: Any, kwargs: Any) -> None:
             if missing := [x for x in donated.numbers if x >= max(len(args), parameters)]:
@@ -149,27 +156,31 @@ class _Dispatcher:
 
         numbers = [1 + place for place in donated.numbers]
         self._program_for, self._kept_for = program_for, kept_for
-        self._jitted = jax.jit(frozen, donate_argnums=numbers, donate_argnames=donated.names)
+        self.jitted = jax.jit(frozen, donate_argnums=numbers, donate_argnames=donated.names)
 
     def call(self, args: Any, kwargs: Any) -> Any:
-        if self._may_keep and (leaves := self._plain_leaves(args, kwargs)) is not None:  # noqa: SIM102
+        if self.may_keep and (leaves := self._plain_leaves(args, kwargs)) is not None:  # noqa: SIM102
             if program := self._noted(self._kept_for(*args, **kwargs)):
                 arrays = self._weights.constants[program.constants].arrays
                 outputs = program.run(*[arrays[place] for place in program.places], *leaves)
                 return program.rebuild_result(outputs)
-        result = self._jitted(self._weights.constants[self._guess], *args, **kwargs)
+        result = self.jitted(self._weights.constants[self.guess], *args, **kwargs)
+        return self.finish(result, args, kwargs)
+
+    def finish(self, result: Any, args: Any, kwargs: Any) -> Any:
+        """The function's result, from what `jitted` gave for the guess."""
         if type(result) is Program:
-            self._guess = result.constants
-            result = self._jitted(self._weights.constants[result.constants], *args, **kwargs)
+            self.guess = result.constants
+            result = self.jitted(self._weights.constants[result.constants], *args, **kwargs)
         return result.tree() if type(result) is Split else result
 
     def compile(self, args: Any, kwargs: Any) -> None:
-        if self._may_keep and self._plain_leaves(args, kwargs) is not None:  # noqa: SIM102
+        if self.may_keep and self._plain_leaves(args, kwargs) is not None:  # noqa: SIM102
             if self._noted(self._kept_for.eval_shape(*args, **kwargs)):
                 self._kept_for.lower(*args, **kwargs).compile()
                 return
-        self._guess = number = self._program_for.eval_shape(*args, **kwargs).constants
-        self._jitted.lower(self._weights.constants[number], *args, **kwargs).compile()
+        self.guess = number = self._program_for.eval_shape(*args, **kwargs).constants
+        self.jitted.lower(self._weights.constants[number], *args, **kwargs).compile()
 
     def _plain_leaves(self, args: Any, kwargs: Any) -> list[Any] | None:
         """The arrays of a call that an executable can take, as it can none inside a trace."""
@@ -180,5 +191,5 @@ class _Dispatcher:
 
     def _noted(self, kept: Program | None) -> Program | None:
         """If its first program is not one to keep, a function does not pay for asking again."""
-        self._may_keep = self._has_kept = self._has_kept or kept is not None
+        self.may_keep = self._has_kept = self._has_kept or kept is not None
         return kept

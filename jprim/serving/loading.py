@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import json
 import os
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -53,17 +52,7 @@ def load(path: str | os.PathLike[str]) -> Frozen:
     """
     if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f"load: path is {path!r:.80}, but must be the path of a file.")
-    # A process's first lowering sets up MLIR, which takes as long as reading 100 MB does.
-    lowering = threading.Thread(target=jax.jit(_nothing).lower)
-    lowering.start()
-    try:
-        return outside_traces(lambda: _load(Path(path)))
-    finally:
-        lowering.join()
-
-
-def _nothing() -> None:
-    pass
+    return outside_traces(lambda: _load(Path(path)))
 
 
 def _load(path: Path) -> Frozen:

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import threading
 import uuid
 import zlib
 from collections.abc import Iterator, Sequence
@@ -82,18 +83,18 @@ def read(path: Path) -> tuple[Json, list[Any]]:
         document = _document(header.pop("__metadata__", None))
         if header.keys() != set(map(str, range(len(document["tensors"])))):
             raise Refusal("is damaged: it has other tensors than its program names")
-        tensors, end = {}, 0
-        for name, (start, stop) in sorted(
-            ((name, entry["data_offsets"]) for name, entry in header.items()), key=lambda x: x[1]
-        ):
+        spans = [header[str(number)]["data_offsets"] for number in range(len(header))]
+        end = 0
+        for start, stop in sorted(spans):
             if not start == end <= stop:
-                raise Refusal(f"is damaged: tensor {name} is out of place")
-            if (end := stop) > left:
-                raise Refusal(f"is truncated: it ends inside tensor {name}")
-            tensors[int(name)] = _tensor(file, name, stop - start, document["tensors"][int(name)])
-        if end != left:
+                raise Refusal("is damaged: its tensors overlap, or leave a gap")
+            end = stop
+        if end > left:
+            raise Refusal(f"is truncated: {end - left} bytes are missing")
+        if end < left:
             raise Refusal(f"is damaged: it has {left - end} bytes after its end")
-    return document, [tensors[number] for number in range(len(tensors))]
+        found = zip(_contents(file, spans), document["tensors"], strict=True)
+    return document, [_tensor(number, *x, entry) for number, (x, entry) in enumerate(found)]
 
 
 def _header(file: BinaryIO) -> tuple[Json, int]:
@@ -123,12 +124,31 @@ def _document(metadata: Json) -> Json:
     return json.loads(metadata["document"])
 
 
-def _tensor(file: BinaryIO, name: str, size: int, entry: Json) -> Any:
-    data, checksum = aligned_bytes(size), 0
-    for start in range(0, size, _CHUNK):
-        chunk = data[start : start + _CHUNK].data
-        file.readinto(chunk)  # type: ignore[attr-defined]
-        checksum = zlib.crc32(chunk, checksum)
+def _contents(file: BinaryIO, spans: list[Any]) -> list[tuple[Any, int | None]]:
+    """The bytes of each span, and their checksum. One thread sums while the other reads."""
+    origin, lock = file.tell(), threading.Lock()
+    found: list[tuple[Any, int | None]] = [(aligned_bytes(b - a), None) for a, b in spans]
+    pending = iter(sorted(range(len(spans)), key=lambda number: -found[number][0].size))
+
+    def work() -> None:
+        for number in pending:
+            data, checksum = found[number][0], 0
+            for start in range(0, data.size, _CHUNK):
+                with lock:
+                    file.seek(origin + spans[number][0] + start)
+                    file.readinto(chunk := data[start : start + _CHUNK].data)  # type: ignore[attr-defined]
+                checksum = zlib.crc32(chunk, checksum)
+            found[number] = data, checksum
+
+    (helper := threading.Thread(target=work)).start()
+    try:
+        work()
+    finally:
+        helper.join()
+    return found
+
+
+def _tensor(name: int, data: Any, checksum: int | None, entry: Json) -> Any:
     if checksum != entry["crc32"]:
         raise Refusal(f"is damaged: tensor {name} does not match its checksum")
     array: Any = data.view(dtype_named(entry["dtype"])).reshape(entry["shape"])

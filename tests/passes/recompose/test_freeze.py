@@ -95,7 +95,7 @@ def test_a_whole_generate_loop(weights):
     predict = jprim.freeze(generate, decoder(), weights=weights)
     programs.assert_same(predict(IDS[:, :1], 5), wanted, 0.06 if weights else 2e-5)
     # Nothing is packed inside the call.
-    jitted, constants = predict._dispatcher._jitted, predict._weights.constants[-1]
+    jitted, constants = predict._dispatcher.jitted, predict._weights.constants[-1]
     compiled = jitted.lower(constants, IDS[:, :1], 5).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < SIZE.vocab_size * SIZE.hidden_size
 
