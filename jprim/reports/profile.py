@@ -15,13 +15,13 @@ from jprim import _compat
 from jprim.core import jaxprs
 from jprim.core.call import Call
 from jprim.core.jaxprs import Equation, Jaxpr
-from jprim.core.rewrite import Rewrite
+from jprim.core.rewrite import Rewrite, all_equations, rewrite_of
 from jprim.graph import PRODUCTS, bodies, equations
 from jprim.lowering.target import Placement
 from jprim.passes import tracing
 from jprim.passes.raising import misses
+from jprim.passes.regions import Region
 from jprim.reports import cost, explain, profile_trace
-from jprim.reports.explanation import Row
 from jprim.reports.profile_report import Profile, TimedRow
 
 # It is run for about this long, within these numbers of calls.
@@ -107,6 +107,13 @@ def _under_mark(equation: Equation, mark: int | None, *operands: Any) -> list[An
 
 def _row(equation: Equation, count: int, origin: Equation, placement: Placement) -> TimedRow | None:
     parts = [row for row in explain.rows_of(equation, count, placement) if row.within is None]
+    rewrite = rewrite_of(equation)
+    inside = all_equations(rewrite.written) if isinstance(rewrite, Region) else ()
+    if any(x.primitive.name in ("scan", "while") for x in inside):
+        shapes = tuple(x.aval.shape for x in equation.invars)
+        reason = "it is rewritten, and so timed, as a whole"
+        loop = TimedRow("loop", shapes, count, "fused", reason, 0, 0, 0)
+        return dataclasses.replace(_summed(loop, parts), source=misses.source_of(origin))
     if not parts:
         return None
     first = max(parts, key=lambda row: row.flops)
@@ -115,7 +122,7 @@ def _row(equation: Equation, count: int, origin: Equation, placement: Placement)
     return TimedRow(**fields, source=misses.source_of(origin))
 
 
-def _summed(first: Any, rows: list[Any], *others: str) -> Row:
+def _summed(first: Any, rows: list[Any], *others: str) -> Any:
     names = ("flops", "bytes", "product_flops", *others)
     return dataclasses.replace(first, **{x: sum(getattr(row, x) for row in rows) for x in names})
 

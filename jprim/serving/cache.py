@@ -5,7 +5,7 @@ An entry has `run` compiled, and `prepare` as a stored program. It holds no weig
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ import numpy as np
 from jprim.graph import Graph, Value, ancestors, views
 from jprim.passes.fixed import Scope
 from jprim.serving import executables
-from jprim.serving.compiler import Program
+from jprim.serving.compiler import Program, program_for
 from jprim.serving.function import Function
 from jprim.serving.saved import reader
 from jprim.serving.saved.values import Unsavable
@@ -30,13 +30,11 @@ def executable_for(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     donated: Sequence[bool],
-    make: Callable[[], Program],
 ) -> Program | None:
     """A program whose `run` is compiled, or None if this one cannot be kept.
 
     Args:
         donated: For each array among the arguments, which are being traced, whether it is.
-        make: Runs the passes.
     """
     weights, avals = function.weights, list(map(jax.typeof, jax.tree.leaves((args, kwargs))))
     is_plain = all(isinstance(x, jax.core.ShapedArray) and x.sharding.mesh.empty for x in avals)
@@ -57,7 +55,7 @@ def executable_for(
     found = executables.read(path)
     if found and (values := _entered(weights, sources, *found[1])) is not None:
         return Program(*weights.prepared(values), found[0], rebuild_result)
-    program = make()
+    program = program_for(function, args, kwargs)
     read = [weights.values[program.constants][place] for place in program.places]
     places = [len(read) + place for place, flag in enumerate(donated) if flag]
     run = executables.compiled(program.run, [*(x.aval for x in read), *avals], places)

@@ -142,9 +142,7 @@ class _Dispatcher:
             prefix = places, {name: name in donated.names for name in kwargs}
             flags = jax.tree.leaves(jax.tree.broadcast(prefix, (list(args), kwargs)))
             with weights.lock:
-                return cache.executable_for(
-                    function, args, kwargs, flags, lambda: program_for.eval_shape(*args, **kwargs)
-                )
+                return cache.executable_for(function, args, kwargs, flags)
 
         def frozen(constants: Constants, /, *args: Any, **kwargs: Any) -> Any:
             program: Program = program_for.eval_shape(*args, **kwargs)

@@ -44,6 +44,13 @@ def test_each_op_has_its_count_its_line_and_some_time(fn, args, ops):
     assert "outside ops" in repr(report) and "test_profile.py" in report.table()
 
 
+@pytest.mark.slow
+def test_a_small_loop_is_one_row():
+    fn = lambda x: jax.lax.fori_loop(0, 2000, lambda _, x: jax.numpy.sin(x), x)
+    (row,) = jprim.profile(jprim.freeze(fn), normal(4)).rows
+    assert row.op == "loop" and row.seconds > 0 and row.source.startswith(__file__)
+
+
 def test_ops_that_overlap_share_the_time_and_a_loop_takes_none_of_it():
     spans = [(0, 10e9, None), (1e9, 4e9, 0), (1e9, 2e9, 0), (3e9, 6e9, 1)]
     assert profile_trace._seconds_by_mark(spans) == {0: 2.5, 1: 2.5}

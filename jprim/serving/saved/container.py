@@ -13,8 +13,6 @@ from typing import Any, BinaryIO
 
 import jax
 import numpy as np
-import safetensors
-import safetensors.numpy
 
 from jprim.core import dtypes
 from jprim.serving.saved.values import Json, Unsavable, dtype_named
@@ -51,6 +49,9 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write(path: Path, document: Json, tensors: Sequence[Any]) -> None:
+    # Only saving needs it.
+    import safetensors.numpy
+
     stored, entries = {}, []
     for number, x in enumerate(tensors):
         impl = str(jax.random.key_impl(x)) if dtypes.is_key(x.dtype) else None
