@@ -17,7 +17,6 @@ from jprim.serving.compiler import Program
 from jprim.serving.function import Function
 from jprim.serving.weights import Constants
 
-_OURS = (Program, Split)
 _may_trace = contextvars.ContextVar("may_trace", default=True)
 
 
@@ -32,15 +31,20 @@ class Frozen:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         dispatcher = self._dispatcher
-        # A tiny model would show each further Python call.
-        are_bare = not (kwargs or self._has_static) and TRACED.issuperset(map(type, args))
-        if not are_bare and (self._has_static or not arguments.are_arrays(args, kwargs)):
-            args, kwargs = self._for_jit(args, kwargs)
+        # A tiny model would show each further call, even that of `map` or `all`.
+        is_direct = not (kwargs or self._has_static or dispatcher.may_keep)
+        for x in args:
+            if type(x) not in TRACED:
+                is_direct = False
         try:
-            if not are_bare or dispatcher.may_keep:
-                return dispatcher.call(args, kwargs)
-            result = dispatcher.jitted(self._weights.constants[dispatcher.guess], *args)
-            return dispatcher.finish(result, args, kwargs) if type(result) in _OURS else result
+            if is_direct:
+                result = dispatcher.jitted(self._weights.constants[dispatcher.guess], *args)
+                if type(result) is not Program and type(result) is not Split:
+                    return result
+                return dispatcher.finish(result, args, kwargs)
+            if self._has_static or not arguments.are_arrays(args, kwargs):
+                args, kwargs = self._for_jit(args, kwargs)
+            return dispatcher.call(args, kwargs)
         except RuntimeError as error:
             if not (settings.jax_flag("jax_no_tracing") and "no_tracing" in str(error)):
                 raise
