@@ -15,6 +15,7 @@ _PLAIN = (bool, str, bytes, enum.Enum, np.dtype, type)
 _NUMBERS = (
     jax.Array,
     jax.Ref,
+    jax.ShapeDtypeStruct,
     jax.core.Tracer,
     np.ndarray,
     np.number,
@@ -24,7 +25,7 @@ _NUMBERS = (
     complex,
 )
 # The commonest types of traced leaves, which can be told at once.
-_TRACED: set[type] = {np.ndarray, int, float}
+TRACED: set[type] = {np.ndarray, int, float}
 
 
 @jax.tree_util.register_dataclass
@@ -96,7 +97,8 @@ def positional_names(fn: Callable[..., Any]) -> list[str]:
 
 
 def are_arrays(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    return _TRACED.issuperset(map(type, jax.tree.leaves((args, kwargs))))
+    """Whether all leaves are concrete, and are traced as they are."""
+    return TRACED.issuperset(map(type, jax.tree.leaves((args, kwargs))))
 
 
 def for_jit(name: str, argument: Any, is_static: bool) -> Any:
@@ -109,7 +111,7 @@ def for_jit(name: str, argument: Any, is_static: bool) -> Any:
         return Static(type(argument), argument)
     for path, leaf in jax.tree.leaves_with_path(argument):
         if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
-            _TRACED.add(type(leaf))
+            TRACED.add(type(leaf))
         elif not isinstance(leaf, (*_NUMBERS, *_PLAIN, np.generic)):
             raise TypeError(
                 f"freeze: {name}{jax.tree_util.keystr(path)} is a {type(leaf).__name__}, which is "
