@@ -177,8 +177,8 @@ def around(a: Array | Spec, axis: int | None) -> tuple[int, int, int]:
 
 
 def _extreme_wins(a: Spec, axis: int | None, *_: Any, **__: Any) -> str | None:
-    _, length, columns = around(a, axis)
-    if length < _SHORTEST_ROW if columns == 1 else columns < _FEWEST_COLUMNS:
+    length, columns = around(a, axis)[1:]
+    if (length < _SHORTEST_ROW) if columns == 1 else (columns < _FEWEST_COLUMNS):
         return "XLA is as fast on rows as short, or columns as few"
     return None
 

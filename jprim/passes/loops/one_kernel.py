@@ -86,13 +86,17 @@ def _before_updates(y: Value) -> Value | None:
         if node.kind == "dynamic_update_slice":
             y = node.inputs[0]
             continue
-        place, is_loop = node.outputs.index(y), node.kind in ("scan", "while")
-        origins = set(_carried(node)[place : place + 1] or [None] if is_loop else [])
+        place = node.outputs.index(y)
+        # A loop may take no step.
+        origins: set[Value | None] = set(_carried(node)[place : place + 1])
+        if node.kind == "scan" and not origins:
+            return None
         inner = jaxprs.inner_jaxprs(node.equation)
         for body in map(Graph, [node.params["body_jaxpr"]] if node.kind == "while" else inner):
             # A body takes the last of its equation's operands.
             operands = dict(zip(reversed(body.inputs), reversed(node.inputs), strict=False))
-            origins.add(operands.get(_before_updates(body.outputs[place])))
+            own = _before_updates(body.outputs[place])
+            origins.add(operands.get(own) if own else None)
         if len(origins) != 1 or (origin := origins.pop()) is None:
             return None
         y = origin

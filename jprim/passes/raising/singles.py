@@ -62,7 +62,7 @@ class Single(regions.FoundAgain, Raised):
 def raise_singles(graph: Graph, selection: Selection) -> Graph:
     budget = functools.cache(lambda: memory.Budget(graph))
     for node in graph.live_nodes:
-        if node.kind == foreign.LINEAX_SOLVE and regions.may_be_rewritten():
+        if foreign.is_lineax_solve(node.equation) and regions.may_be_rewritten():
             regions.enclose(graph, [node], _lineax(selection))
         elif (rule := RULES.get(_name(node))) and _is_plain(node):
             with node.equation.ctx.manager, settings.default_semantics():

@@ -208,8 +208,8 @@ def test_misuse_names_the_fix():
         jax.jit(lambda kernel: jprim.freeze(jnp.dot, kernel))(1.0)
     with pytest.raises(TypeError, match="freeze: fn closes over a traced value"):
         jax.jit(lambda y: jprim.freeze(lambda x: x + y)(np.ones(2)))(np.ones(2))
-    with pytest.raises(ValueError, match=r"freeze: weights is 'int4'.*'int8'"):
-        jprim.freeze(jnp.dot, weights="int4")
+    with pytest.raises(ValueError, match=r"freeze: weights is 'int3'.*'int8'"):
+        jprim.freeze(jnp.dot, weights="int3")
     with pytest.raises(TypeError, match="freeze: fn is 3"):
         jprim.freeze(3)
     with pytest.raises(ValueError, match=r"freeze: donate_argnums holds 1.*after the fixed"):
