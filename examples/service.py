@@ -90,7 +90,7 @@ def application(encoder: Encoder, weights: Path | None) -> web.Application:
         try:
             async with reloading:
                 await asyncio.to_thread(encoder.reload, weights)
-        except (OSError, ValueError, SafetensorError) as error:
+        except (OSError, KeyError, TypeError, ValueError, SafetensorError) as error:
             raise web.HTTPConflict(text=f"The old weights stay: {error}") from error
         return web.json_response({"reloaded": True})
 

@@ -29,7 +29,7 @@ def of(traced: Iterable[Jaxpr], text: str) -> np.ndarray[Any, Any]:
 
 
 def _contents(jaxpr: Jaxpr) -> Iterator[bytes]:
-    """A jaxpr's text, and what that leaves out: its arrays, and the bodies of its ops."""
+    """A jaxpr's text, and what that leaves out: its arrays, contexts and the bodies of its ops."""
     body = _compat.opened(jaxpr)
     yield re.sub(r" at 0x\w+", "", str(body)).encode()
     atoms = (*body.outvars, *(atom for equation in body.eqns for atom in equation.invars))
@@ -38,6 +38,7 @@ def _contents(jaxpr: Jaxpr) -> Iterator[bytes]:
             jax.random.key_data(x) if dtypes.is_key(jax.typeof(x).dtype) else x
         ).tobytes()
     for equation in body.eqns:
+        yield re.sub(r" at 0x\w+", "", repr(equation.ctx)).encode()
         call = call_of(equation)
         for inner in [call.jaxpr] if call else jaxprs.inner_jaxprs(equation):
             yield from _contents(inner)

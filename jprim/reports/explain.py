@@ -22,6 +22,7 @@ from jprim.passes.raising.raised import Raised
 from jprim.reports import cost
 from jprim.reports.explanation import PLAIN_JAX, Explanation, Implementation, Row
 from jprim.reports.loops import loops_in
+from jprim.serving.frozen import traced_for_a_report
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
@@ -37,7 +38,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     """
     if not callable(fn):
         raise TypeError(f"explain: fn is {fn!r}, but must be a function.")
-    with misses.collected() as log:
+    with misses.collected() as log, traced_for_a_report(fn):
         program = tracing.trace(fn, args, kwargs)
     placement = Placement.of_arrays([*program.inputs, *_compat.constants(program.jaxpr)])
     placement = placement.across(max(map(_devices_named, all_equations(program.jaxpr)), default=1))

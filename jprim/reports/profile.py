@@ -23,6 +23,7 @@ from jprim.passes.raising import misses
 from jprim.passes.regions import Region
 from jprim.reports import cost, explain, profile_trace
 from jprim.reports.profile_report import Profile, TimedRow
+from jprim.serving.frozen import traced_for_a_report
 
 # It is run for about this long, within these numbers of calls.
 _SECONDS, _FEWEST_CALLS, _MOST_CALLS = 0.25, 3, 50
@@ -44,7 +45,8 @@ def profile(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
     leaves = jax.tree.leaves((args, kwargs))
     if any(isinstance(x, (jax.ShapeDtypeStruct, jax.core.Tracer)) for x in leaves):
         raise TypeError("profile: it runs fn, so the arguments need values: use explain instead.")
-    program = tracing.trace(fn, args, kwargs)
+    with traced_for_a_report(fn):
+        program = tracing.trace(fn, args, kwargs)
     constants = list(_compat.constants(program.jaxpr))
     placement = Placement.of_arrays([*program.inputs, *constants])
     if placement.platforms != ("cpu",):

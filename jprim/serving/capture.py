@@ -51,6 +51,7 @@ class Capture:
                 self._inputs[path], self._originals[path] = add(x, _as_weight(path)), weakref.ref(x)
             else:
                 self._digests[path] = _Digest.of(x)
+        self.reachable = set(self._inputs.values())
         self._by_contents: dict[_Digest, Value] = {}
         # For each set of static arguments, the JAX arrays that were read but have no path.
         self._pathless: dict[Hashable, set[_Digest]] = collections.defaultdict(set)

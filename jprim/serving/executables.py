@@ -62,8 +62,8 @@ def has_users_kernels() -> bool:
 
 
 def may_take(arrays: Sequence[Any]) -> bool:
-    """Whether these leave the choice of device to the program."""
-    return not any(getattr(x, "committed", False) for x in arrays)
+    """Whether none of these is committed to another device than a kept program's."""
+    return all(x.devices() == {device()} for x in arrays if getattr(x, "committed", False))
 
 
 def path_for(program: str) -> Path:

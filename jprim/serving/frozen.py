@@ -1,8 +1,9 @@
 """What `freeze` and `load` return."""
 
+import contextlib
 import contextvars
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,8 @@ class Frozen:
         self._function, self._weights = function, function.weights
         self._names, self._static, self._donated = names, static, donated
         self._has_static = any(static)
+        # Whether an outer trace, such as a jit's, may have kept the weights as constants.
+        self._is_in_a_trace = False
         self.clear_cache()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -39,8 +42,11 @@ class Frozen:
         try:
             if is_direct:
                 result = dispatcher.jitted(self._weights.constants[dispatcher.guess], *args)
-                if type(result) is not Program and type(result) is not Split:
+                if type(result) in TRACED:
                     return result
+            if _compat.is_staging():
+                self._is_in_a_trace = True
+            if is_direct:
                 return dispatcher.finish(result, args, kwargs)
             if self._has_static or not arguments.are_arrays(args, kwargs):
                 args, kwargs = self._for_jit(args, kwargs)
@@ -70,6 +76,9 @@ class Frozen:
     def update(self, *fixed: Any) -> None:
         """Swaps in new weights, with no compile. A call in flight sees the old ones or the new.
 
+        If this function has been called inside `jit` or `scan`, JAX's caches are cleared, since
+        they hold the old weights. All is compiled again too if a narrow matrix needs other scales.
+
         Args:
             *fixed: As given to `freeze`, with the same structure, shapes and types. If `fn` was a
                 model that is a pytree, or a method of one, the new model comes first.
@@ -77,6 +86,9 @@ class Frozen:
         with self._weights.lock, checks.naming("update"):
             if not self._weights.update(self._function.matched(fixed)):
                 self.clear_cache()
+            if self._is_in_a_trace:
+                self._is_in_a_trace = False
+                jax.clear_caches()
 
     def save(self, path: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> None:
         """Writes one file that `jprim.load` reads on any processor, without the model's code.
@@ -104,6 +116,15 @@ class Frozen:
 
     def _name(self, place: int) -> str:
         return f"argument {place}" + "".join(f", {x}," for x in self._names[place : place + 1])
+
+
+@contextlib.contextmanager
+def traced_for_a_report(fn: Any) -> Iterator[None]:
+    """No cache keeps such a trace of `fn` itself, so an update need not clear any."""
+    before = isinstance(fn, Frozen) and fn._is_in_a_trace
+    yield
+    if isinstance(fn, Frozen):
+        fn._is_in_a_trace = before
 
 
 class _Dispatcher:

@@ -19,7 +19,7 @@ from jprim.passes import state, tracing
 from jprim.passes.mutation import LostChange
 from jprim.serving import arguments, flags
 from jprim.serving.capture import Capture
-from jprim.serving.saved import reader
+from jprim.serving.saved import reader, statics
 from jprim.serving.saved.values import Json
 from jprim.serving.saved.writer import Writer
 from jprim.serving.weights import Weights
@@ -84,6 +84,7 @@ class Function:
         weights.closed_over = self.capture.value_of
         # The fixed arrays that `fn` also reads through its closure, which `update` cannot change.
         self._closed_over: set[Value] = set()
+        self._is_traced = False
 
     def trace(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tracing.Program:
         """For arguments that are being traced, as `arguments.for_jit` left them."""
@@ -92,6 +93,7 @@ class Function:
             raise TypeError("freeze: fn closes over a traced value: pass that as an argument.")
         jaxpr = self.capture.restored(traced.jaxpr, jax.tree.structure((args, kwargs)))
         self._closed_over |= self.capture.read.intersection(self.inputs)
+        self._is_traced = True
         if self.weights.are_updated:
             self._check_none_is_closed_over()
         return traced._replace(jaxpr=jaxpr)
@@ -121,6 +123,13 @@ class Function:
             data = jax.random.key_data(x) if dtypes.is_key(x.dtype) else x
             digest.update(np.ravel(np.asarray(data)).view(np.uint8).data)
         return digest.hexdigest()
+
+    def described(self) -> dict[str, Json]:
+        """All of the fixed arguments but their arrays, for a loaded function's `update` to compare."""
+        described = dict(self.others)
+        for name, structure in zip(self.parameters, self._structure.children(), strict=True):
+            described |= statics.fields_of(name, structure)
+        return {name: statics.described(x) for name, x in described.items()}
 
     def matched(self, fixed: Sequence[Any]) -> dict[Value, Any]:
         """Each input's array among new fixed arguments. Raises unless they are like the old."""
@@ -164,7 +173,8 @@ class Function:
             if jax.tree.structure(x) != old:
                 raise ValueError(
                     f"{name} has the same leaves, but in other containers or with other static "
-                    f"fields: it is {jax.tree.structure(x)!s:.200}, and was {old!s:.200}."
+                    f"fields, of which a function must be the same object: it is "
+                    f"{jax.tree.structure(x)!s:.200}, and was {old!s:.200}."
                 )
 
     def _check_none_is_closed_over(self) -> None:
@@ -172,6 +182,11 @@ class Function:
             raise ValueError(
                 f"fn also closes over the array that was given as {self.weights.names[value]}, so "
                 "update cannot replace it: give freeze a copy."
+            )
+        for value in () if self._is_traced else self.capture.reachable.intersection(self.inputs):
+            raise ValueError(
+                f"fn also holds the array that was given as {self.weights.names[value]}: call or "
+                "compile it once before an update, so that it is known whether fn reads that."
             )
 
     def _leaves(self, fixed: Sequence[Any]) -> dict[str, Any]:

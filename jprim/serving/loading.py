@@ -13,12 +13,11 @@ import jax
 from jprim.core import jaxprs, settings
 from jprim.graph import Value, views
 from jprim.passes import tracing
-from jprim.serving import saving
 from jprim.serving.arguments import Places
 from jprim.serving.frozen import Frozen
 from jprim.serving.function import Function, Identity
 from jprim.serving.narrowing import Precision
-from jprim.serving.saved import container, reader, signature
+from jprim.serving.saved import container, reader, signature, statics
 from jprim.serving.saved.narrow import Narrow
 from jprim.serving.saved.values import Json, tree_builder
 from jprim.serving.store import outside_traces
@@ -113,7 +112,7 @@ class _Loaded(Function):
                 hashlib.sha256(text.encode()).hexdigest() + self._contents(constants),
                 [*self.inputs, *constants],
                 reader.steps_in(document["program"]),
-                tree_builder(document["result"], sizes),
+                tree_builder(document["result"], sizes, (args, kwargs)),
             )
 
     def _trace(self, args: Any, kwargs: Any, form: Callable[[Any], Any]) -> tracing.Program:
@@ -131,14 +130,26 @@ class _Loaded(Function):
 
         with _blaming(self._path):
             avals = [x.aval for x in self.inputs], jax.tree.leaves((args, kwargs))
-            jaxpr, rebuild = jax.make_jaxpr(run)(*avals), tree_builder(document["result"], sizes)
+            jaxpr, rebuild = (
+                jax.make_jaxpr(run)(*avals),
+                tree_builder(document["result"], sizes, (args, kwargs)),
+            )
             rebuild(jaxpr.out_avals)
             return tracing.Program(jaxpr, [], rebuild, False)
 
+    def described(self) -> dict[str, Json]:
+        return self.others
+
+    def _leaves(self, fixed: Sequence[Any]) -> dict[str, Any]:
+        leaves = super()._leaves(fixed)
+        for name, tree in zip(self.parameters, fixed, strict=True):
+            leaves |= statics.fields_of(name, jax.tree.structure(tree))
+        return leaves
+
     def _check_constants(self, fixed: Sequence[Any], named: Mapping[str, Any]) -> None:
         for name, old in self.others.items():
-            if json.dumps(saving.described(named[name])) != json.dumps(old):
-                raise ValueError(f"{name} is {named[name]!r:.80}, but was saved as {old}.")
+            if json.dumps(statics.described(named[name])) != json.dumps(old):
+                raise ValueError(f"{name} is {named[name]!r:.300}, but was saved as {old!s:.300}.")
 
     def _check_none_is_closed_over(self) -> None:
         """Here a closed-over array is a weight that the program names among its `arrays`."""
@@ -151,9 +162,9 @@ def _weight(entry: Json, tensors: list[Any]) -> Any:
     if "narrow" in entry:
         return Narrow.read(entry["narrow"], tensors)
     array = tensors[entry["tensor"]]
-    return (
-        _as_weak(jax.device_put(array, may_alias=True), entry["weak"]) if entry["name"] else array
-    )
+    if not (entry["name"] or entry["weak"]):
+        return array
+    return _as_weak(jax.device_put(array, may_alias=True), entry["weak"])
 
 
 def _as_weak(x: Any, is_weak: bool) -> Any:

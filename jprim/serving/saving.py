@@ -17,7 +17,7 @@ from jprim.serving.arguments import Places
 from jprim.serving.function import Function
 from jprim.serving.saved import container, reader, signature, sizes
 from jprim.serving.saved.narrow import Narrow
-from jprim.serving.saved.values import Json, Slot, Unsavable, encoded, encoded_tree
+from jprim.serving.saved.values import Json, Slot, Unsavable, encoded_tree
 from jprim.serving.weights import Weights
 
 
@@ -64,7 +64,7 @@ def save(path: Path, function: Function, calling: Calling, args: Any, kwargs: An
         "weights": list(map(stored, numbers)),
         "parameters": function.parameters,
         "fixed": {name: numbers[x] for name, x in function.arrays.items()},
-        "others": {name: described(x) for name, x in function.others.items()},
+        "others": function.described(),
         "inputs": [numbers[x] for x in function.inputs],
         "arrays": [numbers[x] for x in arrays],
         "program": program,
@@ -75,15 +75,7 @@ def save(path: Path, function: Function, calling: Calling, args: Any, kwargs: An
         "precision": weights.precision._asdict(),
         "x64": bool(settings.jax_flag("jax_enable_x64")),
     }
-    container.write(path, document, tensors)
-
-
-def described(leaf: Any) -> Json:
-    """A fixed leaf that is no array, for `update` to compare. Of an object, only the type."""
-    try:
-        return encoded(leaf)
-    except Unsavable:
-        return {"object": type(leaf).__name__}
+    container.write(path.resolve(), document, tensors)
 
 
 def _while_tracing(fn: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:

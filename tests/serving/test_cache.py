@@ -113,3 +113,23 @@ def test_a_second_process_skips_the_passes_and_the_compile(tmp_path):
     cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache")}
     for start in "cold", "warm":
         harness.python(SECOND_PROCESS, tmp_path, start, cwd=harness.ROOT, **cache)
+
+
+def test_constants_that_are_computed_once_depend_on_their_context(passes):
+    def drawing(is_partitionable):
+        def fn(key, x):
+            with jax.threefry_partitionable(is_partitionable):
+                return x + jax.random.uniform(key, (64,))
+
+        return fn
+
+    for fn in map(drawing, (False, True)):
+        assert_same(jprim.freeze(fn, jax.random.key(0))(X), jax.jit(fn)(jax.random.key(0), X))
+
+
+def test_a_compiled_shape_takes_an_array_that_is_committed_to_the_device(passes):
+    frozen, x = jprim.freeze(long_function(), W), jax.device_put(X, jax.devices()[0])
+    frozen.compile(X)
+    with jax.no_tracing():
+        result = frozen(x)
+    assert_same(result, jax.jit(long_function())(W, X))

@@ -247,3 +247,42 @@ def test_a_save_that_fails_leaves_the_old_file(tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"old"
     with pytest.raises(FileNotFoundError, match="nowhere"):
         frozen.save(tmp_path / "nowhere" / "model.jprim", normal(2))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Scaled:
+    x: object
+    scale: float = dataclasses.field(metadata={"static": True})
+
+
+def test_static_fields_must_be_those_that_were_saved(tmp_path):
+    first, other = Scaled(np.ones(2), 2.0), Scaled(np.ones(2), 5.0)
+    frozen = jprim.freeze(lambda w, b: w.x * w.scale + b.x * b.scale, first)
+    loaded = reloaded(frozen, tmp_path, first)
+    with pytest.raises(ValueError, match=r"static part of b is .*5.0"):
+        loaded(other)
+    with pytest.raises(ValueError, match=r"static part of w is .*5.0"):
+        loaded.update(other)
+    loaded.update(Scaled(np.zeros(2), 2.0))
+    np.testing.assert_array_equal(loaded(first), [2, 2])
+
+
+def test_a_file_that_is_saved_again_takes_its_own_parameters(tmp_path):
+    params = {"w": np.ones(2), "step": jnp.int32(3), "eps": 0.5, "act": jnp.tanh}
+    loaded = jprim.freeze(lambda p, x: p["act"](x * p["w"]) + p["step"] + p["eps"], params)
+    for _ in range(2):
+        loaded = reloaded(loaded, tmp_path, np.ones(2))
+    loaded.update(params | {"w": np.zeros(2)})
+    np.testing.assert_array_equal(loaded(np.ones(2)), [3.5, 3.5])
+    with pytest.raises(ValueError, match="act"):
+        loaded.update(params | {"act": jnp.sin})
+
+
+def test_a_named_tuple_can_be_fed_back(tmp_path):
+    state = collections.namedtuple("State", "h")(jnp.ones(2))
+    loaded = reloaded(
+        jprim.freeze(lambda w, s: s._replace(h=s.h * w), np.full(2, 2.0)), tmp_path, state
+    )
+    assert type(loaded(state)) is type(state)
+    np.testing.assert_array_equal(lax.fori_loop(0, 3, lambda _, s: loaded(s), state).h, [8, 8])

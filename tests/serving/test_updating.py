@@ -91,9 +91,9 @@ def test_what_was_compiled_in_cannot_change_unnoticed():
     before(a)
     with pytest.raises(ValueError, match="also closes over the array that was given as w"):
         before.update(b)
-    after.update(b)
-    with pytest.raises(ValueError, match="also closes over"):
-        after(a)
+    with pytest.raises(ValueError, match="also holds the array that was given as w"):
+        after.update(b)
+    np.testing.assert_array_equal(after(a), np.zeros(4))
 
 
 def test_closed_over_weights_stay_and_the_old_fixed_ones_are_freed():
@@ -167,3 +167,20 @@ def test_compile_runs_nothing_and_no_tracing_forbids_other_shapes():
     np.testing.assert_allclose(frozen(normal(2, 4)), normal(2, 4) @ w, atol=1e-5)
     with pytest.raises(ValueError, match="only save takes those"):
         frozen.compile(spec("b, 4"))
+
+
+def test_an_outer_jit_sees_the_new_weights():
+    frozen, x = jprim.freeze(jnp.dot, np.eye(2)), np.ones(2)
+    outer = jax.jit(lambda x: frozen(x) + frozen(np.ones(2)))
+    outer(x)
+    frozen.update(3 * np.eye(2))
+    np.testing.assert_array_equal(outer(x), [6, 6])
+
+
+def test_a_report_does_not_make_an_update_drop_the_compiled_shapes():
+    frozen, x = jprim.freeze(jnp.dot, np.eye(2)), np.ones(2)
+    frozen(x)
+    jprim.explain(frozen, x)
+    frozen.update(3 * np.eye(2))
+    with jax.no_tracing():
+        np.testing.assert_array_equal(frozen(x), [3, 3])

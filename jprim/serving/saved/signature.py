@@ -8,7 +8,7 @@ import jax
 from jprim import _compat
 from jprim.passes import tracing
 from jprim.serving import arguments
-from jprim.serving.saved import sizes
+from jprim.serving.saved import sizes, statics
 from jprim.serving.saved.values import Json, Unsavable, decoded, encoded
 
 
@@ -23,6 +23,7 @@ def _leaves(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
         tree = arguments.restored(argument)
         found = [((), tree)] if is_whole else jax.tree.leaves_with_path(tree)
         leaves |= {name + jax.tree_util.keystr(path): leaf for path, leaf in found}
+        leaves |= {} if is_whole else statics.fields_of(name, jax.tree.structure(tree))
     return leaves
 
 

@@ -2,8 +2,9 @@
 
 import collections
 import enum
+import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -104,7 +105,7 @@ def encoded_tree(tree: Any, name: str, has_named_tuples: bool = False) -> Json:
         return {"array": tree.number}
     if type(tree) is dict:
         return {"dict": [[encoded(key), inner(item, key)] for key, item in tree.items()]}
-    is_named = has_named_tuples and isinstance(tree, tuple) and hasattr(tree, "_fields")
+    is_named = has_named_tuples and _is_named_tuple(tree)
     if is_named or type(tree) in (tuple, list):
         items = [inner(item, place) for place, item in enumerate(tree)]
         if is_named:
@@ -119,8 +120,23 @@ def encoded_tree(tree: Any, name: str, has_named_tuples: bool = False) -> Json:
         ) from None
 
 
-def tree_builder(tree: Json, sizes: Sizes) -> Callable[[Sequence[Any]], Any]:
-    """A function that puts arrays into a stored tree."""
+def _is_named_tuple(x: Any) -> bool:
+    return isinstance(x, tuple) and hasattr(x, "_fields")
+
+
+def _named_tuples_in(tree: Any) -> Iterator[Any]:
+    for x in filter(_is_named_tuple, jax.tree.leaves(tree, is_leaf=_is_named_tuple)):
+        yield x
+        yield from _named_tuples_in(list(x))
+
+
+# With a new class for each trace, a result that is fed back would be traced again at each call.
+_named_tuple: Any = functools.lru_cache(1024)(collections.namedtuple)
+
+
+def tree_builder(tree: Json, sizes: Sizes, given: Any = ()) -> Callable[[Sequence[Any]], Any]:
+    """A function that puts arrays into a stored tree. It uses the named tuples of `given`."""
+    classes = {(type(x).__name__, x._fields): type(x) for x in _named_tuples_in(given)}
 
     def decode(tree: Json) -> Any:
         match tree:
@@ -129,8 +145,8 @@ def tree_builder(tree: Json, sizes: Sizes) -> Callable[[Sequence[Any]], Any]:
             case {"dict": list(pairs)}:
                 return {decoded(key, sizes): decode(item) for key, item in pairs}
             case {"named": str(kind), "fields": list(fields), "items": list(items)}:
-                named: Any = collections.namedtuple
-                return named(kind, fields)(*map(decode, items))
+                key = kind, tuple(fields)
+                return (classes.get(key) or _named_tuple(*key))(*map(decode, items))
             case {"rate": list(items)}:
                 return Rate(*map(decode, items))
             case {"tuple": list(items)}:

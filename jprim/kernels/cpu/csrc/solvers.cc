@@ -72,7 +72,7 @@ class Matrices {
 // Overwrites `a` with its LU factors. The rows of `beside` are exchanged as those of `a` are.
 // As in LAPACK, the first largest element is the pivot, and a pivot of 0 leaves its column alone.
 template <typename T>
-void Factor(Matrices<T>& a, Matrices<T>& pivots, Matrices<T>& beside) {
+void FactorLu(Matrices<T>& a, Matrices<T>& pivots, Matrices<T>& beside) {
   const auto magnitude = [](Lanes<T> x) { return x < 0 ? -x : x; };
   const Lanes<T> zero{};
   for (int k = 0; k < a.rows; ++k) {
@@ -167,7 +167,7 @@ ffi::Future Lu(ffi::ThreadPool pool, Reals a_buffer, RealsOut lu_buffer, Indices
     using T = decltype(zero);
     Matrices<T> a(n, n, DataOf<T>(a_buffer), group), pivots(n, 1), order(n, 1);
     for (int i = 0; i < n; ++i) order[i][0] = Lanes<T>{} + T(i);
-    Factor(a, pivots, order);
+    FactorLu(a, pivots, order);
     a.Store(DataOf<T>(lu_buffer), group);
     pivots.Store(all_pivots, group);
     order.Store(orders, group);
@@ -182,7 +182,7 @@ ffi::Future Solve(ffi::ThreadPool pool, Reals a_buffer, Reals b_buffer, RealsOut
     using T = decltype(zero);
     Matrices<T> a(n, n, DataOf<T>(a_buffer), group), pivots(n, 1);
     Matrices<T> b(n, columns, DataOf<T>(b_buffer), group);
-    Factor(a, pivots, b);
+    FactorLu(a, pivots, b);
     Substitute(a, {/*is_lower=*/true, false, /*has_unit_diagonal=*/true}, b);
     Substitute(a, {/*is_lower=*/false, false, /*has_unit_diagonal=*/false}, b);
     b.Store(DataOf<T>(x_buffer), group);
