@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -148,8 +149,15 @@ class _Loaded(Function):
 
     def _check_constants(self, fixed: Sequence[Any], named: Mapping[str, Any]) -> None:
         for name, old in self.others.items():
-            if json.dumps(statics.described(named[name])) != json.dumps(old):
-                raise ValueError(f"{name} is {named[name]!r:.300}, but was saved as {old!s:.300}.")
+            new = statics.described(named[name])
+            if json.dumps(new) == json.dumps(old):
+                continue
+            if isinstance(new, list) and isinstance(old, list):
+                new, old = next(
+                    (x for x in itertools.zip_longest(new, old) if x[0] != x[1]), (new, old)
+                )
+                raise ValueError(f"{name} holds {new!s:.80}, where it was saved with {old!s:.80}.")
+            raise ValueError(f"{name} is {named[name]!r:.80}, but was saved as {old}.")
 
     def _check_none_is_closed_over(self) -> None:
         """Here a closed-over array is a weight that the program names among its `arrays`."""

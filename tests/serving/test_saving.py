@@ -262,7 +262,9 @@ def test_static_fields_must_be_those_that_were_saved(tmp_path):
     loaded = reloaded(frozen, tmp_path, first)
     with pytest.raises(ValueError, match=r"static part of b is .*5.0"):
         loaded(other)
-    with pytest.raises(ValueError, match=r"static part of w is .*5.0"):
+    with pytest.raises(
+        ValueError, match=r"static part of w holds 5.0, where it was saved with 2.0"
+    ):
         loaded.update(other)
     loaded.update(Scaled(np.zeros(2), 2.0))
     np.testing.assert_array_equal(loaded(first), [2, 2])
