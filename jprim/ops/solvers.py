@@ -1,6 +1,7 @@
 """Linear systems, factors and determinants. Each op takes a batch of matrices, (..., n, n)."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -34,7 +35,7 @@ class SignAndLog(NamedTuple):
 
 def _cubed(_: Any, a: Spec, *__: Any, **___: Any) -> Any:
     """A third of n cubed for each matrix: the multiply-adds of its LU factors."""
-    return a.size * a.shape[-1] // 3
+    return math.prod(a.shape[:-2]) * (a.shape[-1] ** 3 // 3)
 
 
 def _substituted(x: Spec, a: Spec, *_: Any, **__: Any) -> Any:
@@ -139,7 +140,7 @@ def inv(a: Operand) -> Array:
 def det(a: Operand) -> Array:
     """The determinant of each matrix, as in `jax.numpy.linalg`.
 
-    >>> print(det(jnp.array([[1.0, 2.0], [3.0, 4.0]])))
+    >>> print(det(jnp.array([[1.0, 3.0], [2.0, 4.0]])))
     -2.0
     """
     # Matrix by matrix, since its derivative would otherwise index across shards.

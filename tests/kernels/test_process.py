@@ -82,16 +82,17 @@ def test_huge_pages_are_asked_for_only_inside_a_result():
 
 FAULTS = """
 import resource, sys
-import jax, jax.numpy as jnp
+import jax, jax.numpy as jnp, numpy as np
 import jprim
 
 assert sys.argv[1] == "default" or jprim.keep_freed_memory()
 step = jax.jit(lambda x: jnp.pad(x, 2**24).cumsum()[-1])
 faults = []
-for _ in range(9):
+for _ in range(21):
     step(jnp.ones(8)).block_until_ready()
     faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
-print(faults[-1] - faults[-3])
+# The heap grows in a few of the steps, until its free blocks suffice.
+print(int(np.median(np.diff(faults))))
 """
 
 

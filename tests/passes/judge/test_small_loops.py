@@ -58,10 +58,10 @@ def test_a_simulation_is_one_kernel(name):
 
 
 def test_xla_still_compiles_a_marked_call_as_one_function():
-    """It would not do so for this loop by itself, which moves too many bytes."""
+    """That of JAX 0.10 would not do so by itself for this loop, which moves too many bytes."""
     step = lambda _, xs: [jnp.sin(x) + y for x, y in zip(xs, xs[::-1], strict=True)]
     fn, xs = lambda xs: lax.fori_loop(0, 9, step, xs), list(normal(24, 2048))
-    assert loops_outside_kernels(compiled(fn, xs))
+    assert loops_outside_kernels(compiled(fn, xs)) or jax.__version_info__ >= (0, 11)
     assert_same(in_one_kernel(fn, xs), jax.jit(fn)(xs))
 
 
