@@ -10,7 +10,8 @@ import jprim
 from jprim.kernels.cpu import convolution, layers, library
 from jprim.kernels.cpu.layers import Epilogue, Weights
 from jprim.ops.convolution import BY_RANK, plan_of
-from jprim.ops.fused import Activation, Affine, Format, Matrix, as_panels, fused_linear, pack
+from jprim.ops.fused import Activation, Affine, as_panels, fused_linear
+from jprim.ops.quantization import GROUP
 from tests.kernels.kernel_properties.draws import Property
 
 ACTIVATIONS = {
@@ -71,19 +72,19 @@ def quantized(draw):
     rows, (bits, compute) = draw.choice([rows, draw.randint(1, 4)]), draw.choice(QUANTIZED)
     x = np.float32(draw.integers((rows, inputs), -8191, 8191))
     x[:, 0] = 8191
-    matrix = Matrix((inputs, outputs), np.dtype("float32"), outputs)
-    format = Format(jnp.dtype(f"int{bits}"), True, compute=compute)
-    panels, scales, _, groups = pack(
-        draw.floats(*matrix.shape), matrix=matrix, width=library.panel(), format=format
-    )
+    count = -(-inputs // GROUP)
+    words = np.int32(draw.integers((count * bits, outputs), -(2**31), 2**31 - 1))
+    groups = np.int8(draw.integers((count, outputs), -127, 127)) if bits == 4 else None
     options = {"layout": "words", "outputs": outputs, "precision": None, "dtype": np.float32}
     options |= {"activation": draw.choice(list(ACTIVATIONS)), "compute": compute}
 
-    def layer(x, panels, scales, groups, bias):
+    def layer(x, words, scales, groups, bias):
+        # The width of a panel depends on the instruction set.
+        panels, groups = jax.tree.map(lambda y: as_panels(y, library.panel()), (words, groups))
         return fused_linear(x, panels, Affine(scales, bias), None, groups, **options)
 
-    scales = np.asarray(scales / (2**14 * inputs**0.5))
-    return layer, x, np.asarray(panels), scales, jax.device_get(groups), draw.floats(outputs)
+    scales = np.float32(draw.floats(outputs) / (2**20 * inputs**0.5))
+    return layer, x, words, scales, groups, draw.floats(outputs)
 
 
 def _conv(options, layout, activation, x, kernel, *epilogue, in_lax=False):
