@@ -47,6 +47,18 @@ def paddle_quantile(fn, a, q, *args, **options):
     return along_one_axis(fn, a, q, *args, **options)
 
 
+def paddle_top_k(fn, x, k, axis=-1):
+    if not k:
+        raise Inexpressible("k must be at least 1")
+    return tuple(fn(x, k, axis))
+
+
+def paddle_median(fn, a, axis=None, keepdims=False):
+    if isinstance(axis, tuple):
+        raise Inexpressible("it reduces one axis")
+    return fn(a, axis, keepdims)
+
+
 def positions(dtype):
     return [jax.dtypes.canonicalize_dtype(int)]
 
@@ -104,7 +116,7 @@ CASES = [
         result_dtypes=lambda dtype: [dtype, np.dtype(np.int32)],
         min_size=1,
         torch=Twin("topk", lambda fn, x, k, axis=-1: tuple(fn(x, k, axis))),
-        paddle=Twin("topk", lambda fn, x, k, axis=-1: tuple(fn(x, k, axis))),
+        paddle=Twin("topk", paddle_top_k),
         **KERNEL,
     ),
     Case(
@@ -119,7 +131,7 @@ CASES = [
         [BAD_AXIS, EMPTY],
         min_size=1,
         torch=Twin("quantile", lambda fn, a, *x, **y: along_one_axis(fn, a, 0.5, *x, **y)),
-        paddle=Twin("median", lambda fn, a, axis=None, keepdims=False: fn(a, axis, keepdims)),
+        paddle=Twin("median", paddle_median),
         **KERNEL,
     ),
     Case(
