@@ -1,7 +1,6 @@
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import jprim
@@ -53,19 +52,20 @@ def segments(draw):
     return add, *arrays
 
 
-def small_matrices(draw):
+def small_matrices(solve, draw):
+    """Each `solve` is one chain: two batched calls of LAPACK at once can deadlock XLA's threads."""
     (count,), size = draw.shape(40, least=1), draw.size(16, 1)
     a = draw.floats(-(-count // size**2), size, size) / (8 * size) + np.eye(size, dtype=np.float32)
-
-    def solve_in_each_way(a, b):
-        x = jprim.solve_triangular(jprim.cholesky(a), jprim.solve(a[..., ::-1, :], b), lower=True)
-        return jnp.concatenate([x, solvers.lu(a[..., ::-1, :])[0]], -1)
-
-    return solve_in_each_way, a, draw.floats(*a.shape[:-1], draw.size(16, 1))
+    return solve, a, draw.floats(*a.shape[:-1], draw.size(16, 1))
 
 
 def without_gradient(draw, *kernels, **options):
     return Property(draw, kernels, formula=lambda fn: fn, **options)
+
+
+def solving(solve, *kernels):
+    draw = partial(small_matrices, solve)
+    return without_gradient(draw, *kernels, dtypes=("float32",), spoils=(2,))
 
 
 PROPERTIES = {
@@ -79,10 +79,10 @@ PROPERTIES = {
     "sort_by_keys": without_gradient(by_two_keys, "argsort", "reorder"),
     "random_bits": without_gradient(bits, "random_bits", dtypes=("float32",)),
     "add_by_segment": without_gradient(segments, "add_by_segment", dtypes=("float32",)),
-    "small matrices": without_gradient(
-        small_matrices,
-        *("cholesky", "lu", "solve", "solve_triangular"),
-        dtypes=("float32",),
-        spoils=(2,),
+    "small matrices, solved": solving(lambda a, b: jprim.solve(a[..., ::-1, :], b), "solve"),
+    "small matrices, by LU": solving(lambda a, b: solvers.lu(a[..., ::-1, :])[0], "lu"),
+    "small matrices, by Cholesky": solving(
+        lambda a, b: jprim.solve_triangular(jprim.cholesky(a), b, lower=True),
+        *("cholesky", "solve_triangular"),
     ),
 }
