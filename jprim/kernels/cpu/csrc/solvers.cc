@@ -136,6 +136,7 @@ void FactorSymmetric(Matrices<T>& a, bool symmetrizes) {
 }
 
 // Calls `body(T{}, group)` for each group of matrices, with the type that the buffers share.
+// It waits, since `body` reads the buffers' descriptions, which XLA reuses once a handler returns.
 template <typename Body, typename... Others>
 ffi::Future ForEachGroup(ffi::ThreadPool& pool, Body body, const Reals& a, Others&... others) {
   const int64_t count = OuterSize(a, 2), n = AxisFromEnd(a, 0);
@@ -143,10 +144,15 @@ ffi::Future ForEachGroup(ffi::ThreadPool& pool, Body body, const Reals& a, Other
   JPRIM_REQUIRE(((TypeOf(others) == TypeOf(a)) && ...));
   const auto run = [&](auto zero) {
     constexpr int kCount = kWidth<decltype(zero)>;
-    return ParallelRows(pool, CeilDiv(count, kCount), 4 * n * n * (n + 8), [=](int64_t i) {
-      const Range matrices = Piece(i, kCount, count);
-      body(zero, Group{matrices.begin, static_cast<int>(matrices.size)});
-    });
+    const Phase phase =
+        InRanges(CeilDiv(count, kCount), 4 * n * n * (n + 8), [&](int64_t begin, int64_t end) {
+          for (int64_t i = begin; i < end; ++i) {
+            const Range matrices = Piece(i, kCount, count);
+            body(zero, Group{matrices.begin, static_cast<int>(matrices.size)});
+          }
+        });
+    RunAndWait(pool, phase.count, phase.task);
+    return RunTasks(pool, 0, nullptr);
   };
   JPRIM_REQUIRE(TypeOf(a) == ffi::F32 || TypeOf(a) == ffi::F64);
   return TypeOf(a) == ffi::F32 ? run(float{}) : run(double{});
