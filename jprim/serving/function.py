@@ -125,7 +125,7 @@ class Function:
         return digest.hexdigest()
 
     def described(self) -> dict[str, Json]:
-        """All of the fixed arguments but their arrays, for a loaded function's `update` to compare."""
+        """What is no array in the fixed arguments, for a loaded function's `update` to compare."""
         described = dict(self.others)
         for name, structure in zip(self.parameters, self._structure.children(), strict=True):
             described |= statics.fields_of(name, structure)
