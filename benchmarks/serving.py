@@ -93,11 +93,11 @@ def _minilm(length: int, batch: int) -> Served:
     )
 
 
-def _lstm(batch: int, width: int = 256) -> Served:
+def _recurrent(kind: str, batch: int, width: int = 256) -> Served:
     x = np.random.default_rng(0).standard_normal((batch, 100, width), np.float32)
-    apply, weights = recurrent.NETWORKS["Flax LSTM"](width, x)
-    layers = torch_recurrence("LSTM", weights).requires_grad_(False)
-    return Served(apply, weights, (x,), _exported("LSTM", lambda x: layers(x)[0], x, layers), (x,))
+    apply, weights = recurrent.NETWORKS[f"Flax {kind}"](width, x)
+    layers = torch_recurrence(kind, weights).requires_grad_(False)
+    return Served(apply, weights, (x,), _exported(kind, lambda x: layers(x)[0], x, layers), (x,))
 
 
 _NETWORKS: dict[str, Callable[[int], Served]] = {
@@ -106,7 +106,8 @@ _NETWORKS: dict[str, Callable[[int], Served]] = {
     "U-Net, 128x128": functools.partial(_on_images, "U-Net", UNET, 128),
     "MiniLM, 16 tokens": functools.partial(_minilm, 16),
     "MiniLM, 128 tokens": functools.partial(_minilm, 128),
-    "Flax LSTM, 100 steps": _lstm,
+    "Flax LSTM, 100 steps": functools.partial(_recurrent, "LSTM"),
+    "Flax GRU, 100 steps": functools.partial(_recurrent, "GRU"),
 }
 
 

@@ -27,7 +27,7 @@ SUITES = {
         "training.models:rows",
         "training steps, against plain JAX, PyTorch and torch.compile",
         ("PyTorch", "torch.compile"),
-        rows="^(?!ResNet-18|EfficientNet|Llama by|Keras|Haiku)",
+        rows="^(?!ResNet-18|Llama by|Keras|Haiku)",
     ),
     "serving": Suite(
         "serving:rows",

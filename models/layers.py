@@ -24,7 +24,7 @@ class Layers(Protocol):
     def conv(
         self, name: str, x: Tensor, features: int, size: int, stride: int = 1, groups: int = 1
     ) -> Tensor:
-        """A convolution without a bias, padded by `size // 2` on every side."""
+        """A convolution without a bias, padded by `padding(size)` on every side."""
 
     def conv_transpose(self, name: str, x: Tensor, features: int, size: int) -> Tensor:
         """Doubles the height and the width. `size` is even."""
@@ -40,6 +40,11 @@ class Layers(Protocol):
 
 
 Network: TypeAlias = Callable[[Layers, Tensor], Tensor]
+
+
+def padding(size: int) -> int:
+    """An odd window keeps an image's size, and an even one cuts it into patches."""
+    return size // 2 if size % 2 else 0
 
 
 def global_average(net: Layers, images: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from models import plain_ops
-from models.layers import MOMENTUM, Network
+from models.layers import MOMENTUM, Network, padding
 
 
 class LinenModel(nn.Module):
@@ -36,7 +36,7 @@ class _Layers:
     def conv(
         self, name: str, x: Array, features: int, size: int, stride: int = 1, groups: int = 1
     ) -> Array:
-        options = {"padding": size // 2, "feature_group_count": groups, "use_bias": False}
+        options = {"padding": padding(size), "feature_group_count": groups, "use_bias": False}
         return nn.Conv(features, (size, size), stride, name=name, **options, **self.types)(x)
 
     def conv_transpose(self, name: str, x: Array, features: int, size: int) -> Array:

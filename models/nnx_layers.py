@@ -10,7 +10,7 @@ from flax import nnx
 from jax import Array
 
 from models import plain_ops
-from models.layers import MOMENTUM, Network
+from models.layers import MOMENTUM, Network, padding
 
 # Makes a layer, given `rngs`.
 _Maker = Callable[..., nnx.Module]
@@ -64,7 +64,7 @@ class _Layers:
         self, name: str, x: Array, features: int, size: int, stride: int = 1, groups: int = 1
     ) -> Array:
         sizes = x.shape[-1], features, (size, size), stride
-        options = {"padding": size // 2, "feature_group_count": groups, "use_bias": False}
+        options = {"padding": padding(size), "feature_group_count": groups, "use_bias": False}
         return self._layer(name, nnx.Conv, *sizes, **options)(x)
 
     def conv_transpose(self, name: str, x: Array, features: int, size: int) -> Array:

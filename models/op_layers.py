@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from models import plain_ops
-from models.layers import MOMENTUM, Tensor
+from models.layers import MOMENTUM, Tensor, padding
 from models.variables import Variables, initialized
 
 
@@ -67,7 +67,7 @@ class OpLayers:
     ) -> Tensor:
         inputs = x.shape[self.channel_axis] // groups
         kernel = self._weight(name, "kernel", shape=(size, size, inputs, features))
-        options = {"stride": stride, "padding": size // 2, "groups": groups}
+        options = {"stride": stride, "padding": padding(size), "groups": groups}
         return self.ops.conv2d(self._cast(x), kernel, **options, channel_axis=self.channel_axis)
 
     def conv_transpose(self, name: str, x: Tensor, features: int, size: int) -> Tensor:

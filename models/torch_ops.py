@@ -13,6 +13,7 @@ from models import plain_ops
 relu = functools.partial(F.relu, inplace=True)
 relu6 = functools.partial(F.relu6, inplace=True)
 embedding, silu, sigmoid, concatenate = F.embedding, F.silu, torch.sigmoid, torch.cat
+add = torch.add
 
 
 def linear(x: Tensor, kernel: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -46,6 +47,14 @@ def adaptive_avg_pool2d(x: Tensor, output_size: int, *, channel_axis: int) -> Te
     return F.adaptive_avg_pool2d(x, output_size)
 
 
+def layer_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float) -> Tensor:
+    return F.layer_norm(x, scale.shape, scale, bias, epsilon)
+
+
+def gelu(x: Tensor, approximate: bool = True) -> Tensor:
+    return F.gelu(x, approximate="tanh" if approximate else "none")
+
+
 def rms_norm(x: Tensor, scale: Tensor, *, epsilon: float) -> Tensor:
     return F.rms_norm(x, scale.shape, scale, epsilon)
 
@@ -71,9 +80,9 @@ def rope(x: Tensor, positions: Any, *, base: float) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
 
-def dot_product_attention(*operands: Tensor, is_causal: bool = False) -> Tensor:
+def dot_product_attention(*operands: Tensor, mask: Tensor | None = None, is_causal: bool = False) -> Tensor:
     by_head = (x.transpose(1, 2) for x in operands)
-    mixed = F.scaled_dot_product_attention(*by_head, is_causal=is_causal, enable_gqa=True)
+    mixed = F.scaled_dot_product_attention(*by_head, mask, is_causal=is_causal, enable_gqa=True)
     return mixed.transpose(1, 2)
 
 

@@ -15,10 +15,11 @@ import torch
 import jprim
 from benchmarks import checks, timing
 from benchmarks.suites import Row, Rows
-from benchmarks.training import finetuning, loops
+from benchmarks.training import finetuning, loops, physics
 from benchmarks.training.steps import JaxStep, TorchStep, Work
 from models import best_ops, plain_ops, recurrent
-from models.networks import llama
+from models.networks import bert, llama
+from models.networks.convnext import convnext
 from models.networks.efficientnet import efficientnet_b0
 from models.networks.mobilenet import mobilenet_v2
 from models.networks.resnet import resnet18, resnet50
@@ -29,6 +30,8 @@ CLASSES = 1000
 UNET = functools.partial(unet, classes=10, resized=(1,))
 # Four layers of SmolLM2-135M, under a smaller vocabulary.
 DECODER = llama.Size(4, 576, 1536, num_attention_heads=9, num_key_value_heads=3, vocab_size=8192)
+# Four layers of BERT-base, likewise, and without dropout.
+ENCODER = bert.Size(4, 768, 3072, 12, 8192, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
 # The least time for which a model's steps are raced.
 RACING = 3.0
 
@@ -42,6 +45,11 @@ def on_images(network: Any, batch: int) -> Work:
 def on_tokens(batch: int) -> Work:
     ids = np.random.default_rng(0).integers(0, DECODER.vocab_size, (batch, 513), np.int32)
     return Work(functools.partial(llama.llama, size=DECODER), ids[:, :-1], ids[:, 1:])
+
+
+def on_tags(batch: int, classes: int = 16) -> Work:
+    ids = np.random.default_rng(0).integers(0, ENCODER.vocab_size, (batch, 128), np.int32)
+    return Work(functools.partial(bert.tagger, size=ENCODER, classes=classes), ids, ids % classes)
 
 
 def on_pixels(batch: int, side: int = 96) -> Work:
@@ -74,6 +82,8 @@ MODELS: dict[str, Callable[[bool], timing.Contestants]] = {
     "ResNet-50, 4x128x128": functools.partial(with_sgd, on_images(resnet50, 4)),
     "MobileNetV2, 8x128x128": functools.partial(with_sgd, on_images(mobilenet_v2, 8)),
     "EfficientNet-B0, 8x128x128": functools.partial(with_sgd, on_images(efficientnet_b0, 8)),
+    "ConvNeXt-T, 4x128x128": functools.partial(with_sgd, on_images(convnext, 4)),
+    "four BERT layers, 8x128": functools.partial(with_sgd, on_tags(8)),
     # Each of the 8 sentences is encoded twice.
     "MiniLM, 16x128": functools.partial(finetuning.contestants, 8, 128),
     "Llama, 2x512": functools.partial(with_sgd, on_tokens(2)),
@@ -83,6 +93,7 @@ MODELS: dict[str, Callable[[bool], timing.Contestants]] = {
     **{f"{name}, 32x100": functools.partial(loops.recurrent, name) for name in recurrent.NETWORKS},
     "per-example gradients, 64x32x32": loops.per_example,
     "a 64-wide MLP in scan": loops.reinforcement,
+    "second derivatives in float64, 2048x64": functools.partial(physics.poisson, 2048, 64),
 }
 
 

@@ -23,6 +23,17 @@ class Size(NamedTuple):
 
 def sentence_vectors(net: OpLayers, ids: Array, is_token: Array, size: Size) -> Array:
     """A unit vector for each sentence, from the mean of its tokens' hidden states."""
+    hidden = hidden_states(net, ids, is_token[:, None, None, :], size)
+    pooled = jnp.mean(hidden, axis=1, where=is_token[..., None])
+    return pooled / jnp.linalg.norm(pooled, axis=-1, keepdims=True)
+
+
+def tagger(net: OpLayers, ids: Array, size: Size, classes: int) -> Array:
+    """The logits of each token's class."""
+    return net.dense("classifier", hidden_states(net, ids, None, size), classes)
+
+
+def hidden_states(net: OpLayers, ids: Array, mask: Array | None, size: Size) -> Array:
     ops, width = net.ops, size.hidden_size
 
     def norm(name: str, x: Array) -> Array:
@@ -32,7 +43,7 @@ def sentence_vectors(net: OpLayers, ids: Array, is_token: Array, size: Size) -> 
         parts = (net.dense(f"{name}.{part}", x, width) for part in ("query", "key", "value"))
         mixed = ops.dot_product_attention(
             *(part.reshape(*ids.shape, size.num_attention_heads, -1) for part in parts),
-            mask=is_token[:, None, None, :],
+            mask=mask,
             **net.attention_dropout(name, size.attention_probs_dropout_prob),
         )
         return mixed.reshape(x.shape)
@@ -50,6 +61,4 @@ def sentence_vectors(net: OpLayers, ids: Array, is_token: Array, size: Size) -> 
         x = add_and_norm(f"{layer}.attention.output", x, attention(f"{layer}.attention.self", x))
         hidden = net.dense(f"{layer}.intermediate.dense", x, size.intermediate_size)
         x = add_and_norm(f"{layer}.output", x, ops.gelu(hidden, approximate=False))
-
-    pooled = jnp.mean(x, axis=1, where=is_token[..., None])
-    return pooled / jnp.linalg.norm(pooled, axis=-1, keepdims=True)
+    return x
