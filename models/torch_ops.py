@@ -80,7 +80,9 @@ def rope(x: Tensor, positions: Any, *, base: float) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
 
-def dot_product_attention(*operands: Tensor, mask: Tensor | None = None, is_causal: bool = False) -> Tensor:
+def dot_product_attention(
+    *operands: Tensor, mask: Tensor | None = None, is_causal: bool = False
+) -> Tensor:
     by_head = (x.transpose(1, 2) for x in operands)
     mixed = F.scaled_dot_product_attention(*by_head, mask, is_causal=is_causal, enable_gqa=True)
     return mixed.transpose(1, 2)

@@ -19,6 +19,13 @@ from jprim.ops.linear_algebra import linear
 
 # What a scale brings the largest weight to.
 _LARGEST = {np.dtype(np.int8): 127, np.dtype(np.float16): 2**14}
+# The bits of each type of integer that a layer's input can be rounded to.
+INTEGERS: dict[str | None, int] = {"int8": 8, "int16": 16}
+_ARITHMETIC = {
+    "int8": " in integers of 8 bits",
+    "int16": " in integers of 16 bits",
+    "bfloat16": " in float32",
+}
 
 
 class Activation(NamedTuple):
@@ -169,13 +176,16 @@ def fused_linear(
     dtype: Any,
     compute: str | None = None,
 ) -> Array:
-    """`weights` is [inputs, outputs], or the transpose of that, or panels, in any type."""
+    """`weights` is [inputs, outputs], or the transpose of that, or panels, in any type.
+
+    `compute` is the type that `x` is rounded to.
+    """
     is_packed = layout in ("panels", "words")
     kernel = _values(weights, group_scales, x.shape[-1], outputs) if is_packed else weights
     if compute == "bfloat16":
         y = jnp.matmul(x.astype(compute), kernel, preferred_element_type=np.float32)
     else:
-        x = quantization.rounded_rows(_wide(x)) if compute == "int8" else _wide(x)
+        x = quantization.rounded_rows(_wide(x), compute) if compute in INTEGERS else _wide(x)
         y = linear(x, _wide(kernel), precision=precision, transposed=layout == "columns")
     return _epilogue(y, y.ndim - 1, affine, residual, activation).astype(dtype)
 
@@ -279,8 +289,6 @@ def parts_of(call: Call) -> list[str]:
     stored = weights.dtype
     if options.get("layout") == "words":
         stored = "int8" if given["group_scales"] is None else "int4"
-    arithmetic = {None: "", "int8": " in integers", "bfloat16": " in float32"}[
-        options.get("compute")
-    ]
+    arithmetic = _ARITHMETIC.get(options.get("compute"), "")
     product = f"the product{arithmetic} with {'packed ' * bool(is_packed)}{stored} weights"
     return [product, *steps, *["a residual"] * (given["residual"] is not None), *last]

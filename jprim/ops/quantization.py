@@ -1,6 +1,6 @@
 """Weights of 4 and 8 bits in 32-bit words, and the rounding of a layer's input to integers.
 
-A word holds neighbouring inputs of one output. quantized.cc reads this layout.
+A word holds neighbouring inputs of one output. decoding.h reads this layout.
 """
 
 import jax.numpy as jnp
@@ -9,7 +9,11 @@ from jax import Array, lax
 
 # Inputs are padded to whole groups. With 4 bits, each group of an output has a scale.
 GROUP = 32
-_LARGEST_INPUT = 8191
+# A longer row is rounded in pieces.
+_PIECE = 2048
+_LARGEST_INPUT = {"int8": 127, "int16": 8191}
+# Beyond so many times its row's mean size, an input is an outlier.
+_LIMIT_IN_MEANS = 10
 # A group's largest weight is tried at each of these integers, beyond the lowest too.
 _EXTREMES = (-7.0, -7.5, -8.0, -8.5, -9.0)
 
@@ -53,10 +57,21 @@ def from_words(words: Array, group_scales: Array | None, inputs: int) -> Array:
     return values.reshape(*words.shape[:-1], -1)[..., :inputs]
 
 
-def rounded_rows(x: Array) -> Array:
-    """`x`, with each row rounded to 14 bits of its largest element."""
-    step = abs(x).max(-1, keepdims=True) / _LARGEST_INPUT
-    return jnp.round(x / jnp.where(step == 0, 1, step)) * step
+def rounded_rows(x: Array, dtype: str) -> Array:
+    """`x`, with each row rounded: to 14 bits of its largest element, or to 8 but for outliers."""
+
+    def rounded(x: Array) -> Array:
+        limit = abs(x).max(-1, keepdims=True)
+        limit = jnp.where(jnp.isinf(limit), np.nan, limit)
+        # The second turn leaves out what the outliers themselves added to the mean.
+        for _ in range(2 if dtype == "int8" else 0):
+            mean = jnp.minimum(abs(x), limit).mean(-1, keepdims=True)
+            limit = jnp.minimum(limit, _LIMIT_IN_MEANS * mean)
+        step = limit / _LARGEST_INPUT[dtype]
+        return jnp.where(abs(x) > limit, x, jnp.round(x / jnp.where(step == 0, 1, step)) * step)
+
+    pieces = jnp.split(x, list(range(_PIECE, x.shape[-1], _PIECE)), -1)
+    return jnp.concatenate(list(map(rounded, pieces)), -1)
 
 
 def _first_bits(bits: int) -> Array:

@@ -175,8 +175,7 @@ def four_bits(inputs):
 def by_four_bits(x):
     words = as_panels(as_words(four_bits(x.shape[1]), 4), library.panel())
     ones = np.ones((len(words), words.shape[1] // 4, library.panel()), "int8")
-    operands = (len(x), 19), x, words, layers.Epilogue(), ones
-    return layers.call("linear_quantized", *operands, in_integers=False)
+    return layers.dense(x, layers.Weights(words, 19, "words", ones), layers.Epilogue())
 
 
 def evaluate(call, arrays):

@@ -5,7 +5,6 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -89,13 +88,8 @@ def _linear(
     compute: str | None,
 ) -> Array:
     epilogue = Epilogue(*affine, residual, activation)
-    if layout == "words":
-        groups = jnp.zeros(0, np.int8) if group_scales is None else group_scales
-        operands = (*x.shape[:-1], outputs), x, weights, epilogue, groups
-        return dtypes.cast(
-            layers.call("linear_quantized", *operands, in_integers=bool(compute)), dtype
-        )
-    return dtypes.cast(layers.dense(x, Weights(weights, outputs, layout), epilogue), dtype)
+    stored = Weights(weights, outputs, layout, group_scales)
+    return dtypes.cast(layers.dense(x, stored, epilogue, compute), dtype)
 
 
 def _kernel_of(weights: Any, packed_from: Matrix | None) -> Any:

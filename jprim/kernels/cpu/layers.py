@@ -9,11 +9,11 @@ from jax import Array
 from jprim.core import dtypes
 from jprim.core.checks import Spec
 from jprim.kernels.cpu import library
-from jprim.ops.fused import Activation, Layout
+from jprim.ops.fused import INTEGERS, Activation, Layout
 
 # `ActivationKind` in epilogue.h, and `Weights::Layout` in weights.h.
 _ACTIVATIONS = ("clamp", "tanh gelu", "exact gelu", "silu", "sigmoid", "tanh")
-_LAYOUTS = ("rows", "columns", "panels")
+_LAYOUTS = {"rows": 0, "columns": 1, "panels": 2, "words": 2}
 
 WEIGHT_TYPES = tuple(map(np.dtype, (np.float32, jnp.bfloat16, np.float16, np.int8)))
 
@@ -33,11 +33,12 @@ class Epilogue(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """A matrix [in, outputs]: as it is, transposed, or as panels."""
+    """A matrix [in, outputs]: as it is, transposed, or as panels of elements or words."""
 
     values: Array
     outputs: int
     layout: Layout = "rows"
+    group_scales: Array | None = None
 
 
 def wide(x: Array | None) -> Array:
@@ -62,7 +63,7 @@ def call(
 ) -> Array:
     """Runs a kernel whose signature starts `WithEpilogue`."""
     if isinstance(weights, Weights):
-        rest["layout"] = np.int32(_LAYOUTS.index(weights.layout))
+        rest["layout"] = np.int32(_LAYOUTS[weights.layout])
         weights = weights.values
     return library.call(
         name,
@@ -76,5 +77,9 @@ def call(
     )
 
 
-def dense(x: Array, weights: Weights, epilogue: Epilogue, **rest: Any) -> Array:
-    return call("linear_fused", (*x.shape[:-1], weights.outputs), x, weights, epilogue, **rest)
+def dense(
+    x: Array, weights: Weights, epilogue: Epilogue, compute: str | None = None, **rest: Any
+) -> Array:
+    operands = (*x.shape[:-1], weights.outputs), x, weights, epilogue
+    groups = jnp.zeros(0, np.int8) if weights.group_scales is None else weights.group_scales
+    return call("linear_fused", *operands, groups, bits=np.int32(INTEGERS.get(compute, 0)), **rest)

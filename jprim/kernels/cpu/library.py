@@ -19,6 +19,9 @@ from jprim.kernels.cpu import cores
 # From the widest down. The narrowest that is installed is asked which of them can run.
 _INSTRUCTION_SETS = ("avx512", "avx2", "neon", "baseline")
 
+# `Extension` in arithmetic.h.
+_DOT_PRODUCTS, _BFLOAT16_PRODUCTS = 1, 2
+
 _FIX = "install jprim again with a C++ compiler present, or run `make kernels` in a checkout"
 
 _lock = threading.Lock()
@@ -35,6 +38,7 @@ class _State(NamedTuple):
     failure: str | None = None
     is_damaged: bool = False
     library: Any = None
+    extensions: int = 0
 
 
 def load_kernels() -> str | None:
@@ -82,9 +86,14 @@ def failure() -> str | None:
         return _load().failure
 
 
+def multiplies_bytes() -> bool:
+    """Whether the kernels have VNNI or NEON's dot product."""
+    return instruction_set() is not None and bool(_load().extensions & _DOT_PRODUCTS)
+
+
 def multiplies_bfloat16() -> bool:
     """Whether the processor has instructions for that. XLA uses them, and the kernels do not."""
-    return instruction_set() is not None and bool(_load().library.jprim_multiplies_bfloat16())
+    return instruction_set() is not None and bool(_load().extensions & _BFLOAT16_PRODUCTS)
 
 
 def unavailable() -> str | None:
@@ -155,7 +164,9 @@ def _load() -> _State:
     except (OSError, RuntimeError) as error:
         failure = f"the CPU kernels failed to load ({error}): {_FIX}"
         return _State(failure=failure, is_damaged=True)
-    return _State(instruction_set=name, library=library)
+    extensions = 0 if os.environ.get("JPRIM_CPU_EXTENSIONS") == "0" else library.jprim_extensions()
+    library.jprim_use_extensions(extensions)
+    return _State(instruction_set=name, library=library, extensions=extensions)
 
 
 def _register(library: ctypes.CDLL) -> None:

@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from jprim.core import settings
 from jprim.core.call import call_of
 from jprim.core.jaxprs import Equation, Jaxpr
 from jprim.graph import Graph, Value, bodies, equations
+from jprim.kernels.cpu import library
 from jprim.kernels.cpu.layers import wide
 from jprim.lowering import choice
 from jprim.ops.fused import Format, Packed, fused_conv, fused_linear
@@ -107,5 +110,15 @@ def _fused(
         layout = "words"
     elif narrow and narrow.compute and weights.shape[::2] == (1, layer.outputs):
         layout, weights = "rows", weights[0]
-    common |= {"layout": layout, "outputs": layer.outputs, "compute": narrow and narrow.compute}
+    common |= {"layout": layout, "outputs": layer.outputs, "compute": _compute(narrow)}
     return fused_linear(x, weights, affine, residual, groups, **layer.options, **common)
+
+
+def _compute(narrow: Format | None) -> str | None:
+    """Without an instruction for bytes, pairs of 16 bits are as fast, and lose less.
+
+    A weight of 4 bits does not fit a byte once it has its group's scale.
+    """
+    if narrow is None or narrow.compute != "int8":
+        return narrow and narrow.compute
+    return "int8" if narrow.dtype == np.int8 and library.multiplies_bytes() else "int16"

@@ -54,7 +54,7 @@ bool SumOverKeys(const Attention& all, const Block& block, RowsOf<float> weights
                   result};
   all.MultiplyByKeys(product);
   if (!all.IsMasked() || AreFinite(result, block.Count(), dim)) return true;
-  product.b = Factor{Cleaned(product.b.stored, span.size, dim, copy)};
+  product.b = Factor{Cleaned(rows.From(span.begin, 0), span.size, dim, copy)};
   all.MultiplyByKeys(product);
   return false;
 }

@@ -6,9 +6,8 @@
 
 #include <optional>
 
-#include "gemm.h"
+#include "product.h"
 #include "threefry.h"
-#include "weights.h"
 
 namespace jprim {
 
@@ -98,11 +97,9 @@ struct Attention {
     return batch * heads * (queries + kFewRows) * keys * (dim + value_dim + 64) / 16;
   }
   // A product with the keys or the values. Packing those does not pay for a few queries.
-  void MultiplyByKeys(const Product& p) const {
-    if (queries > kFewRows) return Multiply(p);
-    const Weights b{p.b.stored.data, ffi::F32, p.b.transposed ? Weights::kColumns : Weights::kRows,
-                    p.b.stored.stride};
-    MultiplyWeights({p.m, p.n, p.k, p.a.stored, b, p.c, false, true});
+  void MultiplyByKeys(Product p) const {
+    p.has_few_rows = queries <= kFewRows;
+    Multiply(p);
   }
   // Rows of weights do not start a power of two apart, where they would evict each other.
   int64_t WeightStride() const { return (CeilDiv(keys, 16) | 1) * 16; }

@@ -20,12 +20,17 @@ inline void AddInto(float* total, const float* term, int64_t length) {
                 [&](auto at) JPRIM_BODY { at.Store(total, at.Load(total) + at.Load(term)); });
 }
 
-// Adds `count` arrays of `size` floats, which lie one after the other, into `total`.
-inline Phase AddingParts(float* total, std::shared_ptr<float[]> parts, int64_t count,
-                         int64_t size) {
+inline void AddInto(double* total, const double* term, int64_t length) {
+  for (int64_t i = 0; i < length; ++i) total[i] += term[i];
+}
+
+// Adds `count` arrays of `size` elements, which lie one after the other, into `total`.
+template <typename Real>
+Phase AddingParts(Real* total, std::shared_ptr<float[]> parts, int64_t count, int64_t size) {
   return InRanges(count > 0 ? size : 0, count, [=](int64_t begin, int64_t end) {
     for (int64_t part = 0; part < count; ++part) {
-      AddInto(total + begin, parts.get() + part * size + begin, end - begin);
+      AddInto(total + begin, reinterpret_cast<Real*>(parts.get()) + part * size + begin,
+              end - begin);
     }
   });
 }

@@ -1,10 +1,9 @@
-// A convolution is a matrix product for each tap, over the pairs of pixels that the tap joins. No
-// arithmetic is spent on padding or on the gaps that a stride leaves. With few input channels, the
-// taps share their products: see patches.h.
+// A convolution is a matrix product, whose rows come from one of two sources. Patches give one deep
+// product, which can have packed weights and an epilogue. Pairs of pixels give one for each tap,
+// and spend no arithmetic on padding or on the gaps that a stride leaves.
 
-#include "gemm.h"
+#include "partition.h"
 #include "patches.h"
-#include "stencil.h"
 
 namespace jprim {
 namespace {
@@ -70,30 +69,29 @@ ffi::Future Correlate(ffi::ThreadPool& pool, Stencil stencil, ConvChannels chann
                 true});
     }
   };
-  return Tasks(pool, channels.groups, stencil.Pixels(), n, k, stencil.Taps())
+  return Tasks(pool, channels.groups, stencil.Pixels(), n, k * stencil.Taps())
       .Run(result, correlate);
 }
 
 ffi::Future MultiplyPatches(ffi::ThreadPool& pool, Stencil stencil, ConvChannels channels,
-                            const float* x, const float* kernel, const float* bias, float* y) {
+                            const float* x, Weights weights, Epilogue epilogue, float* y) {
   const Patches patches(stencil, channels);
-  const int64_t k = patches.Length();
+  const int64_t k = patches.Length(), step = EvenStep(k, Patches::kColumns, kGroup);
   const auto multiply = [=](Tasks::Task task, float*) {
-    const auto [group, pixels, columns, _] = task;
+    const auto [group, rows, columns, _] = task;
     const int64_t first = group * channels.group_out + columns.begin;
-    for (int64_t i = 0; i * Patches::kRows < pixels.size; ++i) {
-      const Range rows = PieceOf(pixels, i, Patches::kRows);
-      for (int64_t j = 0; j * Patches::kColumns < k; ++j) {
-        const Range depth = Piece(j, Patches::kColumns, k);
-        Multiply({rows.size, columns.size, depth.size,
-                  Factor{patches.Gather(x + group * channels.group_in, rows, depth)},
-                  Factor{{kernel, channels.out}}.From(depth.begin, first),
-                  RowsOf<float>{y, channels.out}.From(rows.begin, first), j > 0,
-                  bias ? bias + first : nullptr});
-      }
+    for (int64_t i = 0; i * step < k; ++i) {
+      const Range depth = Piece(i, step, k);
+      Multiply({rows.size, columns.size, depth.size,
+                Factor{patches.Gather(x + group * channels.group_in, rows, depth)},
+                weights.From(depth.begin, first),
+                RowsOf<float>{y, channels.out}.From(rows.begin, first), i > 0,
+                stencil.Pixels() <= kFewRows, 0, (i + 1) * step >= k ? &epilogue : nullptr, first});
     }
   };
-  return Tasks(pool, channels.groups, stencil.Pixels(), channels.group_out, k, 1).Run(y, multiply);
+  constexpr Tasks::Operands kGathered{2, 1, Patches::kRows, 384};
+  return Tasks(pool, channels.groups, stencil.Pixels(), channels.group_out, k, kGathered)
+      .Run(y, multiply);
 }
 
 ffi::Future SpreadPatches(ffi::ThreadPool& pool, Stencil stencil, ConvChannels channels,
@@ -149,7 +147,8 @@ ffi::Future SumPatches(ffi::ThreadPool& pool, Stencil stencil, ConvChannels chan
                results);
     }
   };
-  return Tasks(pool, channels.groups, patches.Length(), channels.group_out, stencil.Pixels())
+  return Tasks(pool, channels.groups, patches.Length(), channels.group_out, stencil.Pixels(),
+               Tasks::kUnpacked, true)
       .Run(dkernel, sum_over_pixels);
 }
 
@@ -161,11 +160,27 @@ ffi::Future Conv(ffi::ThreadPool pool, Floats x, Floats kernel, Floats bias, Ste
   JPRIM_REQUIRE(channels.FormGroups() && (Size(bias) == 0 || Size(bias) == channels.out));
   const Stencil stencil(*y, kernel, x, steps, true);
   // Patches hold the padding as zeros, which would turn an infinity into NaN. Pairs pass over it.
-  const bool by_patches = SharesProducts(channels, stencil.Taps()) &&
-                          AreFinite({kernel.typed_data(), 0}, 1, Size(kernel));
-  const auto convolve = by_patches ? MultiplyPatches : Correlate;
-  return convolve(pool, stencil, channels, x.typed_data(), kernel.typed_data(),
-                  Size(bias) > 0 ? bias.typed_data() : nullptr, y->typed_data());
+  const float *weights = kernel.typed_data(),
+              *biases = Size(bias) > 0 ? bias.typed_data() : nullptr;
+  if (!SharesProducts(channels, stencil.Taps()) || !AreFinite({weights, 0}, 1, Size(kernel)))
+    return Correlate(pool, stencil, channels, x.typed_data(), weights, biases, y->typed_data());
+  return MultiplyPatches(pool, stencil, channels, x.typed_data(), Factor{{weights, channels.out}},
+                         Epilogue(biases), y->typed_data());
+}
+
+// The weights are [taps * in, out], and `window` holds the taps along each of the three axes.
+ffi::Future FusedConv(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer kernel, Floats scale,
+                      Floats bias, Floats second_scale, Floats second_bias, Floats residual,
+                      EpilogueOptions options, int32_t layout, Steps steps, Steps window,
+                      FloatsOut y) {
+  const Epilogue epilogue(scale, bias, second_scale, second_bias, residual, options, *y);
+  JPRIM_REQUIRE(epilogue.fits && Stencil::Fits(x, window, *y, steps));
+  const Stencil stencil(*y, window, x, steps, true);
+  const ConvChannels channels(AxisFromEnd(x, 0), AxisFromEnd(*y, 0), AxisFromEnd(x, 0));
+  const auto weights = Weights::In(kernel, layout, stencil.Taps() * channels.in, channels.out);
+  JPRIM_REQUIRE(weights && weights->Takes(0));
+  return MultiplyPatches(pool, stencil, channels, x.typed_data(), *weights, epilogue,
+                         y->typed_data());
 }
 
 ffi::Future ConvInputGrad(ffi::ThreadPool pool, Floats dy, Floats kernel, Steps steps,
@@ -196,13 +211,19 @@ ffi::Future ConvKernelGrad(ffi::ThreadPool pool, Floats dy_buffer, Floats x_buff
     SumPairs(stencil, channels, dy, x, task, results);
   };
   return Tasks(pool, stencil.Taps() * channels.groups, channels.group_in, channels.group_out,
-               stencil.Pixels())
+               stencil.Pixels(), Tasks::kUnpacked, true)
       .Run(dkernel->typed_data(), sum_over_pixels);
 }
 
 JPRIM_KERNEL(
     conv, Conv,
     WithPool().Arg<Floats>().Arg<Floats>().Arg<Floats>().Attr<Steps>("steps").Ret<Floats>());
+JPRIM_KERNEL(conv_fused, FusedConv,
+             WithEpilogue()
+                 .Attr<int32_t>("layout")
+                 .Attr<Steps>("steps")
+                 .Attr<Steps>("window")
+                 .Ret<Floats>());
 JPRIM_KERNEL(conv_input_grad, ConvInputGrad,
              WithPool().Arg<Floats>().Arg<Floats>().Attr<Steps>("steps").Ret<Floats>());
 JPRIM_KERNEL(

@@ -97,16 +97,15 @@ JPRIM_INLINE Vec FromBFloat16(Halves x) {
 #endif
 }
 
-JPRIM_INLINE Vec FromInt8(Packed<Int8> x) {
+JPRIM_INLINE Ints Extended(Packed<Int8> x) {
 #if defined(__AVX512F__)
-  const Ints whole = (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, (__m128i)x);
+  return (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, (__m128i)x);
 #elif defined(__AVX2__)
-  const Ints whole = (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((long long)x));
+  return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((long long)x));
 #else
   // Each lane takes all four bytes, and shifts its own to the top and back.
-  const Ints whole = (Ints)((Bits{} + (uint32_t)x) * Bits{1 << 24, 1 << 16, 1 << 8, 1}) >> 24;
+  return (Ints)((Bits{} + (uint32_t)x) * Bits{1 << 24, 1 << 16, 1 << 8, 1}) >> 24;
 #endif
-  return __builtin_convertvector(whole, Vec);
 }
 
 // Other types pass through both of these.
@@ -117,7 +116,7 @@ JPRIM_INLINE auto Widen(Packed<T> x) {
   } else if constexpr (std::is_same_v<T, Float16>) {
     return FromFloat16(x);
   } else if constexpr (std::is_same_v<T, Int8>) {
-    return FromInt8(x);
+    return __builtin_convertvector(Extended(x), Vec);
   } else {
     return x;
   }

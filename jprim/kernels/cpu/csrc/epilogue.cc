@@ -21,13 +21,15 @@ Epilogue::Epilogue(const Floats& scale, const Floats& bias, const Floats& second
 }
 
 template <typename Function>
-void Epilogue::ApplyWith(Range rows, Range columns, Function activate) const {
+void Epilogue::ApplyWith(RowsOf<float> rows, int64_t count, Range columns,
+                         Function activate) const {
   const float *scale = scale_, *bias = bias_, *second_scale = second_scale_,
               *second_bias = second_bias_;
-  for (int64_t row = rows.begin; row < rows.begin + rows.size; ++row) {
-    const float* residual = residual_ ? residual_ + row * width_ : nullptr;
+  for (int64_t i = 0; i < count; ++i) {
+    float* y = rows[i] - columns.begin;
+    const float* residual = residual_ ? residual_ + (y - y_) : nullptr;
     ForEachVector(columns.begin, columns.begin + columns.size,
-                  [=, y = y_ + row * width_, later = 4 * width_](auto at) JPRIM_BODY {
+                  [=, later = 4 * width_](auto at) JPRIM_BODY {
                     Vec value = at.Load(y);
                     if (scale) value *= at.Load(scale);
                     if (bias) value += at.Load(bias);
@@ -42,21 +44,21 @@ void Epilogue::ApplyWith(Range rows, Range columns, Function activate) const {
   }
 }
 
-void Epilogue::Apply(Range rows, Range columns) const {
+void Epilogue::Apply(RowsOf<float> rows, int64_t count, Range columns) const {
   switch (options_.activation) {
     case kTanhGelu:
-      return ApplyWith(rows, columns, [](Vec x) JPRIM_BODY { return TanhGelu::Value(x); });
+      return ApplyWith(rows, count, columns, [](Vec x) JPRIM_BODY { return TanhGelu::Value(x); });
     case kExactGelu:
-      return ApplyWith(rows, columns, [](Vec x) JPRIM_BODY { return ExactGelu::Value(x); });
+      return ApplyWith(rows, count, columns, [](Vec x) JPRIM_BODY { return ExactGelu::Value(x); });
     case kSilu:
-      return ApplyWith(rows, columns, [](Vec x) JPRIM_BODY { return Silu::Value(x); });
+      return ApplyWith(rows, count, columns, [](Vec x) JPRIM_BODY { return Silu::Value(x); });
     case kSigmoid:
-      return ApplyWith(rows, columns, [](Vec x) JPRIM_BODY { return Sigmoid(x); });
+      return ApplyWith(rows, count, columns, [](Vec x) JPRIM_BODY { return Sigmoid(x); });
     case kTanh:
-      return ApplyWith(rows, columns, [](Vec x) JPRIM_BODY { return Tanh(x); });
+      return ApplyWith(rows, count, columns, [](Vec x) JPRIM_BODY { return Tanh(x); });
   }
   if (IsEmpty()) return;
-  ApplyWith(rows, columns,
+  ApplyWith(rows, count, columns,
             [low = Splat(options_.low), high = Splat(options_.high)](Vec x)
                 JPRIM_BODY { return AtMost(AtLeast(x, low), high); });
 }

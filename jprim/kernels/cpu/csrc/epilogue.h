@@ -2,8 +2,7 @@
 // activation((y * scale + bias) * second_scale + second_bias + residual).
 #pragma once
 
-#include "loops.h"
-#include "parallel.h"
+#include "panels.h"
 
 namespace jprim {
 
@@ -23,7 +22,14 @@ class Epilogue {
            const Floats& second_bias, const Floats& residual, EpilogueOptions options,
            const Floats& y);
 
-  void Apply(Range rows, Range columns) const;
+  // Only a bias, which may be null.
+  explicit Epilogue(const float* bias) : fits(true), bias_(bias) {}
+
+  // To `count` rows that start at the first of `columns`.
+  void Apply(RowsOf<float> rows, int64_t count, Range columns) const;
+  void Apply(Range rows, Range columns) const {
+    Apply({y_ + rows.begin * width_ + columns.begin, width_}, rows.size, columns);
+  }
   void Apply(Range rows) const { Apply(rows, {0, width_}); }
 
   // Whether there is something to do, and little enough of it for `InRegisters`.
@@ -59,12 +65,12 @@ class Epilogue {
   }
 
   template <typename Function>
-  void ApplyWith(Range rows, Range columns, Function activate) const;
+  void ApplyWith(RowsOf<float> rows, int64_t count, Range columns, Function activate) const;
 
-  const float *scale_, *bias_, *second_scale_, *second_bias_, *residual_;
-  EpilogueOptions options_;
-  float* y_;
-  int64_t width_;
+  const float *scale_{}, *bias_{}, *second_scale_{}, *second_bias_{}, *residual_{};
+  EpilogueOptions options_{kClamp, -kInfinity, kInfinity};
+  float* y_{};
+  int64_t width_{};
 };
 
 // The start of the signature of a layer: x, its weights, and then what makes its Epilogue.

@@ -1,7 +1,7 @@
 // Turns a convolution's kernel from [out, in, taps] into [taps, in, out], or back. XLA does that an
 // element at a time, which costs a network with its channels first a fifth of its step.
 
-#include "tiles.h"
+#include "panels.h"
 
 namespace jprim {
 namespace layouts {

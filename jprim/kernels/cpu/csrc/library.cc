@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "tiles.h"
+#include "product.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -52,21 +52,29 @@ JPRIM_EXPORT int jprim_panel() { return kPanel; }
 
 JPRIM_EXPORT void jprim_set_usable_cores(int cores) { usable_cores = cores; }
 
-// AVX512-BF16, which every processor with AMX has too, or ARM's FEAT_BF16.
-JPRIM_EXPORT int jprim_multiplies_bfloat16() {
+// The `Extension`s that the processor has for this library's instruction set.
+JPRIM_EXPORT int32_t jprim_extensions() {
+  bool has_dots = false, has_bfloat16 = false;
 #if defined(__x86_64__)
-  return AreSaved(0xe6) && HasAll(Features(7, 1).a, 1 << 5);
+  // Every processor with AMX has AVX512-BF16 too.
+  has_bfloat16 = AreSaved(0xe6) && HasAll(Features(7, 1).a, 1 << 5);
+  if (kLanes == 16) has_dots = HasAll(Features(7, 0).c, 1 << 11);
+  if (kLanes == 8) has_dots = HasAll(Features(7, 1).a, 1 << 4);
 #elif defined(__aarch64__) && defined(__APPLE__)
-  int has = 0;
-  size_t size = sizeof has;
-  return sysctlbyname("hw.optional.arm.FEAT_BF16", &has, &size, nullptr, 0) == 0 && has;
+  const auto has = [](const char* feature) {
+    int value = 0;
+    size_t size = sizeof value;
+    return sysctlbyname(feature, &value, &size, nullptr, 0) == 0 && value;
+  };
+  has_dots = has("hw.optional.arm.FEAT_DotProd"), has_bfloat16 = has("hw.optional.arm.FEAT_BF16");
 #elif defined(__aarch64__) && defined(__linux__)
-  // HWCAP2_BF16, which older headers lack.
-  return (getauxval(AT_HWCAP2) & 1 << 14) != 0;
-#else
-  return false;
+  // HWCAP_ASIMDDP and HWCAP2_BF16, which older headers lack.
+  has_dots = getauxval(AT_HWCAP) & 1 << 20, has_bfloat16 = getauxval(AT_HWCAP2) & 1 << 14;
 #endif
+  return has_dots * kDotProducts | has_bfloat16 * kBFloat16Products;
 }
+
+JPRIM_EXPORT void jprim_use_extensions(int32_t extensions) { usable_extensions = extensions; }
 
 // Whether the processor has all that CMakeLists.txt turns on for this instruction set.
 JPRIM_EXPORT bool jprim_can_run(const char* name) {

@@ -22,10 +22,14 @@ struct Full {
 
   // memcpy, because the data need not be aligned.
   template <typename T>
-  JPRIM_INLINE auto Load(const T* run) const {
+  JPRIM_INLINE Packed<T> LoadAsItIs(const T* run) const {
     Packed<T> packed;
     std::memcpy(&packed, run + offset, sizeof packed);
-    return Widen<T>(packed);
+    return packed;
+  }
+  template <typename T>
+  JPRIM_INLINE auto Load(const T* run) const {
+    return Widen<T>(LoadAsItIs(run));
   }
   // For an array that has one row, which all rows share.
   JPRIM_INLINE Vec LoadShared(const float* row) const { return Load(row); }

@@ -1,8 +1,8 @@
-// Where a group has few input channels, one tap's product would be too shallow, or going back too
-// narrow. Many taps then share a product, through a block of patches that stays in the cache.
+// A convolution's rows: the patches that its windows see, a block at a time, which stays in the
+// cache.
 #pragma once
 
-#include "gemm.h"
+#include "product.h"
 #include "stencil.h"
 
 namespace jprim {
@@ -10,40 +10,44 @@ namespace jprim {
 // A patch is what one window sees of one group: [taps, group_in], like a column of the kernel.
 class Patches {
  public:
+  // With fewer channels in a group, one tap's product is too shallow, or going back too narrow.
   static constexpr int64_t kFewChannels = 16;
   // The size of a block.
-  static constexpr int64_t kRows = 96, kColumns = 384;
+  static constexpr int64_t kRows = 144, kColumns = 256;
 
   Patches(const Stencil& stencil, const ConvChannels& channels)
       : stencil_(stencil), last_(stencil.axes[2]), channels_(channels) {}
 
   int64_t Length() const { return stencil_.Taps() * channels_.group_in; }
 
-  // A block of the patches of `x`, which starts at the group's first channel. It lasts until this
-  // thread asks for the next.
+  // A block of the patches of `x`, which starts at the group's first channel. The padding is zeros.
+  // It lasts until this thread asks for the next.
   RowsOf<const float> Gather(const float* x, Range pixels, Range columns) const {
-    const int64_t width = channels_.group_in, first_tap = columns.begin / width;
-    const int64_t end_tap = CeilDiv(columns.begin + columns.size, width);
-    const RowsOf<float> block{Block(), (end_tap - first_tap) * width};
-    for (int64_t row = first_tap / last_.taps; row * last_.taps < end_tap; ++row) {
-      const int64_t low = std::max<int64_t>(first_tap - row * last_.taps, 0);
-      const int64_t high = std::min(end_tap - row * last_.taps, last_.taps);
-      const int64_t column = (row * last_.taps + low - first_tap) * width;
-      stencil_.ForEachLine(pixels.begin, pixels.size, [&](int64_t line, int64_t i, int64_t end) {
-        const int64_t partner = stencil_.PartnerLine(line, row);
-        for (; i < end; ++i) {
-          float* patch = block[line * last_.own + i - pixels.begin] + column;
-          const Window window{partner * last_.other, i * last_.stride - last_.before, 0,
-                              partner < 0 ? 0 : last_.other};
-          const Range taps = TapsInside(window, low, high);
-          if (taps.size < high - low) std::fill_n(patch, (high - low) * width, 0.0f);
-          ForEachElement(window, taps, low, [=](auto at, int64_t to, int64_t from) JPRIM_BODY {
-            at.Store(patch + to, at.Load(x + from));
+    const RowsOf<float> block{Block(), kStride};
+    const int64_t in = channels_.in, line_length = last_.other * in, step = last_.stride * in;
+    // Without gaps between them, a row of taps sees one run of x.
+    const int64_t run_taps = last_.dilation == 1 && channels_.groups == 1 ? last_.taps : 1;
+    const int64_t run = run_taps * channels_.group_in, end = columns.begin + columns.size;
+    for (int64_t index = columns.begin / run; index * run < end; ++index) {
+      const int64_t first = std::max(columns.begin, index * run), tap = index * run_taps;
+      const int64_t size = std::min(end, (index + 1) * run) - first;
+      const int64_t shift =
+          (tap % last_.taps * last_.dilation - last_.before) * in + first - index * run;
+      stencil_.ForEachLine(pixels.begin, pixels.size, [=](int64_t line, int64_t i, int64_t stop) {
+        const int64_t partner = stencil_.PartnerLine(line, tap / last_.taps);
+        const int64_t length = partner < 0 ? 0 : line_length;
+        float* patch = block[line * last_.own + i - pixels.begin] + first - columns.begin;
+        for (int64_t start = i * step + shift; i < stop; ++i, start += step, patch += kStride) {
+          const int64_t low = std::clamp<int64_t>(-start, 0, size);
+          const int64_t high = std::clamp(length - start, low, size);
+          if (high - low < size) std::fill_n(patch, size, 0.0f);
+          ForEachVector(low, high, [=, offset = partner * line_length + start](auto at) JPRIM_BODY {
+            Full{at.offset}.Store(patch, at.Moved(offset).Load(x));
           });
         }
       });
     }
-    return block.From(0, columns.begin % width);
+    return block;
   }
 
   // Adds to some pixels of `dx` their share of the patches `dy @ kernel.T`. The stencil goes back,
@@ -73,6 +77,9 @@ class Patches {
   }
 
  private:
+  // Rows do not start a power of two apart, and a copy may run a vector past its end.
+  static constexpr int64_t kStride = kColumns + 16;
+
   // A row of taps that starts at `start`, on the line of the input whose first pixel is `line`.
   // Only the taps that land from `begin` to `end` count.
   struct Window {
@@ -86,8 +93,7 @@ class Patches {
   };
 
   static float* Block() {
-    // A block's columns are rounded out to whole taps.
-    alignas(64) static thread_local float block[kRows * (kColumns + 2 * kFewChannels)];
+    alignas(64) static thread_local float block[kRows * kStride];
     return block;
   }
 

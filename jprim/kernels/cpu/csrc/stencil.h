@@ -96,9 +96,11 @@ class Stencil {
 
 struct ConvChannels {
   ConvChannels(const Floats& x, const Floats& kernel)
-      : in(AxisFromEnd(x, 0)),
-        out(AxisFromEnd(kernel, 0)),
-        group_in(AxisFromEnd(kernel, 1)),
+      : ConvChannels(AxisFromEnd(x, 0), AxisFromEnd(kernel, 0), AxisFromEnd(kernel, 1)) {}
+  ConvChannels(int64_t in, int64_t out, int64_t group_in)
+      : in(in),
+        out(out),
+        group_in(group_in),
         groups(std::max<int64_t>(in / group_in, 1)),
         group_out(out / groups) {}
 

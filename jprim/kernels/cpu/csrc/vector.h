@@ -124,15 +124,18 @@ JPRIM_INLINE Ints IsNonzero(Bytes bytes) {
 #endif
 }
 
-JPRIM_INLINE Bytes OnesWhere(Ints holds) {
+// Each lane must fit in a signed byte.
+JPRIM_INLINE Bytes LowBytes(Ints x) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
-  const __m256i lanes = (__m256i)holds;
+  const __m256i lanes = (__m256i)x;
   const __m128i words =
       _mm_packs_epi32(_mm256_castsi256_si128(lanes), _mm256_extracti128_si256(lanes, 1));
-  return (Bytes)(_mm_cvtsi128_si64(_mm_packs_epi16(words, words)) & 0x0101010101010101);
+  return (Bytes)_mm_cvtsi128_si64(_mm_packs_epi16(words, words));
 #else
-  return __builtin_convertvector(-holds, Bytes);
+  return __builtin_convertvector(x, Bytes);
 #endif
 }
+
+JPRIM_INLINE Bytes OnesWhere(Ints holds) { return LowBytes(-holds); }
 
 }  // namespace jprim

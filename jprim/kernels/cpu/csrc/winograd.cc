@@ -12,9 +12,6 @@
 
 #include "winograd.h"
 
-#include "epilogue.h"
-#include "gemm.h"
-
 namespace jprim {
 namespace winograd {
 
@@ -238,8 +235,8 @@ struct Convolution {
           MultiplyPanels({tiles.size,
                           columns.size,
                           channels.size,
-                          {inputs(block)[matrix], depth},
-                          {weights[matrix], ffi::F32, Weights::kPanels, weights.stride},
+                          {{inputs(block)[matrix], depth}},
+                          Weights::Panels(weights[matrix], weights.stride),
                           {sums[matrix], kPanel},
                           block > 0});
         }
@@ -278,13 +275,14 @@ ffi::Future Convolve(ffi::ThreadPool pool, Floats source, ffi::AnyBuffer kernel,
   const Stencil stencil(*result, window, source, steps, kForward);
   const int64_t k = AxisFromEnd(source, 0), n = AxisFromEnd(*result, 0);
   const int64_t in = kForward ? k : n, out = kForward ? n : k;
-  JPRIM_REQUIRE(Tiling::Fits(stencil) && Weights::Fit(kernel, layout, kTaps * in, out));
+  const auto weights = Weights::In(kernel, layout, kTaps * in, out);
+  JPRIM_REQUIRE(Tiling::Fits(stencil) && weights && weights->Takes(0));
   JPRIM_REQUIRE(kForward || layout == Weights::kRows);
 
   Convolution conv{kForward, Tiling(stencil), k, n, source.typed_data(), result->typed_data(),
                    {},       epilogue};
   for (int tap = 0; tap < kTaps; ++tap) {
-    conv.taps[tap] = Weights::In(kernel, layout, kTaps * in, out).From(tap * in, 0);
+    conv.taps[tap] = weights->From(tap * in, 0);
     if (!kForward) conv.taps[tap].layout = Weights::kColumns;
   }
   constexpr int64_t kChannelsAtOnce = kPanel > 16 ? 64 : 128;

@@ -9,8 +9,8 @@
 // kernels bound that error, and take the direct sum unless the result's own terms dwarf it.
 #pragma once
 
+#include "product.h"
 #include "stencil.h"
-#include "weights.h"
 
 namespace jprim {
 namespace winograd {

@@ -101,12 +101,10 @@ struct KernelGradient {
         MultiplyPanels({channels.size,
                         columns.size,
                         tiles.size,
-                        {inputs[matrix], 1},
-                        {outputs[matrix], ffi::F32, Weights::kPanels, depth * kPanel},
+                        {{inputs[matrix], height}, true},
+                        Weights::Panels(outputs[matrix], depth * kPanel),
                         {sums[matrix], width},
-                        block > 0,
-                        false,
-                        height});
+                        block > 0});
       }
     }
     for (int64_t i = 0; i < channels.size; ++i) {

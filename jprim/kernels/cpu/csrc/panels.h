@@ -1,5 +1,5 @@
-// What the matrix products share. The right operand is read as panels, which are a few vectors
-// wide. A few rows of the left operand meet a panel in a tile of sums, which stays in registers.
+// Rows of a matrix, and their copy into panels. A product reads its right operand as panels, which
+// are as wide as its tile of sums.
 #pragma once
 
 #include <utility>
@@ -33,6 +33,15 @@ struct RowsOf {
   operator RowsOf<const float>() const { return {data, stride, picks}; }
 };
 
+template <typename T>
+constexpr int kFloatsIn = sizeof(T) / sizeof(float);
+
+// For copying rows of another type.
+template <typename T>
+RowsOf<const float> AsFloats(RowsOf<const T> rows) {
+  return {reinterpret_cast<const float*>(rows.data), rows.stride * kFloatsIn<T>, rows.picks};
+}
+
 // Sets each row to `values`, or else to zeros.
 inline void FillRows(RowsOf<float> rows, int64_t count, int64_t width,
                      const float* values = nullptr) {
@@ -49,20 +58,6 @@ inline bool AreFinite(RowsOf<const float> rows, int64_t count, int64_t width) {
     ForEachVector(0, width, [&, row = rows[i]](auto at) JPRIM_BODY { zeros += at.Load(row) * 0; });
   }
   return AreAllZero(zeros);
-}
-
-// One step of a tile's sums: the outer product of the numbers `a(i)` and a row of a panel.
-template <int kRows, int kVectors, typename Left, typename T>
-JPRIM_INLINE void AddProducts(Vec (&sums)[kRows][kVectors], Left a, const T* panel) {
-  Vec b[kVectors];
-#pragma GCC unroll 3
-  for (int v = 0; v < kVectors; ++v) b[v] = Full{v * kLanes}.Load(panel);
-#pragma GCC unroll 8
-  for (int i = 0; i < kRows; ++i) {
-    const float factor = a(i);
-#pragma GCC unroll 3
-    for (int v = 0; v < kVectors; ++v) sums[i][v] += factor * b[v];
-  }
 }
 
 // Exchanges the odd runs of kRun lanes in `low` with the even runs in `high`.
@@ -132,6 +127,16 @@ void PackColumns(RowsOf<const T> columns, int64_t count, int64_t width, float* p
         if (at.offset + i < count) Full{(at.offset + i) * kPanel}.Store(packed, square[i]);
       }
     });
+  }
+}
+
+inline void PackColumns(RowsOf<const double> columns, int64_t count, int64_t width, float* panels) {
+  constexpr int kWidth = kPanel / 2;
+  for (int64_t j = 0; j < RoundUp(width, kLanes / 2); ++j) {
+    const double* column = columns[std::min(j, width - 1)];
+    float* packed = panels + j / kWidth * count * kPanel + j % kWidth * 2;
+    for (int64_t i = 0; i < count; ++i)
+      std::memcpy(packed + i * kPanel, column + i, sizeof(double));
   }
 }
 
