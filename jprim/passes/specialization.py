@@ -21,6 +21,7 @@ from jprim.passes.loops import read_ahead, recurrences
 from jprim.passes.loops.obstacles import is_mapped_loop
 from jprim.passes.raising.checkpoints import is_backward_checkpoint
 from jprim.passes.regions import is_off_meshes
+from jprim.passes.rows import programs
 
 # A scan over layers with fixed weights is written out, if there are no more than this.
 _MOST_LAYERS = 128
@@ -37,6 +38,11 @@ class Specialization:
 
     def run(self, graph: Graph, known: Sequence[Value | None]) -> Graph:
         """`known` has the fixed value of each input, or None."""
+        graph = self._with_packed_layers(graph, known)
+        is_fused = self.storage.has_kernels and self.table.runs_once
+        return programs.fuse_rows(self.scope(graph, known)) if is_fused else graph
+
+    def _with_packed_layers(self, graph: Graph, known: Sequence[Value | None]) -> Graph:
         while (written_out := self._write_out(self.scope(graph, known))) is not graph:
             graph = written_out
         graph = self._move_products(self.scope(graph, known))
@@ -94,9 +100,19 @@ class Specialization:
     def _scan(self, node: Node, known: list[Value | None], *operands: Any) -> list[Any]:
         given, length = Parts.of(node.equation, operands), node.params["length"]
         may_not_run = type(length) is not int or length == 0
+        body = recurrences.Body.of(node.equation) if self.storage.has_kernels else None
+        if body and body.may_be_one_program and self.storage.packs:
+            packing_all = dataclasses.replace(self.storage, packs_all=True)
+            inner = dataclasses.replace(self, storage=packing_all)
+            graph = Graph(node.params["jaxpr"], inlines=equations.is_region_or_jaxs_own_jit)
+            fixed = known[: len(given.constants)] + [None] * (len(known) - len(given.constants))
+            results = programs.whole_scan(
+                node.equation, inner._with_packed_layers(graph, fixed), given
+            )
+            if results is not None:
+                return results
         step = self._hoisted(node.params["jaxpr"], known, given.constants, may_not_run)
         given = given._replace(constants=[])
-        body = recurrences.Body.of(node.equation) if self.storage.has_kernels else None
         if body and any(ahead := list(map(read_ahead.is_cut_apart, body.inputs.stacked))):
             return read_ahead.scan(node.equation, step, given, ahead)
         return bodies.scan_like(node.equation, step, given)

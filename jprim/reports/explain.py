@@ -16,6 +16,7 @@ from jprim.graph import PRODUCTS
 from jprim.lowering import choice
 from jprim.lowering.target import Placement
 from jprim.ops import fused
+from jprim.ops.row_program import fused_rows
 from jprim.passes import tracing
 from jprim.passes.raising import misses
 from jprim.passes.raising.raised import Raised
@@ -111,7 +112,13 @@ def _rows_of_rewrite(rewrite: Rewrite, context: _Context) -> Iterator[Row]:
 def _rows_of_call(equation: Equation, call: Call, context: _Context) -> Iterator[Row]:
     implementation, reason = context.verdict or _verdict(call, context.placement)
     body = (call.plain or call).jaxpr
-    if not fused.is_fused(call):
+    if call.op.primitive is fused_rows.primitive:
+        parts = (
+            "a whole loop" if call.convention.options["program"].length > 1 else "several layers"
+        )
+        fusion = ("fused", f"one kernel does {parts}") if implementation == "native" else None
+        yield from _rows(body, context._replace(verdict=context.verdict or fusion))
+    elif not fused.is_fused(call):
         yield _row(equation, context, implementation, reason)
         if implementation == "decomposition":
             yield from _rows(body, context._replace(within=context.within or call.op.name))

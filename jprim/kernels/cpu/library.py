@@ -144,11 +144,17 @@ def call(
     outputs: Any,
     *operands: Any,
     vmap_method: str | None = "broadcast_all",
+    in_place: dict[int, int] | None = None,
     **attributes: Any,
 ) -> Any:
-    """Runs the kernel `jprim_<name>`. `outputs` gives the shapes and dtypes of its results."""
+    """Runs the kernel `jprim_<name>`. `outputs` gives the shapes and dtypes of its results.
+
+    `in_place` maps an operand to the result that starts out as it.
+    """
     specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), outputs)
-    kernel = jax.ffi.ffi_call(f"jprim_{name}", specs, vmap_method=vmap_method)
+    kernel = jax.ffi.ffi_call(
+        f"jprim_{name}", specs, vmap_method=vmap_method, input_output_aliases=in_place
+    )
     return kernel(*operands, **attributes)
 
 

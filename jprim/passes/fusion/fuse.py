@@ -59,8 +59,9 @@ def splice(
     layer: Layer,
     pack: Callable[[Any], Packed] | None = None,
     narrow: Format | None = None,
+    is_forced: bool = False,
 ) -> bool:
-    """Puts the fused op in a layer's place if its kernel wins, and says whether it did.
+    """Puts the fused op in a layer's place if it wins or `is_forced`, and says whether it did.
 
     With `narrow` weights it does so at any size, and without a kernel if XLA is to multiply them.
     """
@@ -77,9 +78,11 @@ def splice(
     call = call_of(result.node.equation) if result.node else None
     if call is None or layer.result.aval != result.aval:
         return False
-    if narrow is None and choice.loses_to_plain_jax(call, ONE_CPU):
-        return False
-    if not (choice.choose(call, ONE_CPU).kernel or (narrow and narrow.compute == "bfloat16")):
+    if narrow:
+        is_wanted = narrow.compute == "bfloat16" or choice.choose(call, ONE_CPU).kernel
+    else:
+        is_wanted = is_forced or not choice.loses_to_plain_jax(call, ONE_CPU)
+    if not is_wanted:
         return False
     layer.replace(graph, result)
     return True

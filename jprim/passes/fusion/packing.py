@@ -31,11 +31,13 @@ class Storage:
     Attributes:
         has_kernels: Whether the program is for one CPU, with the choice of kernels left to jprim.
         packs: Whether they may be copied into the kernels' layout.
+        packs_all: Whether that is done even where the layer alone would not gain.
         narrow: Chooses a narrow format for a matrix.
     """
 
     has_kernels: bool = True
     packs: bool = True
+    packs_all: bool = False
     narrow: Narrow = dataclasses.field(default=lambda *_: None)
 
 
@@ -101,11 +103,8 @@ def _pack(graph: Graph, layer: Layer, fixed: Value, storage: Storage) -> bool:
         if not ((storage.has_kernels or in_bfloat16) and fuse.splice(graph, layer, packed, narrow)):
             _read_through(graph, layer, lambda weights: unpacked(packed(weights), matrix))
         return True
-    return (
-        storage.has_kernels
-        and fuse.is_large(layer.op.equation)
-        and fuse.splice(graph, layer, packed)
-    )
+    is_wanted = storage.has_kernels and (storage.packs_all or fuse.is_large(layer.op.equation))
+    return is_wanted and fuse.splice(graph, layer, packed, is_forced=storage.packs_all)
 
 
 def _read_through(graph: Graph, layer: Layer, fn: Callable[[Any], Any]) -> None:

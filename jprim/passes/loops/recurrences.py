@@ -26,19 +26,22 @@ from jprim.graph import FLOATS, Graph, Node, Value, ancestors, descendants, equa
 from jprim.ops.linear_algebra import linear
 from jprim.passes.loops.read_ahead import NO_WRAP
 from jprim.passes.raising.raised import opened
+from jprim.passes.rows import translation
 
 # The most rows of a step's products and of a run's, and the fewest steps that make a run.
 _FEW_ROWS, _ROWS, _FEWEST_STEPS = 64, 512, 4
 # What a run may hold.
 _MOST_BYTES = 7 * 2**19
-# With fewer multiply-adds in a step's product, XLA's own loop is as fast.
-_LEAST_WORK = 2**17
+# With fewer multiply-adds in a step's product, XLA's own loop is as fast as one that calls kernels;
+# and as fast as a row program.
+_LEAST_WORK, _LEAST_IN_A_PROGRAM = 2**17, 2**12
 
 _PRODUCT, _TANGENT, _GRADIENT = (f"jprim.linear{end}" for end in ("", "_jvp", "_grad"))
 KINDS = frozenset({_PRODUCT, _TANGENT, _GRADIENT})
 _SUMS = ("add", "add_any")
 # Each is linear in its one operand.
 _COPIES = ("convert_element_type", "reshape", "slice", "split", "squeeze", "transpose")
+_OTHER_LINEAR = ("broadcast_in_dim", "concatenate", "pad", "reduce_sum")
 
 
 class Body:
@@ -46,12 +49,19 @@ class Body:
 
     Attributes:
         layers: The nodes that multiply a few rows by weights that the loop does not change.
+        may_be_one_program: Whether its equations are all of kinds that a row program can hold.
     """
 
     def __init__(self, scan: Equation, graph: Graph) -> None:
         self.graph, self.inputs = graph, Parts.of(scan, graph.inputs)
         self.varying = descendants([*self.inputs.carried, *self.inputs.stacked], graph.nodes)
-        self.layers = [node for node in graph.live_nodes if _is_layer(node, self.varying)]
+        steps = (x for x in graph.live_nodes if not self.varying.isdisjoint(x.inputs))
+        self.may_be_one_program = all(x.kind in KINDS or translation.may_fit(x) for x in steps)
+        self.layers = [node for node in graph.live_nodes if self.is_layer(node, self.varying)]
+
+    def is_layer(self, node: Node, varying: set[Value]) -> bool:
+        least = _LEAST_IN_A_PROGRAM if self.may_be_one_program else _LEAST_WORK
+        return _is_layer(node, varying, least)
 
     @classmethod
     def of(cls, scan: Equation) -> "Body | None":
@@ -66,7 +76,7 @@ class Body:
             varying = descendants(
                 pick(ops.inputs, (x in body.varying for x in node.inputs)), ops.nodes
             )
-            if any(_is_layer(op, varying) for op in ops.nodes):
+            if any(body.is_layer(op, varying) for op in ops.nodes):
                 graph.replace(node.outputs, opened(graph, node))
         body = cls(scan, graph.edited())
         return body if body.layers else None
@@ -76,7 +86,7 @@ class Body:
         return list(dict.fromkeys(x.inputs[1 + (x.kind == _GRADIENT)] for x in self.layers))
 
 
-def _is_layer(node: Node, varying: set[Value]) -> bool:
+def _is_layer(node: Node, varying: set[Value], least_work: int) -> bool:
     call = call_of(node.equation)
     if node.kind not in KINDS or call is None or call.mapped:
         return False
@@ -88,18 +98,18 @@ def _is_layer(node: Node, varying: set[Value]) -> bool:
     arguments: Any = call.original.convention
     is_plain = arguments.options["out_sharding"] is None and call.settings.is_automatic
     is_recurrent = varying.issuperset(rows) and varying.isdisjoint(weights)
-    return is_plain and is_recurrent and _is_worth_batching(node, weights[0].shape)
+    return is_plain and is_recurrent and _is_worth_batching(node, weights[0].shape, least_work)
 
 
 def _rows(layer: Node) -> Any:
     return math.prod(layer.inputs[0].shape[:-1])
 
 
-def _is_worth_batching(layer: Node, kernel: Sequence[Any]) -> bool:
+def _is_worth_batching(layer: Node, kernel: Sequence[Any], least_work: int) -> bool:
     rows, dtype = _rows(layer), layer.inputs[0].dtype
     work = rows * math.prod(kernel)
     is_float = dtype in FLOATS and dtype != np.float64
-    return is_float and type(work) is int and rows <= _FEW_ROWS and work >= _LEAST_WORK
+    return is_float and type(work) is int and rows <= _FEW_ROWS and work >= least_work
 
 
 def move_products(graph: Graph, node: Node) -> None:
@@ -203,16 +213,20 @@ class _Loop:
         found: set[Value] = set()
         for node in self.body.graph.live_nodes:
             parts = [x for x in node.inputs if x.constant is None or x.constant != 0]
-            is_linear = node.kind in (*_COPIES, *_SUMS, "concatenate", "pad")
+            is_linear = node.kind in (*_COPIES, *_SUMS, *_OTHER_LINEAR)
             is_sum = is_linear and parts and found.issuperset(parts)
             if self._is_gradient(node) or (is_sum and node.outputs[0].dtype in FLOATS):
                 found.update(node.outputs)
         return found
 
     def _is_gradient(self, node: Node) -> bool:
-        """Whether a node is a kernel's gradient: a layer's, or one in plain JAX that has none."""
+        """Whether a node is a weight's gradient: a layer's, or one in plain JAX that has none."""
+        if node.kind == "reduce_sum":
+            (x,), rows = node.inputs, set(map(_rows, self.body.layers))
+            is_by_rows = x.dtype == np.float32 and len(x.shape) == 2 and x.shape[0] in rows
+            return is_by_rows and node.params["axes"] == (0,) and x in self.body.varying
         if node.kind != "dot_general":
-            return node.kind == _GRADIENT and _is_layer(node, self.body.varying)
+            return node.kind == _GRADIENT and self.body.is_layer(node, self.body.varying)
         sums_rows = node.params["dimension_numbers"] == (((0,), (0,)), ((), ()))
         arrays = (*node.inputs, *node.outputs)
         if not (sums_rows and all(len(x.shape) == 2 and x.dtype == np.float32 for x in arrays)):
@@ -307,6 +321,8 @@ class _Loop:
             )
             if node.kind == _GRADIENT:
                 results = _gradients_of_weights(node.params["call"], *operands)
+            elif node.kind == "reduce_sum":
+                results = [operands[0].sum((0, 1))]
             else:
                 results = [_summed_over_rows(*operands, precision=node.params["precision"])]
             sums |= zip(node.outputs, results, strict=True)

@@ -69,8 +69,8 @@ ffi::Future Correlate(ffi::ThreadPool& pool, Stencil stencil, ConvChannels chann
                 true});
     }
   };
-  return Tasks(pool, channels.groups, stencil.Pixels(), n, k * stencil.Taps())
-      .Run(result, correlate);
+  return Tasks(Threads(pool), channels.groups, stencil.Pixels(), n, k * stencil.Taps())
+      .Run(pool, result, correlate);
 }
 
 ffi::Future MultiplyPatches(ffi::ThreadPool& pool, Stencil stencil, ConvChannels channels,
@@ -89,9 +89,9 @@ ffi::Future MultiplyPatches(ffi::ThreadPool& pool, Stencil stencil, ConvChannels
                 stencil.Pixels() <= kFewRows, 0, (i + 1) * step >= k ? &epilogue : nullptr, first});
     }
   };
-  constexpr Tasks::Operands kGathered{2, 1, Patches::kRows, 384};
-  return Tasks(pool, channels.groups, stencil.Pixels(), channels.group_out, k, kGathered)
-      .Run(y, multiply);
+  constexpr Tasks::Operands kGathered{2, 1, Patches::kRows, 384, Tasks::kWorthWaking};
+  return Tasks(Threads(pool), channels.groups, stencil.Pixels(), channels.group_out, k, kGathered)
+      .Run(pool, y, multiply);
 }
 
 ffi::Future SpreadPatches(ffi::ThreadPool& pool, Stencil stencil, ConvChannels channels,
@@ -147,9 +147,9 @@ ffi::Future SumPatches(ffi::ThreadPool& pool, Stencil stencil, ConvChannels chan
                results);
     }
   };
-  return Tasks(pool, channels.groups, patches.Length(), channels.group_out, stencil.Pixels(),
-               Tasks::kUnpacked, true)
-      .Run(dkernel, sum_over_pixels);
+  return Tasks(Threads(pool), channels.groups, patches.Length(), channels.group_out,
+               stencil.Pixels(), Tasks::kUnpacked, true)
+      .Run(pool, dkernel, sum_over_pixels);
 }
 
 // The bias is [out], or empty.
@@ -165,7 +165,7 @@ ffi::Future Conv(ffi::ThreadPool pool, Floats x, Floats kernel, Floats bias, Ste
   if (!SharesProducts(channels, stencil.Taps()) || !AreFinite({weights, 0}, 1, Size(kernel)))
     return Correlate(pool, stencil, channels, x.typed_data(), weights, biases, y->typed_data());
   return MultiplyPatches(pool, stencil, channels, x.typed_data(), Factor{{weights, channels.out}},
-                         Epilogue(biases), y->typed_data());
+                         Epilogue({nullptr, biases}), y->typed_data());
 }
 
 // The weights are [taps * in, out], and `window` holds the taps along each of the three axes.
@@ -210,9 +210,9 @@ ffi::Future ConvKernelGrad(ffi::ThreadPool pool, Floats dy_buffer, Floats x_buff
   const auto sum_over_pixels = [=](Tasks::Task task, float* results) {
     SumPairs(stencil, channels, dy, x, task, results);
   };
-  return Tasks(pool, stencil.Taps() * channels.groups, channels.group_in, channels.group_out,
-               stencil.Pixels(), Tasks::kUnpacked, true)
-      .Run(dkernel->typed_data(), sum_over_pixels);
+  return Tasks(Threads(pool), stencil.Taps() * channels.groups, channels.group_in,
+               channels.group_out, stencil.Pixels(), Tasks::kUnpacked, true)
+      .Run(pool, dkernel->typed_data(), sum_over_pixels);
 }
 
 JPRIM_KERNEL(

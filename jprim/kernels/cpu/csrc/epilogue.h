@@ -22,8 +22,15 @@ class Epilogue {
            const Floats& second_bias, const Floats& residual, EpilogueOptions options,
            const Floats& y);
 
-  // Only a bias, which may be null.
-  explicit Epilogue(const float* bias) : fits(true), bias_(bias) {}
+  // With no residual, and for any y. Each of the scales and biases may be null.
+  explicit Epilogue(std::array<const float*, 4> affine,
+                    EpilogueOptions options = {kClamp, -kInfinity, kInfinity})
+      : fits(true),
+        scale_(affine[0]),
+        bias_(affine[1]),
+        second_scale_(affine[2]),
+        second_bias_(affine[3]),
+        options_(options) {}
 
   // To `count` rows that start at the first of `columns`.
   void Apply(RowsOf<float> rows, int64_t count, Range columns) const;
@@ -68,7 +75,7 @@ class Epilogue {
   void ApplyWith(RowsOf<float> rows, int64_t count, Range columns, Function activate) const;
 
   const float *scale_{}, *bias_{}, *second_scale_{}, *second_bias_{}, *residual_{};
-  EpilogueOptions options_{kClamp, -kInfinity, kInfinity};
+  EpilogueOptions options_;
   float* y_{};
   int64_t width_{};
 };

@@ -23,7 +23,7 @@ ffi::Future Dense(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer kernel, Floats 
   const auto operands = bits                         ? Tasks::kRounded
                         : layout == Weights::kPanels ? Tasks::kPacked
                                                      : Tasks::kUnpacked;
-  return Tasks(pool, 1, m, n, k, operands).Run(y->typed_data(), multiply);
+  return Tasks(Threads(pool), 1, m, n, k, operands).Run(pool, y->typed_data(), multiply);
 }
 
 JPRIM_KERNEL(linear_fused, Dense,

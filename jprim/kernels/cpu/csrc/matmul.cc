@@ -60,7 +60,7 @@ ffi::Future MultiplyBatch(ffi::ThreadPool& pool, const Reals& a, const Reals& b,
     const FactorOf<Real> left{{as[i], a_transposed ? m : k}, a_transposed};
     const FactorOf<Real> right{{bs[i], b_transposed ? k : n}, b_transposed};
     const RowsOf<Real> result{results + i * m * n, n};
-    const Epilogue epilogue(reinterpret_cast<const float*>(biases[i]));
+    const Epilogue epilogue({nullptr, reinterpret_cast<const float*>(biases[i])});
     ProductOf<Real> product{rows.size,
                             columns.size,
                             depth.size,
@@ -70,8 +70,8 @@ ffi::Future MultiplyBatch(ffi::ThreadPool& pool, const Reals& a, const Reals& b,
     if (has_bias && depth.begin == 0) product.epilogue = &epilogue, product.column = columns.begin;
     Multiply(product);
   };
-  return Tasks(pool, OuterSize(*c, 2), m, n, k, Tasks::kUnpacked, true)
-      .Run(DataOf<Real>(c), multiply);
+  return Tasks(Threads(pool), OuterSize(*c, 2), m, n, k, Tasks::kUnpacked, true)
+      .Run(pool, DataOf<Real>(c), multiply);
 }
 
 ffi::Future Matmul(ffi::ThreadPool pool, Reals a, Reals b, Reals bias, RunsAfter, bool a_transposed,

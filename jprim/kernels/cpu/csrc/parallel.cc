@@ -1,28 +1,10 @@
 #include "parallel.h"
 
-#include <chrono>
 #include <mutex>
-#include <thread>
 #include <vector>
 
 namespace jprim {
 namespace {
-
-using Clock = std::chrono::steady_clock;
-
-// Spins until `is_over()`, or for at most `limit`.
-template <typename Condition>
-bool SpinUntil(Condition is_over, Clock::duration limit) {
-  for (const auto end = Clock::now() + limit; !is_over();) {
-    if (Clock::now() > end) return false;
-  }
-  return true;
-}
-
-template <typename Condition>
-void WaitUntil(Condition is_over) {
-  while (!SpinUntil(is_over, std::chrono::microseconds(20))) std::this_thread::yield();
-}
 
 struct Job {
   Job(Phase first, Phase second, ffi::Promise promise, int64_t threads)

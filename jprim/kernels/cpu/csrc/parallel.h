@@ -5,10 +5,12 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <functional>
 #include <limits>
 #include <memory>
 #include <new>
+#include <thread>
 #include <utility>
 
 #include "handler.h"
@@ -71,6 +73,23 @@ inline std::shared_ptr<float[]> Allocate(int64_t floats) {
 
 inline ffi::Future OutOfMemory() {
   return Failure({ffi::ErrorCode::kResourceExhausted, "jprim: out of memory"});
+}
+
+using Clock = std::chrono::steady_clock;
+
+// Spins until `is_over()`, or for at most `limit`.
+template <typename Condition>
+bool SpinUntil(Condition is_over, Clock::duration limit) {
+  if (is_over()) return true;
+  for (const auto end = Clock::now() + limit; !is_over();) {
+    if (Clock::now() > end) return false;
+  }
+  return true;
+}
+
+template <typename Condition>
+void WaitUntil(Condition is_over) {
+  while (!SpinUntil(is_over, std::chrono::microseconds(20))) std::this_thread::yield();
 }
 
 // `task(i)` for each i below `count`.

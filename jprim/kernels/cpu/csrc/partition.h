@@ -15,10 +15,13 @@ class Tasks {
   struct Operands {
     double left_cost, right_cost;
     int64_t rows, columns;
+    // In floats streamed. A smaller task is not cut.
+    int64_t least_cost;
   };
+  static constexpr int64_t kWorthWaking = kElementsPerTask / 4;
   // Weights that each task has to copy, packed ones, and packed ones for rows that it has to round.
-  static constexpr Operands kUnpacked{1, 4, kMaxRows, 768}, kPacked{1, 1, 144, 384},
-      kRounded{24, 1.5, 144, 1536};
+  static constexpr Operands kUnpacked{1, 4, kMaxRows, 768, kWorthWaking},
+      kPacked{1, 1, 144, 384, kWorthWaking}, kRounded{24, 1.5, 144, 1536, kWorthWaking};
 
   struct Task {
     int64_t product;
@@ -27,9 +30,9 @@ class Tasks {
 
   // Where the results are too small to keep threads busy, as a weight's gradient may be, k is cut
   // into parts too, if it `may_cut_depth`. No other cut changes the bits.
-  Tasks(const ffi::ThreadPool& pool, int64_t count, int64_t m, int64_t n, int64_t k,
+  Tasks(int64_t threads, int64_t count, int64_t m, int64_t n, int64_t k,
         Operands operands = kUnpacked, bool may_cut_depth = false)
-      : pool_(pool), count_(count), m_(m), n_(n), k_(k), depth_(std::max<int64_t>(k, 1)) {
+      : count_(count), m_(m), n_(n), k_(k), depth_(std::max<int64_t>(k, 1)) {
     constexpr int64_t kStreamedColumns = 3072, kMinDepth = 384, kMaxPartials = 1 << 20;
     rows_ = EvenStep(m, operands.rows, kTileRows);
     columns_ = EvenStep(n, m <= kFewRows ? kStreamedColumns : operands.columns, kPanel);
@@ -47,8 +50,7 @@ class Tasks {
 
     // More tasks even out the threads' work, as long as each repays its operands.
     constexpr double kNegligible = 1.0 / 90;
-    const int64_t threads = Threads(pool);
-    while (threads > 1 && Count() < 4 * threads && cost() > kElementsPerTask / 4) {
+    while (threads > 1 && Count() < 4 * threads && cost() > operands.least_cost) {
       const double by_rows = rows_ >= 4 * kTileRows ? operands.right_cost / rows_ : kInfinity;
       const double by_columns = columns_ >= 2 * kPanel ? operands.left_cost / columns_ : kInfinity;
       // Streams of weights take equally long, so one for each thread will do.
@@ -65,35 +67,35 @@ class Tasks {
   // Runs `body(task, results)`. That must set the task's block, in an array laid out like
   // `results`.
   template <typename Real, typename Body>
-  ffi::Future Run(Real* results, Body body) {
+  ffi::Future Run(ffi::ThreadPool& pool, Real* results, Body body) const {
+    if (Parts() == 1)
+      return RunTasks(pool, Count(), [=, self = *this](int64_t i) { body(self.At(i), results); });
     const int64_t size = count_ * m_ * n_, parts = Parts(), blocks = Blocks();
-    if (parts == 1)
-      return RunTasks(pool_, blocks,
-                      [=, self = *this](int64_t i) { body(self.At(i, 0), results); });
     const auto partials = Allocate((parts - 1) * size * kFloatsIn<Real>);
     if (!partials) return OutOfMemory();
     const auto task = [=, self = *this,
                        others = reinterpret_cast<Real*>(partials.get())](int64_t i) {
       const int64_t part = i / blocks;
-      body(self.At(i % blocks, part), part == 0 ? results : others + (part - 1) * size);
+      body(self.At(i), part == 0 ? results : others + (part - 1) * size);
     };
-    return RunTasks(pool_, Count(), task, AddingParts(results, partials, parts - 1, size));
+    return RunTasks(pool, Count(), task, AddingParts(results, partials, parts - 1, size));
+  }
+
+  int64_t Count() const { return Blocks() * Parts(); }
+
+  // Consecutive tasks share the larger operand.
+  Task At(int64_t number) const {
+    const int64_t down = CeilDiv(m_, rows_), across = CeilDiv(n_, columns_);
+    const int64_t i = number % (down * across), matrix = number / (down * across);
+    return {matrix % count_, Piece(n_ > m_ ? i % down : i / across, rows_, m_),
+            Piece(n_ > m_ ? i / down : i % across, columns_, n_),
+            Piece(matrix / count_, depth_, k_)};
   }
 
  private:
   int64_t Blocks() const { return count_ * CeilDiv(m_, rows_) * CeilDiv(n_, columns_); }
   int64_t Parts() const { return std::max<int64_t>(CeilDiv(k_, depth_), 1); }
-  int64_t Count() const { return Blocks() * Parts(); }
 
-  // Consecutive tasks share the larger operand.
-  Task At(int64_t block, int64_t part) const {
-    const int64_t down = CeilDiv(m_, rows_), across = CeilDiv(n_, columns_),
-                  i = block % (down * across);
-    return {block / (down * across), Piece(n_ > m_ ? i % down : i / across, rows_, m_),
-            Piece(n_ > m_ ? i / down : i % across, columns_, n_), Piece(part, depth_, k_)};
-  }
-
-  ffi::ThreadPool pool_;
   int64_t count_, m_, n_, k_;
   int64_t depth_, rows_, columns_;
 };
