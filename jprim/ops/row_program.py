@@ -1,8 +1,8 @@
-"""A private op for dense layers and the work between them, in which rows stay apart."""
+"""Private ops for dense layers and the work between them, in which rows stay apart."""
 
 import dataclasses
 
-from jax import Array
+from jax import Array, lax
 
 from jprim.core import jaxprs
 from jprim.core.jaxprs import Jaxpr
@@ -37,3 +37,9 @@ class RowProgram:
 @private_op
 def fused_rows(operands: list[Array], *, program: RowProgram) -> list[Array]:
     return jaxprs.evaluate(program.jaxpr, *operands)
+
+
+@private_op
+def empty(after: list[Array], *, types: tuple[jaxprs.Aval, ...]) -> list[Array]:
+    """Arrays for a loop to fill. XLA would zero one, and then copy it for each of the others."""
+    return [lax.empty(x.shape, x.dtype) for x in types]

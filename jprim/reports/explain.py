@@ -16,7 +16,7 @@ from jprim.graph import PRODUCTS
 from jprim.lowering import choice
 from jprim.lowering.target import Placement
 from jprim.ops import fused
-from jprim.ops.row_program import fused_rows
+from jprim.ops.row_program import empty, fused_rows
 from jprim.passes import tracing
 from jprim.passes.raising import misses
 from jprim.passes.raising.raised import Raised
@@ -112,6 +112,8 @@ def _rows_of_rewrite(rewrite: Rewrite, context: _Context) -> Iterator[Row]:
 def _rows_of_call(equation: Equation, call: Call, context: _Context) -> Iterator[Row]:
     implementation, reason = context.verdict or _verdict(call, context.placement)
     body = (call.plain or call).jaxpr
+    if call.op.primitive is empty.primitive:
+        return
     if call.op.primitive is fused_rows.primitive:
         parts = (
             "a whole loop" if call.convention.options["program"].length > 1 else "several layers"

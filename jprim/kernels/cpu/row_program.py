@@ -8,7 +8,7 @@ from jax import Array
 
 from jprim.kernels.cpu import layers, library
 from jprim.ops.fused import Activation
-from jprim.ops.row_program import RowProgram, fused_rows
+from jprim.ops.row_program import RowProgram, empty, fused_rows
 
 _SCRATCH, _ABSENT = -1, -2
 # The floats in a cache line.
@@ -147,3 +147,8 @@ def _rows(operands: list[Array], *, program: RowProgram) -> list[Array]:
         is_reversed=program.is_reversed,
         scratch_width=np.int64(program.scratch_width),
     )
+
+
+@empty.def_kernel(fits=lambda *_, **__: library.unavailable())
+def _empty(after: list[Array], *, types: tuple[Any, ...]) -> list[Array]:
+    return library.call("empty", list(types), *after, vmap_method="expand_dims")

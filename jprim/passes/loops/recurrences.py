@@ -19,11 +19,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jprim.core import dtypes, jaxprs
+from jprim.core import dtypes, jaxprs, settings
 from jprim.core.call import Call, call_of, pick
 from jprim.core.jaxprs import Equation, Parts
 from jprim.graph import FLOATS, Graph, Node, Value, ancestors, descendants, equations
 from jprim.ops.linear_algebra import linear
+from jprim.ops.row_program import empty
 from jprim.passes.loops.read_ahead import NO_WRAP
 from jprim.passes.raising.raised import opened
 from jprim.passes.rows import translation
@@ -92,9 +93,10 @@ def _is_layer(node: Node, varying: set[Value], least_work: int) -> bool:
         return False
     if node.kind == _GRADIENT and not (call.convention and len(call.op.lineage()) == 2):
         return False
-    # A tangent stays where it is, but its loop is about to be transposed.
+    # A tangent stays where it is, but its loop is about to be transposed. A bias may vary, since
+    # what is added to a single row is taken for one.
     count = 1 + (node.kind == _GRADIENT)
-    rows, weights = node.inputs[:count], node.inputs[count : 2 if node.kind == _TANGENT else None]
+    rows, weights = node.inputs[:count], node.inputs[count : 2 if count == 1 else None]
     arguments: Any = call.original.convention
     is_plain = arguments.options["out_sharding"] is None and call.settings.is_automatic
     is_recurrent = varying.issuperset(rows) and varying.isdisjoint(weights)
@@ -180,6 +182,7 @@ class _Loop:
             node.outputs[0]
             for node in body.layers
             if node in self.products and _original(node.inputs[0]) in body.inputs.stacked
+            if body.varying.isdisjoint(node.inputs[1:])
         ]
         summed = self._made_of_gradients()
         self.kept, self.moved = [], []
@@ -258,7 +261,7 @@ class _Loop:
         size = next((size for size in sizes if length % size == 0), self.longest_run)
         (runs, rest), is_reversed = divmod(length, size), self.scan.params["reverse"]
         run = functools.partial(self._run, given)
-        state = given.carried, [lax.empty((length, *y.shape), y.dtype) for y in self.stacks]
+        state = given.carried, self._empty_stacks(given)
         if runs == 1:
             state = run(size, state, rest * is_reversed)
         else:
@@ -269,6 +272,14 @@ class _Loop:
         if rest:
             state = run(rest, state, 0 if is_reversed else length - rest)
         return [*state[0], *state[1]]
+
+    def _empty_stacks(self, given: Parts) -> list[Any]:
+        outputs = self.scan.outvars[len(given.carried) :]
+        types = tuple(jax.core.ShapedArray(y.aval.shape, y.aval.dtype) for y in outputs)
+        if not (types and all(x.dtype in FLOATS and x.size for x in types)):
+            return [lax.empty(x.shape, x.dtype) for x in types]
+        with settings.default_semantics():
+            return empty([x for x in given.stacked if x.dtype in FLOATS][:1], types=types)
 
     def _run(self, given: Parts, size: int, state: Any, start: Any) -> Any:
         constants = dict(zip(self.inputs.constants, given.constants, strict=True))

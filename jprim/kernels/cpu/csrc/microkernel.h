@@ -87,7 +87,7 @@ __attribute__((noinline)) void RunTile(const Tile<typename Decoder::Arithmetic>&
 #pragma GCC unroll 24
       for (int i = 0; i < Decoder::kRows * kLines; ++i) {
         const char* line = reinterpret_cast<const char*>(b.at + i / kLines * b.stride);
-        __builtin_prefetch(line + i % kLines * 64 + ahead.step, 0, 2);
+        __builtin_prefetch(line + i % kLines * 64 + ahead.step);
       }
 #pragma GCC unroll 32
       for (int step = 0; step < Decoder::kSteps; ++step) add(step);

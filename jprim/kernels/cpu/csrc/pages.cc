@@ -33,4 +33,9 @@ void AdviseHugePages(const XLA_FFI_Rets& results) {
 void AdviseHugePages(const XLA_FFI_Rets&) {}
 #endif
 
+// Leaves its results as they are, so that no page is touched before it is needed.
+ffi::Error Empty(RunsAfter, ffi::RemainingRets) { return ffi::Error::Success(); }
+
+JPRIM_KERNEL(empty, Empty, ffi::Ffi::Bind().RemainingArgs().RemainingRets());
+
 }  // namespace jprim
