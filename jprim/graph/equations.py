@@ -143,6 +143,10 @@ def comparable_params(equation: Equation) -> Hashable:
     """The parameters, with a jaxpr as its text, and without a custom derivative's untraced rule."""
     if body := transparent_body(equation):
         return str(body)
+    # JAX's derivative of erfc calls this function, whose rule is a new object on each trace.
+    is_custom = equation.primitive.name == "custom_jvp_call"
+    if is_custom and equation.params["jvp_jaxpr_fun"].debug_info.func_name == "_exp_neg_sq_jvp":
+        return str(body_of(equation))
     return tuple(
         (name, str(value) if _compat.is_jaxpr(value) else value)
         for name, value in equation.params.items()

@@ -21,11 +21,18 @@ void AdviseHugePages(const XLA_FFI_Rets& results) {
   constexpr uintptr_t kHugePage = 2 << 20;
   static const char* const setting = std::getenv("JPRIM_HUGE_PAGES");
   if (setting && std::string_view(setting) == "0") return;
+  std::vector<std::pair<uintptr_t, uintptr_t>> ranges;
   for (int64_t i = 0; i < results.size; ++i) {
     const ffi::AnyBuffer result(static_cast<XLA_FFI_Buffer*>(results.rets[i]));
     const auto address = reinterpret_cast<uintptr_t>(result.untyped_data());
-    const uintptr_t begin = (address + kHugePage - 1) / kHugePage * kHugePage;
-    const uintptr_t end = (address + result.size_bytes()) / kHugePage * kHugePage;
+    if (result.size_bytes() >= kHugePage / 8) ranges.emplace_back(address, address + result.size_bytes());
+  }
+  std::sort(ranges.begin(), ranges.end());
+  for (size_t i = 0; i < ranges.size(); ++i) {
+    const uintptr_t begin = (ranges[i].first + kHugePage - 1) / kHugePage * kHugePage;
+    // Results that touch share the pages at their ends.
+    while (i + 1 < ranges.size() && ranges[i + 1].first == ranges[i].second) ++i;
+    const uintptr_t end = ranges[i].second / kHugePage * kHugePage;
     if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
   }
 }
