@@ -2,19 +2,20 @@
 
 import collections
 import dataclasses
-import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jprim.core import settings
+from jprim.core import jaxprs, settings
 from jprim.core.jaxprs import Equation, Parts
 from jprim.graph import Graph, Node, Value, bodies, descendants, equations
 from jprim.kernels.cpu.row_program import Buffer, Kind, assemble
 from jprim.ops.row_program import RowProgram, fused_rows
-from jprim.passes.fixed import Scope
+from jprim.passes.fixed import SMALL, Scope
 from jprim.passes.rows.translation import (
     PRODUCT,
     VIEWS,
@@ -44,7 +45,7 @@ def fuse_rows(scope: Scope) -> Graph:
         return graph
     for nodes in _groups(scope, rows):
         try:
-            _splice(graph, nodes, rows, known)
+            _splice(scope, nodes, rows, known)
         except Untranslatable:
             continue
     return graph.edited()
@@ -120,10 +121,14 @@ def _tester(scope: Scope, rows: int) -> Callable[[Node], bool]:
     return fits
 
 
-def _splice(graph: Graph, nodes: list[Node], rows: int, known: dict[Any, RowProgram]) -> None:
-    inside = set(nodes)
+def _splice(scope: Scope, nodes: list[Node], rows: int, known: dict[Any, RowProgram]) -> None:
+    graph, inside = scope.graph, set(nodes)
     outputs = [y for node in nodes for y in node.outputs if not inside.issuperset(y.live_users)]
     translation = Translation(rows)
+    # A call takes time for each array, so the scales and biases become one.
+    read = dict.fromkeys(x for node in nodes for x in node.inputs if x.node not in inside)
+    vectors = [x for x in read if _is_vector(x) and scope.get(x)]
+    joined = translation.join(vectors)
     translation.homes = {y: Buffer("result", i) for i, y in enumerate(outputs)}
     for node in nodes:
         translation.add(node)
@@ -136,10 +141,30 @@ def _splice(graph: Graph, nodes: list[Node], rows: int, known: dict[Any, RowProg
     inputs = list(translation.operands)
     in_place = [(inputs.index(x), outputs.index(y)) for y, x in translation.in_place.items()]
     program = _program(translation, nodes, [y.aval for y in outputs], in_place)
+    others, sizes = inputs[1:], [x.aval.size for x in vectors]
+
+    def as_written(joined: Any, *others_: Any) -> list[Any]:
+        parts = zip(lax.split(joined, sizes) if sizes else [], vectors, strict=True)
+        arrays = (jaxprs.as_weak_as(part.reshape(x.shape), x.aval) for part, x in parts)
+        return list(graph.part([*vectors, *others], outputs)(*arrays, *others_))
+
+    def fused(*arrays: Any) -> list[Any]:
+        parts = [jnp.ravel(x) for x in arrays[: len(vectors)]] or [jnp.zeros(0, np.float32)]
+        return _call(known[program], lax.concatenate(parts, 0), *arrays[len(vectors) :])
+
     if program not in known:
-        known[program] = dataclasses.replace(program, jaxpr=graph.part(inputs, outputs).jaxpr())
+        jaxpr = jax.make_jaxpr(as_written)(joined.aval, *(x.aval for x in others))
+        known[program] = dataclasses.replace(program, jaxpr=jaxpr)
     last = max((node for node in nodes if node.kind == PRODUCT), key=lambda node: node.position)
-    graph.replace(outputs, graph.add(functools.partial(_call, known[program]), inputs, last))
+    graph.replace(outputs, graph.add(fused, [*vectors, *others], last))
+
+
+def _is_vector(x: Value) -> bool:
+    is_indexed = any(user.kind.startswith("dynamic_") for user in x.live_users)
+    is_small = (
+        type(x.aval.size) is int and 0 < x.bytes <= SMALL and max(x.shape, default=1) == x.aval.size
+    )
+    return x.dtype == np.float32 and x.constant is None and is_small and not is_indexed
 
 
 def _bring_home(translation: Translation, y: Value, home: Buffer, is_stacked: bool = False) -> None:

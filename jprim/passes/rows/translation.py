@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jprim import _compat
@@ -103,6 +104,7 @@ class Translation:
         # For the bodies that are inlined: the value that each input stands for, and all the others.
         self._outer: dict[Value, Value] = {}
         self._hidden: set[Value] = set()
+        self._joined: dict[Value, tuple[Buffer, int]] = {}
 
     def add(self, node: Node) -> None:
         require(not node.equation.effects and all(map(_is_float32, node.outputs)))
@@ -133,13 +135,23 @@ class Translation:
         require(x not in self.places and x not in self.in_place and x not in self._hidden)
         return self.operands.setdefault(x, Buffer("operand", len(self.operands)))
 
+    def join(self, values: Sequence[Value]) -> Value:
+        """An operand that has the elements of some others, in their place."""
+        ends = np.cumsum([0, *(x.aval.size for x in values)])
+        joined = Value(jax.core.ShapedArray((int(ends[-1]),), np.float32))
+        self._joined = {x: (self.operand(joined), at) for x, at in zip(values, ends, strict=False)}
+        self.operand(joined)
+        return joined
+
     def read(self, x: Value, shape: Sequence[int] | None = None) -> Place:
         """`x`, which has a row of its own for each row. `shape` is its own, but for axes of 1."""
         x, row = self._outer.get(x, x), self._one_row(x.shape if shape is None else shape)
         require(_is_float32(x))
         if x.constant is not None:
             return self._number(x.constant, row)
-        place = self.places.get(x) or self.whole(self.operand(x), x.shape, x in self.stacked)
+        place = self.places.get(x) or self._given(
+            x, self._one_row(x.shape), x.aval.size // self.rows
+        )
         if _without_ones(place.addresses.shape) != _without_ones(row):
             place = self._contiguous(place, x.shape)
         return place.with_addresses(place.addresses.reshape(row))
@@ -298,8 +310,12 @@ class Translation:
         require(_is_float32(x))
         if x.constant is not None:
             return self._number(x.constant, shape)
-        motion = Motion(math.prod(shape) * (x in self.stacked))
-        return Place(self.operand(x), _counting(shape), 0, motion)
+        return self._given(x, shape, 0)
+
+    def _given(self, x: Value, shape: Sequence[int], row_stride: int) -> Place:
+        buffer, start = self._joined.get(x) or (self.operand(x), 0)
+        motion = Motion(x.aval.size * (x in self.stacked))
+        return Place(buffer, start + _counting(shape), row_stride, motion)
 
     def _number(self, number: Any, shape: Sequence[int]) -> Place:
         self.numbers.append(number)

@@ -24,6 +24,10 @@ Reach Block::FindReach(int64_t query) const {
   Reach trimming = whole;
   const float mask_value = all_.options.mask_value;
   if (std::isfinite(mask_value)) trimming.bias = nullptr;
+  // A cache is mostly empty.
+  while (whole.mask && end - begin >= kLanes &&
+         !Any(IsNonzero(Full{end - kLanes}.Load(whole.mask))))
+    end -= kLanes;
   while (begin < end && !trimming.Allows(end - 1)) --end;
   while (begin < end && !trimming.Allows(begin)) ++begin;
   // By default a query with every key masked averages all the values.
@@ -44,6 +48,16 @@ void Block::MultiplyQueriesAndKeys(RowsOf<float> products) {
     end = std::max(end, keys.begin + keys.size);
   }
   span_ = begin < end ? Range{begin, end - begin} : Range{0, 0};
+  // A few queries would wait for each key and value in turn, since those lie far apart.
+  constexpr int64_t kMostPrefetched = 512;
+  for (const auto& [array, dim] :
+       {std::pair(all_.key, all_.dim), std::pair(all_.value, all_.value_dim)}) {
+    const auto rows = OfKeys(array, dim).From(span_.begin, 0);
+    for (int64_t i = 0; all_.queries <= kFewRows && i < std::min(span_.size, kMostPrefetched);
+         ++i) {
+      for (int64_t j = 0; j < dim; j += 16) __builtin_prefetch(rows[i] + j, 0, 2);
+    }
+  }
   all_.MultiplyByKeys({Count(), span_.size, all_.dim, Factor{OfQueries(all_.query, all_.dim)},
                        Factor{OfKeys(all_.key, all_.dim).From(span_.begin, 0), true},
                        products.From(0, span_.begin)});

@@ -77,6 +77,7 @@ struct Tail {
 #if defined(__AVX512F__)
     if constexpr (sizeof(T) == 4) return (P)_mm512_maskz_loadu_ps((1u << count) - 1, first);
     if constexpr (sizeof(T) == 2) return (P)_mm256_maskz_loadu_epi16((1u << count) - 1, first);
+    if constexpr (sizeof(T) == 1) return (P)_mm_maskz_loadu_epi8((1u << count) - 1, first);
 #elif defined(__AVX2__)
     if constexpr (sizeof(T) == 4) return (P)_mm256_maskload_ps((float*)first, (__m256i)Active());
     // AVX2 masks 32 bits at a time, so the last element goes on its own.

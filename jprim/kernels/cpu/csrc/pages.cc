@@ -25,7 +25,8 @@ void AdviseHugePages(const XLA_FFI_Rets& results) {
   for (int64_t i = 0; i < results.size; ++i) {
     const ffi::AnyBuffer result(static_cast<XLA_FFI_Buffer*>(results.rets[i]));
     const auto address = reinterpret_cast<uintptr_t>(result.untyped_data());
-    if (result.size_bytes() >= kHugePage / 8) ranges.emplace_back(address, address + result.size_bytes());
+    if (result.size_bytes() >= kHugePage / 8)
+      ranges.emplace_back(address, address + result.size_bytes());
   }
   std::sort(ranges.begin(), ranges.end());
   for (size_t i = 0; i < ranges.size(); ++i) {

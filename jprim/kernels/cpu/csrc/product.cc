@@ -200,7 +200,7 @@ void Rounded(const Product& whole) {
       for (int64_t i = 0; i < block.m; ++i)
         space.rounded_rows[i] = Round<A>(x[i], piece.k, piece.bits, space.a + i * stride);
       AsItIs<Decoder>(block);
-      for (int64_t i = 0; piece.bits == 8 && i < block.m; ++i)
+      for (int64_t i = 0; i < block.m; ++i)
         AddOutliers(x[i], piece.k, space.rounded_rows[i].limit, block.b, block.n, block.c[i]);
     }
   });

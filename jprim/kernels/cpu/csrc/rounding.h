@@ -11,17 +11,6 @@ namespace jprim {
 // A longer row is rounded in pieces.
 constexpr int64_t kRoundedInputs = 2048;
 
-// Infinite or NaN, if any element is.
-inline float LargestSize(const float* x, int64_t k) {
-  Ints top{};
-  ForEachVector(0, k, [&](auto at) JPRIM_BODY {
-    const Ints size = (Ints)Abs(at.Load(x));
-    top = size > top ? size : top;
-  });
-  const float largest = Across((Vec)top, [](auto a, auto b) JPRIM_BODY { return b > a ? b : a; });
-  return Any(top >= (Ints)Splat(kInfinity)) ? NAN : largest;
-}
-
 // Rounds to 14 bits of the largest element. With 8 bits it rounds to those of a limit that is a few
 // times the mean size, and gives 0 for the outliers above that. `units` has room for whole groups.
 template <typename A>
@@ -29,23 +18,32 @@ RoundedRow Round(const float* x, int64_t k, int bits, int32_t* units) {
   constexpr bool kToBytes = A::kInputs == 4;
   constexpr float kLimitInMeans = 10;
   const float largest = bits == 8 ? 127 : 8191;
-  float limit = LargestSize(x, k);
-  // The second turn leaves out what the outliers themselves added to the mean.
-  for (int turn = 0; bits == 8 && turn < 2; ++turn) {
-    const auto share = [&, weight = kLimitInMeans / k](auto at)
-                           JPRIM_BODY { return AtMost(Abs(at.Load(x)), Splat(limit)) * weight; };
-    const float lower = Reduce<1>(0, k, 0, std::plus(), share)[0];
-    if (!(lower < limit)) break;
-    limit = lower;
+  const float weight = kLimitInMeans / k;
+  const auto larger = [](auto a, auto b) JPRIM_BODY { return b > a ? b : a; };
+  // As integers, sizes compare with NaN above infinity.
+  Ints sizes{};
+  const float sum = Reduce<1>(0, k, 0, std::plus(), [&](auto at) JPRIM_BODY {
+    const Vec size = Abs(at.Load(x));
+    sizes = larger(sizes, (Ints)size);
+    return size * weight;
+  })[0];
+  const float top = ((Vec)(Ints{} + Across(sizes, larger)))[0];
+  float limit = top < kInfinity ? top : NAN;
+  if (bits == 8 && sum < limit) {
+    // This leaves out what the outliers themselves added to the mean.
+    const auto share = [=](auto at)
+                           JPRIM_BODY { return AtMost(Abs(at.Load(x)), Splat(sum)) * weight; };
+    limit = std::min(sum, Reduce<1>(0, k, 0, std::plus(), share)[0]);
   }
   const float factor = largest / limit;
-  std::fill_n(units + (RoundUp(k, kGroup) - kGroup) / A::kInputs, kGroup / A::kInputs, 0);
+  std::memset(units + (RoundUp(k, kGroup) - kGroup) / A::kInputs, 0,
+              kGroup / A::kInputs * sizeof *units);
   Ints total{};
-  ForEachVector(0, k, [&, is_ordinary = factor < kInfinity](auto at) JPRIM_BODY {
+  ForEachVector(0, k, [=, &total, kept = factor < kInfinity ? limit : -1](auto at) JPRIM_BODY {
     // Adding this rounds to a whole number, and leaves it in the low bits.
     constexpr float kRounder = 0x1.8p23f;
     const Vec value = at.Load(x);
-    const Ints is_kept = Abs(value) <= (is_ordinary ? limit : -1);
+    const Ints is_kept = Abs(value) <= kept;
     const Ints whole = is_kept & (Ints)((Bits)(value * factor + kRounder) - (Bits)Splat(kRounder));
     total += whole;
     if constexpr (kToBytes) {
@@ -58,15 +56,14 @@ RoundedRow Round(const float* x, int64_t k, int bits, int32_t* units) {
     }
   });
   int32_t excess = 0;
-  if constexpr (kToBytes) {
-    for (int lane = 0; lane < kLanes; ++lane) excess += total[lane] * int32_t{A::kBias};
-  }
-  return {limit / largest, excess, limit};
+  if constexpr (kToBytes) excess = Across(total, std::plus()) * int32_t{A::kBias};
+  return {limit / largest, excess, limit < top ? limit : kInfinity};
 }
 
 // Adds the products of a row's outliers, in float32, to its `n` results.
 inline void AddOutliers(const float* x, int64_t k, float limit, const Weights& b, int64_t n,
                         float* c) {
+  if (limit == kInfinity) return;
   int32_t outliers[kRoundedInputs];
   int count = 0;
   ForEachVector(0, k, [&](auto at) JPRIM_BODY {

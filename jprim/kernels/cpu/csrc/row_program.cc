@@ -51,6 +51,8 @@ struct Program {
   }
 };
 
+bool IsProduct(const Step& step) { return step.kind == kProduct; }
+
 EpilogueOptions OptionsOf(const Step& step) {
   const auto as_float = [](int64_t bits) { return ((Vec)(Bits{} + uint32_t(bits)))[0]; };
   return {int32_t(step.activation), as_float(step.low), as_float(step.high)};
@@ -77,6 +79,11 @@ class Pass {
       for (const Step *step = program_.steps.data(), *end = step + program_.steps.size();
            step != end;) {
         if (step->kind == kProduct) {
+          if (program_.length == 1 && product + 1 != products.end()) {
+            const ffi::AnyBuffer& next =
+                program_.buffers[std::find_if(step + 1, end, IsProduct)->weights];
+            team.Expect(next.untyped_data(), next.size_bytes());
+          }
           team.Run(product->second.Count(),
                    [&](int64_t i) { Multiply(*step, product->first, product->second.At(i)); });
           ++step, ++product;

@@ -22,7 +22,7 @@ class Team {
     const int64_t member = arrived_++;
     if (member == 0) return lead(), void(is_over_ = true);
     while (!is_over_) {
-      WaitUntil([&] { return shares_[member].left > 0 || is_over_; });
+      FetchUntil(member, [&] { return shares_[member].left > 0 || is_over_; });
       Work(member);
     }
   }
@@ -39,7 +39,13 @@ class Team {
     for (int64_t member = Size() - 1; member >= 0; --member)
       shares_[member].left.store(End(member) - End(member - 1), std::memory_order_release);
     Work(0);
-    WaitUntil([&] { return pending_ == 0; });
+    FetchUntil(0, [&] { return pending_ == 0; });
+  }
+
+  // For the leader: what the members will soon read, each its share. They fetch it while they wait.
+  void Expect(const void* data, int64_t bytes) {
+    expected_bytes_.store(bytes, std::memory_order_relaxed);
+    expected_.store(static_cast<const char*>(data), std::memory_order_relaxed);
   }
 
  private:
@@ -48,6 +54,17 @@ class Team {
   };
 
   int64_t End(int64_t member) const { return CeilDiv((member + 1) * count_, Size()); }
+
+  template <typename Condition>
+  void FetchUntil(int64_t member, Condition is_over) const {
+    constexpr int64_t kAtOnce = 512, kMostBytes = 1 << 18;
+    const int64_t bytes = expected_bytes_ / Size();
+    const char* const share = expected_ + member * bytes;
+    for (int64_t i = 0; i < std::min(bytes, kMostBytes) && !is_over(); i += kAtOnce) {
+      for (int line = 0; line < kAtOnce; line += 64) __builtin_prefetch(share + i + line, 0, 2);
+    }
+    WaitUntil(is_over);
+  }
 
   void Work(int64_t member) {
     for (int64_t turn = 0; turn < Size(); ++turn) {
@@ -64,6 +81,8 @@ class Team {
   std::vector<Share> shares_;
   std::function<void(int64_t)> task_;
   int64_t count_ = 0;
+  std::atomic<const char*> expected_{nullptr};
+  std::atomic<int64_t> expected_bytes_{0};
   alignas(64) std::atomic<int64_t> pending_{0};
   alignas(64) std::atomic<int64_t> arrived_{0};
   std::atomic<bool> is_over_{false};

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <type_traits>
 
 #if defined(__AVX2__)
 #include <immintrin.h>
@@ -83,12 +84,12 @@ JPRIM_INLINE Vec ExpOfNegative(Vec x) {
 
 // Folds the lanes of `x` into one value, by halves.
 template <typename V, typename Combine>
-JPRIM_INLINE float Across(V x, Combine combine) {
+JPRIM_INLINE auto Across(V x, Combine combine) {
   constexpr int kCount = sizeof(V) / sizeof(float);
   if constexpr (kCount == 2) {
     return combine(x[0], x[1]);
   } else {
-    typename VectorOf<float, kCount / 2>::type halves[2];
+    typename VectorOf<std::decay_t<decltype(x[0])>, kCount / 2>::type halves[2];
     std::memcpy(halves, &x, sizeof x);
     return Across(combine(halves[0], halves[1]), combine);
   }
@@ -115,9 +116,11 @@ JPRIM_INLINE void AddInDouble(double* totals, Vec terms) {
   std::memcpy(totals, &sums, sizeof sums);
 }
 
-// Compilers convert between bytes and 32-bit lanes one lane at a time on AVX2.
+// On x86, compilers convert between bytes and 32-bit lanes in many steps.
 JPRIM_INLINE Ints IsNonzero(Bytes bytes) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+  return (Ints)_mm512_maskz_cvtepu8_epi32(0xffff, (__m128i)bytes) > 0;
+#elif defined(__AVX2__)
   return (Ints)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((long long)bytes)) > 0;
 #else
   return __builtin_convertvector(bytes, Ints) > 0;
@@ -126,7 +129,9 @@ JPRIM_INLINE Ints IsNonzero(Bytes bytes) {
 
 // Each lane must fit in a signed byte.
 JPRIM_INLINE Bytes LowBytes(Ints x) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+  return (Bytes)_mm512_maskz_cvtepi32_epi8(0xffff, (__m512i)x);
+#elif defined(__AVX2__)
   const __m256i lanes = (__m256i)x;
   const __m128i words =
       _mm_packs_epi32(_mm256_castsi256_si128(lanes), _mm256_extracti128_si256(lanes, 1));
