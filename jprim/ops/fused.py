@@ -209,6 +209,30 @@ def fused_conv(
     return _epilogue(y, channel, affine, residual, activation).astype(dtype)
 
 
+class ConvLayer(NamedTuple):
+    weights: Array
+    affine: Affine
+
+
+class ConvOptions(NamedTuple):
+    """The keywords of `fused_conv`."""
+
+    packed_from: Matrix | None
+    options: tuple[tuple[str, Any], ...]
+    activation: Activation
+    dtype: Any
+
+
+@private_op
+def fused_bottleneck(
+    x: Array, layers: list[ConvLayer], residual: Array | None, *, options: tuple[ConvOptions, ...]
+) -> Array:
+    """Convolutions one after the other. The last takes the residual."""
+    for layer, each in zip(layers, options, strict=True):
+        x = fused_conv(x, *layer, residual if layer is layers[-1] else None, **each._asdict())
+    return x
+
+
 def _epilogue(
     y: Array, channel: int, affine: Affine, residual: Array | None, activation: Activation
 ) -> Array:

@@ -16,6 +16,7 @@ from jprim.core.jaxprs import Jaxpr, Parts
 from jprim.graph import Graph, Node, Value, bodies, descendants, equations
 from jprim.passes.fixed import SMALL, FixedValues, Scope
 from jprim.passes.fusion import packing, tables
+from jprim.passes.fusion.bottlenecks import fuse_bottlenecks
 from jprim.passes.fusion.layers import layers_in
 from jprim.passes.loops import read_ahead, recurrences
 from jprim.passes.loops.obstacles import is_mapped_loop
@@ -39,8 +40,9 @@ class Specialization:
     def run(self, graph: Graph, known: Sequence[Value | None]) -> Graph:
         """`known` has the fixed value of each input, or None."""
         graph = self._with_packed_layers(graph, known)
-        is_fused = self.storage.has_kernels and self.table.runs_once
-        return programs.fuse_rows(self.scope(graph, known)) if is_fused else graph
+        if not (self.storage.has_kernels and self.table.runs_once):
+            return graph
+        return programs.fuse_rows(self.scope(fuse_bottlenecks(graph), known))
 
     def _with_packed_layers(self, graph: Graph, known: Sequence[Value | None]) -> Graph:
         while (written_out := self._write_out(self.scope(graph, known))) is not graph:

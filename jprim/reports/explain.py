@@ -114,11 +114,8 @@ def _rows_of_call(equation: Equation, call: Call, context: _Context) -> Iterator
     body = (call.plain or call).jaxpr
     if call.op.primitive is empty.primitive:
         return
-    if call.op.primitive is fused_rows.primitive:
-        parts = (
-            "a whole loop" if call.convention.options["program"].length > 1 else "several layers"
-        )
-        fusion = ("fused", f"one kernel does {parts}") if implementation == "native" else None
+    if whole := _whole(call):
+        fusion = ("fused", f"one kernel does {whole}") if implementation == "native" else None
         yield from _rows(body, context._replace(verdict=context.verdict or fusion))
     elif not fused.is_fused(call):
         yield _row(equation, context, implementation, reason)
@@ -133,6 +130,16 @@ def _rows_of_call(equation: Equation, call: Call, context: _Context) -> Iterator
         yield from _rows(body, context._replace(verdict=("decomposition", reason)))
     else:
         yield from _rows(body, context)
+
+
+def _whole(call: Call) -> str | None:
+    """What an op does that is made of fused layers."""
+    arguments: Any = call.example.convention
+    if call.op.primitive is fused_rows.primitive:
+        is_loop = arguments.options["program"].length > 1
+        return "the whole loop" if is_loop else "several layers and the work between them"
+    is_bottleneck = call.op.primitive is fused.fused_bottleneck.primitive
+    return "a depthwise convolution and the 1x1 ones around it" if is_bottleneck else None
 
 
 def _verdict(call: Call, placement: Placement) -> tuple[Implementation, str]:

@@ -76,11 +76,11 @@ class Convolution(NamedTuple):
             return products.dense("conv_pointwise", x, self.kernel[0, 0, 0], bias)
         if self.is_depthwise or self.takes_winograd(len(x)):
             return self.fused(x, Epilogue(bias=bias))
-        return self._call("conv", Spec(self._shape(x), np.float32), x, self.kernel, wide(bias))
+        return self._call("conv", Spec(self.shape(x), np.float32), x, self.kernel, wide(bias))
 
     def fused(self, x: Array, epilogue: Epilogue, weights: Weights | None = None) -> Array:
         """A dense or a depthwise convolution. Given `weights`, only the kernel's shape is read."""
-        shape, steps = self._shape(x), self._steps()
+        shape, steps = self.shape(x), self.steps()
         if self.is_depthwise:
             return layers.call("conv_depthwise", shape, x, self.kernel, epilogue, steps=steps)
         weights = weights or Weights(self.kernel, shape[-1])
@@ -101,7 +101,7 @@ class Convolution(NamedTuple):
             return self._call("conv_depthwise_grad", (x, kernel), grad, x, kernel)
         if self.takes_winograd(len(x), is_backward=True):
             name, operands = "conv_winograd", (grad, Weights(kernel, grad.shape[-1]), Epilogue())
-            grad_x = layers.call(f"{name}_input_grad", x.shape, *operands, steps=self._steps())
+            grad_x = layers.call(f"{name}_input_grad", x.shape, *operands, steps=self.steps())
         else:
             grad_x = self._call("conv_input_grad", x, grad, kernel)
         earlier = products.after(grad_x, is_x_needed)
@@ -112,7 +112,7 @@ class Convolution(NamedTuple):
         shape = len(x), *sizes, self.kernel.shape[-2] * self.plan.groups
         if self.is_depthwise:
             operands = shape, x, self.kernel, Epilogue()
-            return layers.call("conv_transpose_depthwise", *operands, steps=self._steps())
+            return layers.call("conv_transpose_depthwise", *operands, steps=self.steps())
         return self._call("conv_transpose", Spec(shape, np.float32), x, self.kernel)
 
     def transposed_backward(self, grad: Array, x: Array, is_x_needed: bool) -> tuple[Array, Array]:
@@ -123,16 +123,16 @@ class Convolution(NamedTuple):
         earlier = products.after(grad_x, is_x_needed)
         return grad_x, self._call("conv_transpose_kernel_grad", kernel, x, grad, *earlier)
 
-    def _shape(self, x: Array) -> tuple[int, ...]:
+    def shape(self, x: Array) -> tuple[int, ...]:
         positions = _three([slide.positions for slide in self.plan.slides], 1)
         return len(x), *positions, self.kernel.shape[-1]
 
-    def _steps(self) -> np.ndarray:
+    def steps(self) -> np.ndarray:
         slides = _three([(s.stride, s.dilation, s.before) for s in self.plan.slides], (1, 1, 0))
         return np.array(slides, np.int64).ravel()
 
     def _call(self, name: str, outputs: Any, *operands: Array) -> Any:
-        return library.call(name, outputs, *operands, vmap_method="sequential", steps=self._steps())
+        return library.call(name, outputs, *operands, vmap_method="sequential", steps=self.steps())
 
 
 def _is_exact(precision: Any) -> bool:

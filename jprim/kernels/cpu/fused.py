@@ -21,9 +21,12 @@ from jprim.ops.convolution import plan_of
 from jprim.ops.fused import (
     Activation,
     Affine,
+    ConvLayer,
+    ConvOptions,
     Layout,
     Matrix,
     fused_batch_norm_grad,
+    fused_bottleneck,
     fused_conv,
     fused_linear,
 )
@@ -34,6 +37,8 @@ _NARROW = 8
 _WIDE = 64
 # From so many weights, or so many multiply-adds, packed weights beat XLA.
 _MANY_WEIGHTS, _MUCH_WORK = 3 * 2**15, 2**18
+# The floats of the expanded lines that one window of a bottleneck sees.
+_MOST_IN_A_BAND = 2**17
 
 
 def _fits(*_: Any, precision: Any, **__: Any) -> str | None:
@@ -154,6 +159,73 @@ def _conv(
     y = conv.fused(convolution.as_images(x, conv.plan), epilogue, panels)
     shape = output_shape(x, conv.plan.slides)
     return dtypes.cast(convolution.from_images(y, shape, conv.plan), dtype)
+
+
+def _convolutions(
+    x: Any, layers: list[ConvLayer], options: tuple[ConvOptions, ...]
+) -> list[convolution.Convolution]:
+    found = []
+    for layer, each in zip(layers, options, strict=True):
+        kernel = _kernel_of(layer.weights, each.packed_from)
+        found.append(conv := _shaped(x, kernel, each.options))
+        shape = list(output_shape(x, conv.plan.slides))
+        shape[conv.plan.layout.channel] = conv.kernel.shape[-1]
+        x = Spec(tuple(shape), each.dtype)
+    return found
+
+
+def _bottleneck_fits(
+    x: Spec, stages: list[ConvLayer], residual: Spec | None, *, options: tuple[ConvOptions, ...]
+) -> str | None:
+    first, middle, *last = convs = _convolutions(x, stages, options)
+    dtypes = {np.dtype(y.dtype) for y in (*options, *(stage.weights for stage in stages))}
+    if dtypes != {np.dtype(np.float32)} or len({y.plan.layout for y in convs}) > 1:
+        return "its layers differ in layout, or are not float32"
+    if not all(y.is_pointwise for y in (first, *last)) or not all(
+        y.packed_from for y in options[::2]
+    ):
+        return "the first and the last layer must be 1x1, with packed weights"
+    across = middle.plan.slides[-1]
+    # `RunConvolver` in depthwise.h.
+    is_usual = (middle.kernel.shape[2], across.stride) in {(3, 1), (3, 2), (5, 1), (5, 2), (7, 1)}
+    is_plain = middle.is_depthwise and middle.kernel.shape[-1] == middle.plan.groups
+    is_flat = len(middle.plan.slides) <= 2 and across.dilation == 1 and across.positions >= 4
+    if not (is_usual and is_plain and is_flat) or (residual is not None and not last):
+        return "the middle layer must be depthwise, with a usual window and no residual"
+    if across.size * middle.plan.groups * middle.plan.slides[0].span > _MOST_IN_A_BAND:
+        return "the lines of one window would not stay in the cache"
+    return _fits(precision=first.precision)
+
+
+@fused_bottleneck.def_kernel(fits=_bottleneck_fits)
+def _bottleneck(
+    x: Array, stages: list[ConvLayer], residual: Array | None, *, options: tuple[ConvOptions, ...]
+) -> Array:
+    convs = _convolutions(x, stages, options)
+    plan = convs[1].plan
+    middle = convolution.Convolution.of(stages[1].weights, plan)
+    first, second, third, *_ = *stages, ConvLayer(layers.wide(None), Affine())
+    weights = first.weights, middle.kernel, third.weights
+    operands = (
+        y
+        for w, stage in zip(weights, (first, second, third), strict=True)
+        for y in (w, *stage.affine)
+    )
+    activations = *(each.activation for each in options), Activation()
+    images = convolution.as_images(x, plan)
+    y = library.call(
+        "bottleneck_fused",
+        Spec((*middle.shape(images)[:-1], convs[-1].kernel.shape[-1]), np.float32),
+        images,
+        *map(layers.wide, operands),
+        layers.wide(None) if residual is None else convolution.as_images(residual, plan),
+        vmap_method="sequential",
+        steps=middle.steps(),
+        **dict(
+            zip(("first", "second", "third"), map(layers.attributes, activations), strict=False)
+        ),
+    )
+    return convolution.from_images(y, output_shape(x, plan.slides), plan)
 
 
 @fused_batch_norm_grad.def_kernel(fits=lambda *_, **__: library.unavailable())

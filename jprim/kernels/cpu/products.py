@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jprim import shapes
-from jprim.core import dtypes, settings
+from jprim.core import checks, dtypes, settings
 from jprim.core.checks import Spec
 from jprim.kernels.cpu import batches, crossovers, layers, library, limits
 from jprim.kernels.cpu.layers import Epilogue, Weights, wide
@@ -30,8 +30,17 @@ def product_fits(precision: Any, **operands: Spec | None) -> str | None:
     return limits.floats(**operands)
 
 
+def _fits_in_any_width(precision: Any, **operands: Spec | None) -> str | None:
+    if all(x.dtype == np.float64 for x in checks.present(**operands).values()):
+        return product_fits(precision)
+    return product_fits(precision, **operands)
+
+
 def column_sums(terms: Array) -> Array:
     """The sum of `terms` over all axes but the last, in a fixed order."""
+    if terms.dtype == np.float64:
+        rows = _as_matrix(terms)
+        return _multiply("linear_grad", jnp.ones((1, len(rows)), rows.dtype), rows)[0]
     rows = _as_matrix(terms)[..., None]
     return library.call("add_grad", Spec(terms.shape[-1:], np.float32), rows)
 
@@ -88,15 +97,20 @@ def _multiply(
 ) -> Array:
     batch = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     shape = (*batch, a.shape[-1 if a_transposed else -2], b.shape[-2 if b_transposed else -1])
-    return library.call(
+    is_double = a.dtype == np.float64
+    operands = (a, b, jnp.zeros(0, a.dtype)) if is_double else map(wide, (a, b, bias))
+    product = library.call(
         name,
-        Spec(shape, np.float32),
-        *(lax.broadcast_to_rank(wide(x), len(shape)) for x in (a, b, bias)),
+        Spec(shape, np.float64 if is_double else np.float32),
+        *(lax.broadcast_to_rank(x, len(shape)) for x in operands),
         *earlier,
         vmap_method="expand_dims",
         a_transposed=a_transposed,
         b_transposed=b_transposed,
     )
+    if is_double and bias is not None:
+        return product + lax.broadcast_to_rank(bias, product.ndim)
+    return product
 
 
 def _left_gradient(name: str, grad: Array, b: Array, b_transposed: bool) -> Array:
@@ -130,7 +144,7 @@ def _is_large(target: Target, kernel: str, rows: int, matrix: Spec) -> str | Non
 def _linear_fits(
     x: Spec, kernel: Spec, bias: Spec | None, *, precision: Any, **_: Any
 ) -> str | None:
-    return product_fits(precision, x=x, kernel=kernel, bias=bias)
+    return _fits_in_any_width(precision, x=x, kernel=kernel, bias=bias)
 
 
 def linear_wins(x: Spec, kernel: Spec, *_: Any, target: Target, **__: Any) -> str | None:
@@ -160,7 +174,7 @@ def _linear(x: Array, kernel: Array, bias: Array | None, *, transposed: bool, **
 def _has_few_rows(x: Spec, *others: Any, **options: Any) -> str | None:
     if math.prod(x.shape[:-1]) > FEW_ROWS:
         return f"x has over {FEW_ROWS} rows"
-    return _linear_fits(x, *others, **options)
+    return limits.floats(x=x) or _linear_fits(x, *others, **options)
 
 
 def few_rows_win(x: Spec, kernel: Spec, *_: Any, target: Target, **__: Any) -> str | None:
@@ -201,7 +215,7 @@ def _matmul_fits(
     if min(a.ndim, b.ndim) < 2:
         return "an operand is a vector, and the kernel takes matrices"
     result = None if preferred_element_type is None else Spec((), preferred_element_type)
-    return product_fits(precision, a=a, b=b, preferred_element_type=result)
+    return _fits_in_any_width(precision, a=a, b=b, preferred_element_type=result)
 
 
 def _matmul_is_large(a: Spec, b: Spec, *, target: Target, **_: Any) -> str | None:

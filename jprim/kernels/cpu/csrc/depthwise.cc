@@ -1,37 +1,25 @@
 // Convolutions in which each input channel is a group of its own, with one output or a few. The
 // output channels lie along the vector.
 
+#include "depthwise.h"
+
 #include <vector>
 
 #include "column_sums.h"
-#include "epilogue.h"
-#include "stencil.h"
 
 namespace jprim {
 namespace {
 
-// Pixels of one line are taken together, so that each tap's weights are loaded once for all.
-constexpr int kPixelsForward = 8, kPixelsBack = 4;
+constexpr int kPixelsBack = 4;
 // Lines are cut into strips, so that one long line can still be shared out.
 constexpr int64_t kStripPixels = 256;
 
 // Evenly spaced pixels that have the same taps. All positions count floats.
 struct PixelGroup {
-  struct Tap {
-    int64_t weights, partner;
-  };
   const Tap *begin, *end;
   int64_t own, own_step;
   // Is added to each tap's partner, to give that of the first pixel.
   int64_t other, other_step;
-};
-
-// Neighbouring pixels, going forward, whose windows have no gaps and so share their inputs.
-struct PixelRun {
-  // The first weights of each row of taps, and the line that it sees. These count taps and pixels.
-  const PixelGroup::Tap *begin, *end;
-  // The first pixel, their number, where its window starts in a line, and a line's length.
-  int64_t own, count, start, line_length;
 };
 
 class Strips {
@@ -64,7 +52,7 @@ class Strips {
     // Going back, only every stride-th pixel has the same taps.
     const int64_t own_step = Last().forward ? 1 : Last().stride;
     const int64_t other_step = Last().forward ? Last().stride : 1;
-    std::vector<PixelGroup::Tap> rows, taps;
+    std::vector<Tap> rows, taps;
     for (int64_t strip = first_strip; strip < last_strip; ++strip) {
       const int64_t line = strip / per_line_, begin = strip % per_line_ * kStripPixels;
       const int64_t end = std::min(begin + kStripPixels, Last().own);
@@ -87,7 +75,7 @@ class Strips {
   // Runs `body(run)` over the pixels of some strips, at most kPixelsForward at a time.
   template <typename Body>
   void ForEachRun(int64_t first_strip, int64_t last_strip, Body body) const {
-    std::vector<PixelGroup::Tap> rows;
+    std::vector<Tap> rows;
     for (int64_t strip = first_strip; strip < last_strip; ++strip) {
       const int64_t line = strip / per_line_, begin = strip % per_line_ * kStripPixels;
       const int64_t end = std::min(begin + kStripPixels, Last().own);
@@ -103,7 +91,7 @@ class Strips {
   const Stencil::Axis& Last() const { return stencil_.axes[2]; }
 
  private:
-  void ListTapRows(int64_t line, std::vector<PixelGroup::Tap>& rows) const {
+  void ListTapRows(int64_t line, std::vector<Tap>& rows) const {
     rows.clear();
     for (int64_t row = 0; row < stencil_.TapRows(); ++row) {
       const int64_t partner = stencil_.PartnerLine(line, row);
@@ -111,8 +99,7 @@ class Strips {
     }
   }
 
-  void ListTaps(const std::vector<PixelGroup::Tap>& rows, int64_t pixel,
-                std::vector<PixelGroup::Tap>& taps) const {
+  void ListTaps(const std::vector<Tap>& rows, int64_t pixel, std::vector<Tap>& taps) const {
     taps.clear();
     for (int64_t tap = 0; tap < Last().taps; ++tap) {
       const int64_t partner = Last().Partner(pixel, tap);
@@ -209,59 +196,6 @@ void ConvolveGroup(PixelGroup group, const ConvChannels& channels, const float* 
   });
 }
 
-// Each input is loaded once, for all the taps that see it.
-template <int kTaps, int kStride>
-void ConvolveRun(const PixelRun run, int64_t channels, const float* x, const float* kernel,
-                 const Epilogue* epilogue, float* y) {
-  constexpr int kInputs = (kPixelsForward - 1) * kStride + kTaps;
-  // A bit for each input that is not padding.
-  const auto before = [&](int64_t place) {
-    return (1u << std::clamp<int64_t>(place - run.start, 0, kInputs)) - 1;
-  };
-  const unsigned inside = before(run.line_length) & ~before(0);
-  const auto convolve = [&](auto at) JPRIM_BODY {
-    Vec sums[kPixelsForward] = {};
-    for (const auto* row = run.begin; row != run.end; ++row) {
-      Vec weights[kTaps];
-#pragma GCC unroll 8
-      for (int t = 0; t < kTaps; ++t) weights[t] = at.Load(kernel + (row->weights + t) * channels);
-      int64_t place = (row->partner + run.start) * channels;
-#pragma GCC unroll 32
-      for (int j = 0; j < kInputs; ++j, place += channels) {
-        if (__builtin_expect(!(inside >> j & 1), false)) continue;
-        const Vec input = at.Load(x + place);
-#pragma GCC unroll 8
-        for (int t = j % kStride; t < kTaps; t += kStride) {
-          const int p = (j - t) / kStride;
-          if (p >= 0 && p < kPixelsForward) sums[p] += weights[t] * input;
-        }
-      }
-    }
-    const auto store = [&](auto end) JPRIM_BODY {
-      float* pixel = y + run.own * channels;
-#pragma GCC unroll 8
-      for (int p = 0; p < kPixelsForward; ++p, pixel += channels) {
-        if (p < run.count) at.Store(pixel, end(sums[p], pixel));
-      }
-    };
-    if (epilogue) return store(epilogue->InRegisters(at, 0));
-    store([](Vec sum, const float*) JPRIM_BODY { return sum; });
-  };
-  int64_t first = 0;
-  for (; first + kLanes <= channels; first += kLanes) convolve(Full{first});
-  if (first < channels) convolve(Tail{first, static_cast<int>(channels - first)});
-}
-
-// The usual windows have a `ConvolveRun`. A short line would leave most of its sums unused.
-auto RunConvolver(const Stencil::Axis& axis, const ConvChannels& channels)
-    -> decltype(&ConvolveRun<3, 1>) {
-  const bool is_plain = axis.forward && axis.dilation == 1 && channels.group_out == 1;
-  if (!is_plain || axis.own < kPixelsForward / 2 || axis.stride > 2) return nullptr;
-  if (axis.taps == 3) return axis.stride == 1 ? ConvolveRun<3, 1> : ConvolveRun<3, 2>;
-  if (axis.taps == 5) return axis.stride == 1 ? ConvolveRun<5, 1> : ConvolveRun<5, 2>;
-  return axis.taps == 7 && axis.stride == 1 ? ConvolveRun<7, 1> : nullptr;
-}
-
 // Both gradients need the same elements of dy, so one pass makes both.
 template <int kSize, Side kRepeated>
 void DifferentiateGroup(PixelGroup group, const ConvChannels& channels, const float* dy,
@@ -272,7 +206,7 @@ void DifferentiateGroup(PixelGroup group, const ConvChannels& channels, const fl
     Vec inputs[kSize], sums[kSize] = {};
     for (int p = 0; p < kSize; ++p) inputs[p] = own.Load(x + group.own + p * group.own_step);
     for (const auto* next = group.begin; next != group.end; ++next) {
-      const PixelGroup::Tap tap = *next;
+      const Tap tap = *next;
       const Vec weight = at.Load(kernel + tap.weights);
       Vec dweight = at.Load(dkernel + tap.weights);
       for (int p = 0; p < kSize; ++p) {
@@ -320,7 +254,8 @@ ffi::Future Depthwise(ffi::ThreadPool pool, Floats x, Floats kernel, Floats scal
     if (convolve_run) {
       const Epilogue* in_registers = epilogue.IsShort() ? &epilogue : nullptr;
       strips.ForEachRun(begin, end, [&](PixelRun run) {
-        convolve_run(run, channels.out, x_data, kernel_data, in_registers, y_data);
+        convolve_run(run, {0, channels.out}, {x_data, channels.out}, {kernel_data, channels.out},
+                     in_registers, {y_data, channels.out});
       });
       if (in_registers) return;
     } else {

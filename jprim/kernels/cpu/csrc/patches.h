@@ -38,6 +38,11 @@ class Patches {
         const int64_t length = partner < 0 ? 0 : line_length;
         float* patch = block[line * last_.own + i - pixels.begin] + first - columns.begin;
         for (int64_t start = i * step + shift; i < stop; ++i, start += step, patch += kStride) {
+          if (start >= 0 && start + RoundUp(size, kLanes) <= length) {
+            for (Full at{0}; at.offset < size; at.offset += kLanes)
+              at.Store(patch, at.Load(x + partner * line_length + start));
+            continue;
+          }
           const int64_t low = std::clamp<int64_t>(-start, 0, size);
           const int64_t high = std::clamp(length - start, low, size);
           if (high - low < size) std::fill_n(patch, size, 0.0f);

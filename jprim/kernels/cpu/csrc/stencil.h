@@ -67,6 +67,11 @@ class Stencil {
   int64_t TapRows() const { return axes[0].taps * axes[1].taps; }
   int64_t Taps() const { return TapRows() * axes[2].taps; }
 
+  // Whether the images have two axes.
+  bool IsFlat() const {
+    return axes[0].own * axes[0].other * axes[0].taps == 1 && axes[0].before == 0;
+  }
+
   // The other side's line that a row of taps joins to `line`, or -1.
   int64_t PartnerLine(int64_t line, int64_t tap_row) const {
     const int64_t plane = line / axes[1].own, image = plane / axes[0].own;

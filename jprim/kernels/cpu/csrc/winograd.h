@@ -139,9 +139,7 @@ class Tiling {
     const auto is_plain = [](const Stencil::Axis& axis) {
       return axis.taps == kWindow && axis.stride == 1 && axis.dilation == 1;
     };
-    const Stencil::Axis first = stencil.axes[0];
-    return first.own * first.other * first.taps == 1 && first.before == 0 &&
-           is_plain(stencil.axes[1]) && is_plain(stencil.axes[2]);
+    return stencil.IsFlat() && is_plain(stencil.axes[1]) && is_plain(stencil.axes[2]);
   }
 
   explicit Tiling(const Stencil& stencil)
