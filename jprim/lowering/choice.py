@@ -73,6 +73,8 @@ def loses_to_plain_jax(call: Call, placement: Placement) -> str | None:
         return reason
     adds_a_call = kernel.is_built_in and kernel.platform == "cpu" and not call.op.replaces_a_call
     is_small = sum(aval.size for aval in call.avals) < FEWEST_ELEMENTS
+    if is_small and call.op.has_much_work and call.convention:
+        is_small = not call.convention.apply(call.op.has_much_work, call.specs)
     return "it is too small to repay a kernel's call" if adds_a_call and is_small else None
 
 

@@ -103,9 +103,9 @@ class Specialization:
         given, length = Parts.of(node.equation, operands), node.params["length"]
         may_not_run = type(length) is not int or length == 0
         body = recurrences.Body.of(node.equation) if self.storage.has_kernels else None
-        if body and body.may_be_one_program and self.storage.packs:
-            packing_all = dataclasses.replace(self.storage, packs_all=True)
-            inner = dataclasses.replace(self, storage=packing_all)
+        if body and body.may_be_one_program:
+            fusing_all = dataclasses.replace(self.storage, fuses_all=True)
+            inner = dataclasses.replace(self, storage=fusing_all)
             graph = Graph(node.params["jaxpr"], inlines=equations.is_region_or_jaxs_own_jit)
             fixed = known[: len(given.constants)] + [None] * (len(known) - len(given.constants))
             results = programs.whole_scan(

@@ -41,6 +41,14 @@ def _wins(query: Spec, *_: Any, target: Target, **__: Any) -> str | None:
     return crossovers.reached(target, "dot_product_attention", queries=query.shape[-3])
 
 
+def _has_much_work(query: Spec, key: Spec, *_: Any, **__: Any) -> bool:
+    """XLA makes several calls for it. With tiny heads, the kernel's time goes to starting each."""
+    return bool(query.size >= 2**12 and query.shape[-3] * key.shape[-3] >= 144)
+
+
+dot_product_attention._definition.has_much_work = _has_much_work
+
+
 def batch_operands(*args: Any, **kwargs: Any) -> set[str] | None:
     a = Attention(*args, **kwargs)
     if a.query.ndim < 4:

@@ -13,7 +13,7 @@ from jprim.ops.fused import INTEGERS, Activation, Layout
 
 # `ActivationKind` in epilogue.h, and `Weights::Layout` in weights.h.
 _ACTIVATIONS = ("clamp", "tanh gelu", "exact gelu", "silu", "sigmoid", "tanh")
-_LAYOUTS = {"rows": 0, "columns": 1, "panels": 2, "words": 2}
+LAYOUTS = {"rows": 0, "columns": 1, "panels": 2, "words": 2}
 
 WEIGHT_TYPES = tuple(map(np.dtype, (np.float32, jnp.bfloat16, np.float16, np.int8)))
 
@@ -63,7 +63,7 @@ def call(
 ) -> Array:
     """Runs a kernel whose signature starts `WithEpilogue`."""
     if isinstance(weights, Weights):
-        rest["layout"] = np.int32(_LAYOUTS[weights.layout])
+        rest["layout"] = np.int32(LAYOUTS[weights.layout])
         weights = weights.values
     return library.call(
         name,

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from jprim.kernels.cpu import layers, library
-from jprim.ops.fused import Activation
+from jprim.ops.fused import Activation, Layout
 from jprim.ops.row_program import RowProgram, empty, fused_rows
 
 _SCRATCH, _ABSENT = -1, -2
@@ -58,6 +58,7 @@ class Product(NamedTuple):
     inputs: int = 0
     weights: Buffer | None = None
     group_scales: Buffer | None = None
+    layout: Layout = "panels"
     bits: int = 0
     affine: tuple[Place | None, ...] = (None,) * 4
 
@@ -111,7 +112,8 @@ def assemble(steps: list[Step], registers: list[int], operands: int) -> tuple[by
         shape = (step.left if step.kind == Kind.SUM else step.result).addresses.shape
         code += [step.kind, *shape, *place(step.result), *place(step.left), *place(step.right)]
         code += [kind, low.view(np.uint32), high.view(np.uint32), product.inputs]
-        code += [number(product.weights), number(product.group_scales), product.bits]
+        code += [number(product.weights), layers.LAYOUTS[product.layout]]
+        code += [number(product.group_scales), product.bits]
         code += [word for x in product.affine for word in place(x)]
     return np.array(code, np.int64).tobytes(), width
 

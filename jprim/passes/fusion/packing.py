@@ -31,13 +31,13 @@ class Storage:
     Attributes:
         has_kernels: Whether the program is for one CPU, with the choice of kernels left to jprim.
         packs: Whether they may be copied into the kernels' layout.
-        packs_all: Whether that is done even where the layer alone would not gain.
+        fuses_all: Whether a layer gets its fused op even where it would not gain by itself.
         narrow: Chooses a narrow format for a matrix.
     """
 
     has_kernels: bool = True
     packs: bool = True
-    packs_all: bool = False
+    fuses_all: bool = False
     narrow: Narrow = dataclasses.field(default=lambda *_: None)
 
 
@@ -78,8 +78,9 @@ def pack_layers(scope: Scope, storage: Storage) -> Graph:
         is_fixed = fixed and storage.packs and scope.table.is_made_of_inputs(fixed)
         if fixed and is_fixed and _pack(graph, layer, fixed, storage):
             continue
-        if storage.has_kernels and not layer.is_bare and fuse.is_large(layer.op.equation):
-            fuse.splice(graph, layer)
+        may_gain = not layer.is_bare and fuse.is_large(layer.op.equation)
+        if storage.has_kernels and (may_gain or storage.fuses_all):
+            fuse.splice(graph, layer, is_forced=storage.fuses_all)
     return graph.edited()
 
 
@@ -103,8 +104,8 @@ def _pack(graph: Graph, layer: Layer, fixed: Value, storage: Storage) -> bool:
         if not ((storage.has_kernels or in_bfloat16) and fuse.splice(graph, layer, packed, narrow)):
             _read_through(graph, layer, lambda weights: unpacked(packed(weights), matrix))
         return True
-    is_wanted = storage.has_kernels and (storage.packs_all or fuse.is_large(layer.op.equation))
-    return is_wanted and fuse.splice(graph, layer, packed, is_forced=storage.packs_all)
+    is_wanted = storage.has_kernels and (storage.fuses_all or fuse.is_large(layer.op.equation))
+    return is_wanted and fuse.splice(graph, layer, packed, is_forced=storage.fuses_all)
 
 
 def _read_through(graph: Graph, layer: Layer, fn: Callable[[Any], Any]) -> None:

@@ -33,9 +33,9 @@ from jprim.passes.rows import translation
 _FEW_ROWS, _ROWS, _FEWEST_STEPS = 64, 512, 4
 # What a run may hold.
 _MOST_BYTES = 7 * 2**19
-# With fewer multiply-adds in a step's product, XLA's own loop is as fast as one that calls kernels;
-# and as fast as a row program.
-_LEAST_WORK, _LEAST_IN_A_PROGRAM = 2**17, 2**12
+# With fewer multiply-adds in a step's product, XLA's own loop is as fast. A row program gains even
+# on a single row, from so many inputs and outputs.
+_LEAST_WORK, _LEAST_WIDTH = 2**17, 128
 
 _PRODUCT, _TANGENT, _GRADIENT = (f"jprim.linear{end}" for end in ("", "_jvp", "_grad"))
 KINDS = frozenset({_PRODUCT, _TANGENT, _GRADIENT})
@@ -61,8 +61,7 @@ class Body:
         self.layers = [node for node in graph.live_nodes if self.is_layer(node, self.varying)]
 
     def is_layer(self, node: Node, varying: set[Value]) -> bool:
-        least = _LEAST_IN_A_PROGRAM if self.may_be_one_program else _LEAST_WORK
-        return _is_layer(node, varying, least)
+        return _is_layer(node, varying, self.may_be_one_program)
 
     @classmethod
     def of(cls, scan: Equation) -> "Body | None":
@@ -87,7 +86,7 @@ class Body:
         return list(dict.fromkeys(x.inputs[1 + (x.kind == _GRADIENT)] for x in self.layers))
 
 
-def _is_layer(node: Node, varying: set[Value], least_work: int) -> bool:
+def _is_layer(node: Node, varying: set[Value], in_program: bool) -> bool:
     call = call_of(node.equation)
     if node.kind not in KINDS or call is None or call.mapped:
         return False
@@ -100,18 +99,20 @@ def _is_layer(node: Node, varying: set[Value], least_work: int) -> bool:
     arguments: Any = call.original.convention
     is_plain = arguments.options["out_sharding"] is None and call.settings.is_automatic
     is_recurrent = varying.issuperset(rows) and varying.isdisjoint(weights)
-    return is_plain and is_recurrent and _is_worth_batching(node, weights[0].shape, least_work)
+    return is_plain and is_recurrent and _is_worth_batching(node, weights[0].shape, in_program)
 
 
 def _rows(layer: Node) -> Any:
     return math.prod(layer.inputs[0].shape[:-1])
 
 
-def _is_worth_batching(layer: Node, kernel: Sequence[Any], least_work: int) -> bool:
+def _is_worth_batching(layer: Node, kernel: Sequence[Any], in_program: bool) -> bool:
     rows, dtype = _rows(layer), layer.inputs[0].dtype
     work = rows * math.prod(kernel)
     is_float = dtype in FLOATS and dtype != np.float64
-    return is_float and type(work) is int and rows <= _FEW_ROWS and work >= least_work
+    if not (is_float and type(work) is int and 0 < rows <= _FEW_ROWS):
+        return False
+    return work >= _LEAST_WORK or (in_program and min(kernel) >= _LEAST_WIDTH)
 
 
 def move_products(graph: Graph, node: Node) -> None:

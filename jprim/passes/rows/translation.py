@@ -210,7 +210,7 @@ class Translation:
     def _product(self, node: Node) -> Place:
         call, given, (y,) = node.params["call"], arguments_of(node), node.outputs
         x, groups, residual = given["x"], given["group_scales"], given["residual"]
-        require(not call.mapped and given["layout"] in ("panels", "words"))
+        require(not call.mapped and given["weights"] not in self.stacked)
         require(rows_of(node) == self.rows and not products.product_fits(given["precision"]))
         require(given["compute"] != "bfloat16" or self.rows <= products.FEW_ROWS)
 
@@ -224,7 +224,8 @@ class Translation:
 
         affine = tuple(v and vector(v) for v in given["affine"])
         weights = self.operand(given["weights"]), groups and self.operand(groups)
-        product = Product(x.shape[-1], *weights, INTEGERS.get(given["compute"], 0), affine)
+        bits = INTEGERS.get(given["compute"], 0)
+        product = Product(x.shape[-1], *weights, given["layout"], bits, affine)
         left = as_run(self._contiguous(self.read(x), x.shape))
         if residual is None:
             result = self._result(y)

@@ -20,10 +20,8 @@ ffi::Future Dense(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer kernel, Floats 
               RowsOf<float>{result, n}.From(rows.begin, columns.begin), false, m <= kFewRows, bits,
               &epilogue, columns.begin});
   };
-  const auto operands = bits                         ? Tasks::kRounded
-                        : layout == Weights::kPanels ? Tasks::kPacked
-                                                     : Tasks::kUnpacked;
-  return Tasks(Threads(pool), 1, m, n, k, operands).Run(pool, y->typed_data(), multiply);
+  return Tasks(Threads(pool), 1, m, n, k, Tasks::OfLayer(layout, bits))
+      .Run(pool, y->typed_data(), multiply);
 }
 
 JPRIM_KERNEL(linear_fused, Dense,

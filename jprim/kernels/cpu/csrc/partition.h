@@ -23,6 +23,10 @@ class Tasks {
   static constexpr Operands kUnpacked{1, 4, kMaxRows, 768, kWorthWaking},
       kPacked{1, 1, 144, 384, kWorthWaking}, kRounded{24, 1.5, 144, 1536, kWorthWaking};
 
+  static Operands OfLayer(int32_t layout, int32_t bits) {
+    return bits ? kRounded : layout == Weights::kPanels ? kPacked : kUnpacked;
+  }
+
   struct Task {
     int64_t product;
     Range rows, columns, depth;

@@ -36,7 +36,7 @@ struct Program {
   std::optional<Weights> WeightsOf(const Step& step) const {
     if (std::max(step.weights, step.group_scales) >= operands) return {};
     const auto* scales = step.group_scales >= 0 ? &buffers[step.group_scales] : nullptr;
-    return Weights::In(buffers[step.weights], Weights::kPanels, step.inputs, step.columns, scales);
+    return Weights::In(buffers[step.weights], step.layout, step.inputs, step.columns, scales);
   }
 
   bool Fits(const Step& step) const {
@@ -68,7 +68,7 @@ class Pass {
     std::vector<std::pair<Weights, Tasks>> products;
     for (const Step& step : program_.steps) {
       if (step.kind != kProduct) continue;
-      Tasks::Operands operands = step.bits ? Tasks::kRounded : Tasks::kPacked;
+      Tasks::Operands operands = Tasks::OfLayer(step.layout, step.bits);
       operands.least_cost = kLeastCost;
       products.emplace_back(*program_.WeightsOf(step),
                             Tasks(team.Size(), 1, rows_.size, step.columns, step.inputs, operands));
@@ -205,16 +205,18 @@ ffi::Future Run(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Span<con
   program.steps.resize(code.size() * sizeof(int64_t) / sizeof(Step));
   std::memcpy(program.steps.data(), code.begin(), program.steps.size() * sizeof(Step));
   JPRIM_REQUIRE(rows > 0 && length > 0);
-  int64_t cost = 0;
+  int64_t weights = 0;
   for (const Step& step : program.steps) {
     JPRIM_REQUIRE(program.Fits(step));
-    cost += length * step.inputs * step.columns * (rows + kFewRows) / 16;
+    weights += step.inputs * step.columns;
   }
 
-  // Each team reads all the weights. In a sequence they come from its cache, and fewer rows repay
-  // that.
-  const int64_t threads = std::clamp<int64_t>(cost / (kElementsPerTask / 4), 1, Threads(pool));
-  int64_t teams = std::clamp<int64_t>(rows / (length > 1 ? kTileRows : 48), 1, threads);
+  // Each team reads all the weights. Fewer rows repay that if they stay in its cache.
+  constexpr int64_t kCachedWeights = 5 << 16;
+  const int64_t fewest_rows = length > 1 && weights <= kCachedWeights ? kTileRows : 48;
+  const int64_t cost = length * weights * (rows + kFewRows) / 16;
+  const int64_t threads = std::clamp<int64_t>(cost / Tasks::kWorthWaking, 1, Threads(pool));
+  int64_t teams = std::clamp<int64_t>(rows / fewest_rows, 1, threads);
   while (threads % teams != 0) --teams;
   const int64_t share = CeilDiv(rows, teams), height = EvenStep(share, kMostRows, 1);
   const auto scratch = Allocate(teams * height * scratch_width);

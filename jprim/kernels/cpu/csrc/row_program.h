@@ -40,7 +40,7 @@ struct Step {
   // An `ActivationKind`, and the bits of its limits.
   int64_t activation, low, high;
   // A product takes `inputs` elements of `left`. The rest are the arguments of a dense layer.
-  int64_t inputs, weights, group_scales, bits;
+  int64_t inputs, weights, layout, group_scales, bits;
   Place affine[4];
 };
 
