@@ -24,6 +24,10 @@ def info() -> dict[str, object]:
         "devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}",
         "kernels": f"not loaded, because {failure}" if failure else "loaded",
         "instruction set": library.instruction_set() or "none",
+        "products of bytes, of bfloat16": (
+            library.multiplies_bytes(),
+            library.multiplies_bfloat16(),
+        ),
         "threads": "unknown" if failure else library.threads(),
     }
 

@@ -210,6 +210,53 @@ def convolution(draw: Draw, scope: Scope) -> Block:
     return Block(text, fn, (kernel, epilogue.operands), work)
 
 
+def bottleneck(draw: Draw, scope: Scope) -> Block:
+    """A depthwise convolution between two 1x1 ones. The rows are the pixels of an image."""
+    rows, width, hidden = scope.rows, scope.width, draw.size(2, 1024)
+    height = max(n for n in range(1, math.isqrt(rows) + 1) if rows % n == 0)
+    taps, dilation = draw.choice([3, 3, 5, 7, 2]), draw.choice([1, 1, 1, 2])
+    kernels = [
+        normal(1, 1, width, hidden, spread=width**-0.5),
+        normal(taps, taps, 1, hidden, spread=1 / taps),
+        normal(1, 1, hidden, width, spread=hidden**-0.5),
+    ]
+    epilogues = [_epilogue(draw, hidden, False), _epilogue(draw, hidden, False)]
+    epilogues.append(_epilogue(draw, width, has_residual=True))
+
+    def fn(operands: Any, x: Array) -> Array:
+        y = image = x.reshape(1, height, -1, width)
+        for (kernel, rest), epilogue in zip(operands, epilogues, strict=True):
+            options = (dilation,) * 2, ("NHWC", "HWIO", "NHWC"), y.shape[-1] // kernel.shape[2]
+            y = lax.conv_general_dilated(y, kernel, (1, 1), "SAME", None, *options)
+            y = epilogue.fn(rest, (y, image))
+        return y.reshape(x.shape)
+
+    text = f"{taps}x{taps} bottleneck of {hidden} on {height}x{rows // height}x{width}"
+    text += ";".join(epilogue.text for epilogue in epilogues)
+    operands = [(kernel, x.operands) for kernel, x in zip(kernels, epilogues, strict=True)]
+    return Block(text, fn, operands, rows * hidden * (2 * width + taps**2 * hidden + 2 * ELEMENT))
+
+
+def gated(draw: Draw, scope: Scope) -> Block:
+    """A decoder's norm, gated unit and residual, whose result may be written into a cache."""
+    rows, width, hidden = scope.rows, scope.width, draw.size(2, 2048)
+    axis, has_cache = draw.choice([1, 1, 1, 0]), draw.flag()
+
+    def fn(operands: Any, x: Array) -> Array:
+        scale, gate, up, down, cache, start = operands
+        y = x * lax.rsqrt(jnp.mean(x * x, axis, keepdims=True) + 1e-2) * scale
+        y = x + (jax.nn.silu(y @ gate) * (y @ up)) @ down
+        if not has_cache:
+            return y
+        cache = lax.dynamic_update_slice_in_dim(cache, y, start, 0)
+        return (cache[:rows] + cache[2:]) / 2
+
+    text = f"norm along {axis} and gated unit {rows}x{width}x{hidden}{' into a cache' * has_cache}"
+    matrices = matrix(width, hidden), matrix(width, hidden), matrix(hidden, width)
+    operands = positive(width), *matrices, normal(rows + 2, width), integers(0, 4)
+    return Block(text, fn, operands, rows * hidden * (3 * width + 2 * ELEMENT))
+
+
 def batch_norm(draw: Draw, scope: Scope) -> Block:
     """In training, with its activation."""
     activation, uses_mean = draw.choice(["relu", "relu", "relu6", "silu"]), draw.random() < 0.3
@@ -346,6 +393,8 @@ BLOCKS = (
     *[dense] * 3,
     *[mlp, convolution, recurrent] * 2,
     *[layer] * 3,
+    bottleneck,
+    gated,
     read_out,
     batch_norm,
     look_ups,

@@ -63,10 +63,13 @@ def rounded_rows(x: Array, dtype: str) -> Array:
     def rounded(x: Array) -> Array:
         limit = abs(x).max(-1, keepdims=True)
         limit = jnp.where(jnp.isinf(limit), np.nan, limit)
-        # The second turn leaves out what the outliers themselves added to the mean.
-        for _ in range(2 if dtype == "int8" else 0):
-            mean = jnp.minimum(abs(x), limit).mean(-1, keepdims=True)
-            limit = jnp.minimum(limit, _LIMIT_IN_MEANS * mean)
+        if dtype == "int8":
+            bound = limit
+            # The second turn leaves out what the outliers themselves added to the mean.
+            for _ in range(2):
+                mean = jnp.minimum(abs(x), bound).mean(-1, keepdims=True)
+                bound = jnp.minimum(bound, _LIMIT_IN_MEANS * mean)
+            limit = jnp.where(abs(x) > bound, 0, abs(x)).max(-1, keepdims=True) + 0 * limit
         step = limit / _LARGEST_INPUT[dtype]
         return jnp.where(abs(x) > limit, x, jnp.round(x / jnp.where(step == 0, 1, step)) * step)
 

@@ -82,6 +82,7 @@ def _installation() -> tuple[Any, ...]:
     files += [library.runnable()[chosen]] if chosen else []
     kernels = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
     versions = jax.__version__, jaxlib.version.__version__, platform.python_version()
+    chosen = chosen and f"{chosen} {library.multiplies_bytes()} {library.multiplies_bfloat16()}"
     return *versions, jax.devices("cpu")[0].client.platform_version, _processor(), chosen, kernels
 
 

@@ -214,6 +214,7 @@ def main():
             check(call, arrays, *result, rng)
         for result in jax.tree.leaves(results):
             digest.update(np.asarray(result).tobytes())
-    left_out = library.names() - reached - {"threads"}
+    # test_kernel_properties.py runs those for several layers on each instruction set.
+    left_out = library.names() - reached - {"threads", "empty", "linear_rows", "conv_bottleneck"}
     assert not left_out, f"The sweep lacks {sorted(left_out)}."
     print(jprim.load_kernels(), digest.hexdigest())

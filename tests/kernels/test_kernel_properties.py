@@ -1,6 +1,7 @@
 """Every kernel against its decomposition, on the random calls of kernel_properties/."""
 
 import functools
+import itertools
 
 import pytest
 
@@ -30,3 +31,18 @@ def test_kernels_agree_with_decompositions(numbers, subtests):
         for one, many in zip(alone[name], together[name], strict=True):
             with subtests.test(f"{name} on one thread"):
                 runner.assert_same_bits(one.arrays, many.arrays, one.call)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "only, draws, extensions",
+    [("integers", range(24), ("0", "1")), ("row program|recurrence|bottleneck", range(5), ("1",))],
+    ids=["integers", "several layers"],
+)
+def test_the_kernels_of_serving_on_each_instruction_set(only, draws, extensions):
+    _, decomposed = runner.results("decomposition", draws, only=only)
+    for isa, setting in itertools.product(library.runnable(), extensions):
+        environment = {"JPRIM_CPU_ISA": isa, "JPRIM_CPU_EXTENSIONS": setting}
+        _, native = runner.results("native", draws, only=only, **environment)
+        for name in decomposed:
+            runner.assert_agree(name, native[name], decomposed[name])

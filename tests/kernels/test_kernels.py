@@ -94,7 +94,18 @@ MISMATCHES = {
         (IMAGES, zeros(1, 3, 3, 1, 4), NONE, zeros(3), *[NONE] * 3),
         {"steps": STEPS, "epilogue": EPILOGUE},
     ),
-    "linear_fused": (X, (X, zeros(4, 4), *[NONE] * 5), LAYER),
+    "linear_fused": (X, (X, zeros(4, 4), *[NONE] * 6), LAYER | {"bits": np.int32(0)}),
+    "conv_bottleneck": (
+        IMAGES,
+        (IMAGES, *[zeros(1, 3, 3, 1, 4)] * 16),
+        dict.fromkeys(["first", "second", "third"], EPILOGUE) | {"steps": STEPS},
+    ),
+    "linear_rows": (
+        X,
+        (X,),
+        {"code": np.full(200, 10**6), "is_reversed": False}
+        | dict.fromkeys(["rows", "length", "scratch_width"], np.int64(1)),
+    ),
     "conv_fused": (
         IMAGES,
         (IMAGES, zeros(36, 4), *[NONE] * 4, X),

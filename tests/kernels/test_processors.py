@@ -71,3 +71,29 @@ def test_xla_takes_the_bfloat16_products_that_it_has_instructions_for(
     wanted = x @ kernel, grad @ kernel.T, x.T @ grad
     for result, exact in zip(harness.as_float64(compiled(*arrays)), wanted, strict=True):
         np.testing.assert_allclose(result, exact, 2**-8, 1e-4)
+
+
+@pytest.mark.parametrize(
+    "m, k, n",
+    [
+        (70, 45, 37),
+        pytest.param(3000, 9, 100, marks=pytest.mark.slow),
+        pytest.param(65, 900, 410, marks=pytest.mark.slow),
+    ],
+)
+@pytest.mark.parametrize("transposed", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_float64_products_keep_all_their_digits(m, k, n, transposed):
+    rng = np.random.default_rng(0)
+    x, kernel, bias, grad = (rng.normal(size=shape) for shape in [(m, k), (k, n), n, (m, n)])
+    turn = np.transpose if transposed else np.asarray
+
+    def both_ways(*operands):
+        y, pullback = jax.vjp(lambda *xs: jprim.linear(*xs, transposed=transposed), *operands)
+        return y, *pullback(grad)
+
+    with jax.enable_x64(), jprim.implementation("native"):
+        results, kernels = harness.run(both_ways, x, turn(kernel), bias)
+    assert kernels == {"linear", "linear_grad"}
+    wanted = x @ kernel + bias, grad @ kernel.T, turn(x.T @ grad), grad.sum(0)
+    for result, exact in zip(results, wanted, strict=True):
+        np.testing.assert_allclose(result, exact, 0, 1e-11)

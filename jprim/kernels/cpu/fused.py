@@ -214,7 +214,7 @@ def _bottleneck(
     activations = *(each.activation for each in options), Activation()
     images = convolution.as_images(x, plan)
     y = library.call(
-        "bottleneck_fused",
+        "conv_bottleneck",
         Spec((*middle.shape(images)[:-1], convs[-1].kernel.shape[-1]), np.float32),
         images,
         *map(layers.wide, operands),

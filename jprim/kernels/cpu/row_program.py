@@ -137,7 +137,7 @@ def _allocate(steps: list[Step], registers: list[int]) -> tuple[dict[Buffer, int
 @fused_rows.def_kernel(fits=lambda *_, **__: library.unavailable())
 def _rows(operands: list[Array], *, program: RowProgram) -> list[Array]:
     return library.call(
-        "rows_fused",
+        "linear_rows",
         list(program.results),
         *operands,
         np.frombuffer(program.numbers, np.float32),

@@ -39,7 +39,7 @@ _ACTIVATIONS = {"logistic": Activation("sigmoid"), "tanh": Activation("tanh")}
 _RESHAPES = ("convert_element_type", "copy", "reshape", "squeeze", "stop_gradient")
 # These write no step.
 VIEWS = frozenset({*_RESHAPES, "broadcast_in_dim", "dynamic_slice", "slice", "split"})
-_OTHERS = ("concatenate", "dynamic_update_slice", "reduce_sum")
+_OTHERS = ("concatenate", "dynamic_update_slice", "pad", "reduce_sum")
 _UNARY = ("integer_pow", "neg", "one_minus_square", "rsqrt", "square")
 PRIMITIVES = frozenset({*_BINARY, *_ACTIVATIONS, *VIEWS, *_OTHERS, *_UNARY})
 
@@ -77,7 +77,7 @@ def may_fit(node: Node) -> bool:
     except Untranslatable:
         return False
     if body is None:
-        return node.equation.primitive.name in (*PRIMITIVES, "dot_general", "pad", "transpose")
+        return node.equation.primitive.name in (*PRIMITIVES, "dot_general", "transpose")
     return all(map(may_fit, body.live_nodes))
 
 
@@ -172,6 +172,8 @@ class Translation:
             return self._window(self.operand(x), x, node.inputs[1:], y)
         if name == "concatenate":
             return self._concatenate(node)
+        if name == "pad":
+            return self._pad(node)
         if name == "reduce_sum":
             require(params["axes"] == (len(x.shape) - 1,))
             terms, totals = self.read(x), self._result(y)
@@ -252,6 +254,14 @@ class Translation:
         for x in node.inputs:
             self.copy(self.read(x), self._slice(whole, y, corner, x))
             corner[axis] += x.shape[axis]
+        return whole
+
+    def _pad(self, node: Node) -> Place:
+        (y,), (x, fill), margins = node.outputs, node.inputs, node.params["padding_config"]
+        require(all(min(before, after) >= 0 == between for before, after, between in margins))
+        whole = self._result(y)
+        self.copy(self._broadcast(fill, y, [1] * len(y.shape)), whole)
+        self.copy(self.read(x), self._slice(whole, y, [margin[0] for margin in margins], x))
         return whole
 
     def _slice(self, place: Place, whole: Value, corner: Any, part: Value) -> Place:

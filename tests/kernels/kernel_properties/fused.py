@@ -24,7 +24,8 @@ ACTIVATIONS = {
     Activation("sigmoid"): jprim.sigmoid,
     Activation("tanh"): jnp.tanh,
 }
-QUANTIZED = [(8, "int8"), (4, "int8"), (4, None)]
+# The bits of the weights, and the type that the inputs are rounded to.
+QUANTIZED = [(8, "int8"), (8, "int8"), (8, "int16"), (4, "int16"), (4, None)]
 
 
 def _ended(activation, y, scale, bias, second_scale, second_bias, residual):
@@ -66,12 +67,24 @@ def dense(draw):
     return fn, *_operands(draw, (rows, inputs), (inputs, outputs), (rows, outputs))
 
 
+def _whole_numbers(draw, rows, inputs, compute):
+    """Inputs that fill their bits in each piece of a row, so that both ways round them alike."""
+    largest = 127 if compute == "int8" else 8191
+    x = np.float32(draw.integers((rows, inputs), -largest, largest))
+    if compute == "int8":
+        x += np.float32(0.25)
+        is_outlier = draw.integers(x.shape, 0, 100) == 0
+        is_outlier[:, inputs // 128 * 128 :] = False
+        x = np.where(is_outlier, 1e4 * draw.floats(rows, 1) ** 2 + 1e4, x)
+    x[:, ::2048] = largest
+    return x * np.float32(8192 // (largest + 1))
+
+
 def quantized(draw):
-    """The inputs are whole numbers that fill 14 bits, so that both ways round them alike."""
-    rows, inputs, outputs = draw.shape(200, 700, 300, least=1)
+    rows, inputs, outputs = draw.shape(200, 2500, 300, least=1)
     rows, (bits, compute) = draw.choice([rows, draw.randint(1, 4)]), draw.choice(QUANTIZED)
-    x = np.float32(draw.integers((rows, inputs), -8191, 8191))
-    x[:, 0] = 8191
+    inputs = draw.choice([inputs, -(-inputs // GROUP) * GROUP])
+    x = _whole_numbers(draw, rows, inputs, compute)
     count = -(-inputs // GROUP)
     words = np.int32(draw.integers((count * bits, outputs), -(2**31), 2**31 - 1))
     groups = np.int8(draw.integers((count, outputs), -127, 127)) if bits == 4 else None
@@ -154,8 +167,8 @@ def _property(draw, kernel, **traits):
 
 
 PROPERTIES = {
-    "quantized layer": Property(
-        quantized, ("linear_quantized",), ("float32",), formula=lambda fn: fn, spoils=(4,)
+    "fused integers": Property(
+        quantized, ("linear_fused",), ("float32",), formula=lambda fn: fn, spoils=(4,)
     ),
     "fused linear": _property(dense, "linear_fused"),
     "activated batch norm": _property(

@@ -38,6 +38,7 @@ CASES = [
             ),
         ],
         kernel=True,
+        float64_kernel=True,
     ),
     Case(
         jprim.matmul,
@@ -68,6 +69,7 @@ CASES = [
         ],
         linear_in=(0,),
         kernel=True,
+        float64_kernel=True,
     ),
     Case(
         jprim.addmm,

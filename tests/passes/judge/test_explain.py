@@ -62,7 +62,7 @@ def assert_report_matches_program(fn, *args):
     rows = jprim.explain(fn, *args).rows
     assert rows and {row.implementation for row in rows} <= IMPLEMENTATIONS
     # Any gradient's kernel may call that one, to sum a bias's.
-    kernels = {family(x) for x in harness.kernels_in(compiled(fn, *args)) if x != "add_grad"}
+    kernels = set(map(family, harness.kernels_in(compiled(fn, *args)) - {"add_grad", "empty"}))
     having = lambda *names: {family(row.op) for row in rows if row.implementation in names}
     assert having("native") <= kernels <= having(*ON_KERNELS)
     assert not having("fused") or having("fused") & kernels

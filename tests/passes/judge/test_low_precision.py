@@ -34,13 +34,15 @@ def test_products_of_every_size_of_tile(weights, compute):
     assert np.linalg.norm(stored - kernel) < {"int8": 0.01, "int4": 0.09}[weights] * np.linalg.norm(
         kernel
     )
+    bits = 8 if weights == "int8" and library.multiplies_bytes() else 16
     for rows in 1, 2, 5, 157:
         x = normal(rows, len(kernel))
         y, kernels = harness.run(frozen, x)
-        assert kernels == {"linear_quantized"}
-        step = abs(x).max(1, keepdims=True) / 8191 if compute else 1e-6
+        assert kernels == {"linear_fused"}
+        step = abs(x).max(1, keepdims=True) / {8: 127, 16: 8191}[bits] if compute else 1e-6
         assert (abs(y - x @ stored) < 2 * step * np.linalg.norm(stored, axis=0)).all()
-    assert f"{' in integers' * bool(compute)} with packed {weights} weights" in reasons(frozen, x)
+    arithmetic = f" in integers of {bits} bits" * bool(compute)
+    assert f"product{arithmetic} with packed {weights} weights" in reasons(frozen, x)
 
 
 @pytest.mark.parametrize("weights", ["int8", slow("int4")])
@@ -53,9 +55,10 @@ def test_the_largest_sums_do_not_overflow_and_what_is_not_finite_shows(weights):
     assert np.isnan(y[4:]).all()
 
 
-def test_an_outlier_channel_leaves_the_others_their_digits():
+@pytest.mark.parametrize("channels", [[3], slow([3, 4, 5, 77, 200, 255])])
+def test_outlier_channels_leave_the_others_their_digits(channels):
     kernel, x = normal(256, 64), normal(8, 256)
-    kernel[3], x[:, 3] = 0, 300
+    kernel[channels], x[:, channels] = 0, 300
     y = jprim.freeze(dense, kernel, compute="int8")(x)
     assert np.linalg.norm(y - x @ kernel) < 0.02 * np.linalg.norm(x @ kernel)
 

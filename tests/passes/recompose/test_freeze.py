@@ -122,7 +122,7 @@ def test_a_linen_cnn_runs_on_fused_kernels():
     programs.assert_same(
         predict(work.inputs), programs.evaluated(model.apply, variables, work.inputs), 1e-4
     )
-    assert kernels_of(predict, work.inputs) == {"conv_fused", "conv_depthwise", "linear_fused"}
+    assert kernels_of(predict, work.inputs) == {"conv_fused", "conv_bottleneck", "linear_fused"}
 
 
 def test_nnx_models_are_frozen_as_they_were():

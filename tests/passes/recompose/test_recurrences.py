@@ -72,7 +72,8 @@ def test_inputs_that_are_cut_into_gates_are_read_a_step_ahead(length, reverse):
         def step(h, inputs):
             x, both = inputs
             keep, new = jnp.split(both, 2, -1)
-            h = jax.nn.sigmoid(keep + h @ recurring) * h + jnp.tanh(new) * x
+            # With a sine, the loop cannot be a row program.
+            h = jax.nn.sigmoid(keep + h @ recurring) * h + jnp.sin(new) * x
             return h, h
 
         both = xs @ jnp.concatenate([reading, writing], 1)

@@ -180,7 +180,7 @@ ffi::Future Bottleneck(ffi::ThreadPool pool, Floats x, ffi::RemainingArgs operan
                     projection, expanded, filtered, projected, y->typed_data()});
 }
 
-JPRIM_KERNEL(bottleneck_fused, Bottleneck,
+JPRIM_KERNEL(conv_bottleneck, Bottleneck,
              WithPool()
                  .Arg<Floats>()
                  .RemainingArgs()

@@ -11,8 +11,8 @@ namespace jprim {
 // A longer row is rounded in pieces.
 constexpr int64_t kRoundedInputs = 2048;
 
-// Rounds to 14 bits of the largest element. With 8 bits it rounds to those of a limit that is a few
-// times the mean size, and gives 0 for the outliers above that. `units` has room for whole groups.
+// Rounds to 14 bits of the largest element, or to 8 of the largest that is no outlier. An outlier
+// is many times the mean size, and gives 0. `units` has room for whole groups.
 template <typename A>
 RoundedRow Round(const float* x, int64_t k, int bits, int32_t* units) {
   constexpr bool kToBytes = A::kInputs == 4;
@@ -33,7 +33,11 @@ RoundedRow Round(const float* x, int64_t k, int bits, int32_t* units) {
     // This leaves out what the outliers themselves added to the mean.
     const auto share = [=](auto at)
                            JPRIM_BODY { return AtMost(Abs(at.Load(x)), Splat(sum)) * weight; };
-    limit = std::min(sum, Reduce<1>(0, k, 0, std::plus(), share)[0]);
+    const float bound = std::min(sum, Reduce<1>(0, k, 0, std::plus(), share)[0]);
+    limit = Reduce<1>(0, k, 0, larger, [=](auto at) JPRIM_BODY {
+      const Vec size = Abs(at.Load(x));
+      return size <= bound ? size : Vec{};
+    })[0];
   }
   const float factor = largest / limit;
   std::memset(units + (RoundUp(k, kGroup) - kGroup) / A::kInputs, 0,

@@ -235,7 +235,7 @@ ffi::Future Run(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Span<con
   return RunTasks(pool, 0, nullptr);
 }
 
-JPRIM_KERNEL(rows_fused, Run,
+JPRIM_KERNEL(linear_rows, Run,
              WithPool()
                  .RemainingArgs()
                  .Attr<ffi::Span<const int64_t>>("code")
