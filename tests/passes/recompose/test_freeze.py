@@ -64,7 +64,7 @@ def test_a_decoder_holds_its_weights_once_for_every_shape(weights, width, tolera
         programs.assert_same(predict(ids), expected, tolerance)
         assert count * width <= held_bytes() - before <= 1.2 * count * width
     assert table() is None
-    assert "linear_fused" in kernels_of(predict, IDS)
+    assert "linear_rows" in kernels_of(predict, IDS)
 
 
 def test_a_new_shape_may_use_weights_that_were_let_go_in_another_way():
