@@ -3,6 +3,8 @@
 A word holds neighbouring inputs of one output. decoding.h reads this layout.
 """
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -57,7 +59,7 @@ def from_words(words: Array, group_scales: Array | None, inputs: int) -> Array:
     return values.reshape(*words.shape[:-1], -1)[..., :inputs]
 
 
-def rounded_rows(x: Array, dtype: str) -> Array:
+def rounded_rows(x: Array, dtype: Any) -> Array:
     """`x`, with each row rounded: to 14 bits of its largest element, or to 8 but for outliers."""
 
     def rounded(x: Array) -> Array:

@@ -115,7 +115,7 @@ def _rows_of_call(equation: Equation, call: Call, context: _Context) -> Iterator
     if call.op.primitive is empty.primitive:
         return
     if whole := _whole(call):
-        fusion = ("fused", f"one kernel does {whole}") if implementation == "native" else None
+        fusion: Any = ("fused", f"one kernel does {whole}") if implementation == "native" else None
         yield from _rows(body, context._replace(verdict=context.verdict or fusion))
     elif not fused.is_fused(call):
         yield _row(equation, context, implementation, reason)

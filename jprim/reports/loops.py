@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from jprim import _compat
 from jprim.core import jaxprs
 from jprim.core.jaxprs import Equation, Jaxpr
-from jprim.core.rewrite import rewrite_of
+from jprim.core.rewrite import all_equations, rewrite_of
 from jprim.graph import equations
 from jprim.lowering.target import Placement
+from jprim.ops.row_program import fused_rows
 from jprim.passes.loops import obstacles, small_loops
 from jprim.passes.loops.simplification import LOOPS, is_inline_form, simplified
 from jprim.passes.raising import misses
@@ -45,7 +46,9 @@ def loops_in(jaxpr: Jaxpr, placement: Placement, verdict: Loop | None = None) ->
     for equation in _compat.opened(jaxpr).eqns:
         rewrite = rewrite_of(equation)
         is_in_kernel = verdict is not None and verdict.is_one_kernel
-        if isinstance(rewrite, Region):
+        if _is_whole_loop(equation):
+            yield Loop("scan", misses.source_of(equation), True)
+        elif isinstance(rewrite, Region):
             own = None if is_in_kernel else _verdict(rewrite, placement)
             body = rewrite.rewritten if own and own.obstacle else rewrite.written
             yield from loops_in(body, placement, own or verdict)
@@ -57,9 +60,18 @@ def loops_in(jaxpr: Jaxpr, placement: Placement, verdict: Loop | None = None) ->
                 yield from loops_in(body, placement, verdict if is_in_kernel else None)
 
 
+def _is_whole_loop(equation: Equation) -> bool:
+    if equation.primitive is not fused_rows.primitive:
+        return False
+    return bool(equation.params["call"].example.convention.options["program"].length > 1)
+
+
 def _verdict(region: Region, placement: Placement) -> Loop | None:
-    if not region.is_transparent or region.refusal(placement):
+    if region.refusal(placement):
         return None
+    if not region.is_transparent:
+        is_one_kernel = any(map(_is_whole_loop, all_equations(region.rewritten)))
+        return Loop("", "", True) if is_one_kernel else None
     if region.kind is small_loops.STENCIL:
         return Loop("", "", False, "it is a stencil, with one pass over each grid")
     with region.settings.restored():

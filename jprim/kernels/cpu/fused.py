@@ -178,8 +178,8 @@ def _bottleneck_fits(
     x: Spec, stages: list[ConvLayer], residual: Spec | None, *, options: tuple[ConvOptions, ...]
 ) -> str | None:
     first, middle, *last = convs = _convolutions(x, stages, options)
-    dtypes = {np.dtype(y.dtype) for y in (*options, *(stage.weights for stage in stages))}
-    if dtypes != {np.dtype(np.float32)} or len({y.plan.layout for y in convs}) > 1:
+    types = [*(each.dtype for each in options), *(stage.weights.dtype for stage in stages)]
+    if any(dtype != np.float32 for dtype in types) or len({y.plan.layout for y in convs}) > 1:
         return "its layers differ in layout, or are not float32"
     if not all(y.is_pointwise for y in (first, *last)) or not all(
         y.packed_from for y in options[::2]
@@ -221,9 +221,9 @@ def _bottleneck(
         layers.wide(None) if residual is None else convolution.as_images(residual, plan),
         vmap_method="sequential",
         steps=middle.steps(),
-        **dict(
-            zip(("first", "second", "third"), map(layers.attributes, activations), strict=False)
-        ),
+        first=layers.attributes(activations[0]),
+        second=layers.attributes(activations[1]),
+        third=layers.attributes(activations[2]),
     )
     return convolution.from_images(y, output_shape(x, plan.slides), plan)
 

@@ -53,6 +53,9 @@ class Place(NamedTuple):
     def with_addresses(self, addresses: np.ndarray[Any, Any]) -> "Place":
         return self._replace(addresses=addresses)
 
+    def reshaped(self, *shape: int) -> "Place":
+        return self._replace(addresses=self.addresses.reshape(shape))
+
 
 class Product(NamedTuple):
     inputs: int = 0

@@ -79,7 +79,7 @@ def splice(
     if call is None or layer.result.aval != result.aval:
         return False
     if narrow:
-        is_wanted = narrow.compute == "bfloat16" or choice.choose(call, ONE_CPU).kernel
+        is_wanted = narrow.compute == "bfloat16" or bool(choice.choose(call, ONE_CPU).kernel)
     else:
         is_wanted = is_forced or not choice.loses_to_plain_jax(call, ONE_CPU)
     if not is_wanted:

@@ -334,7 +334,7 @@ class _Loop:
             if node.kind == _GRADIENT:
                 results = _gradients_of_weights(node.params["call"], *operands)
             elif node.kind == "reduce_sum":
-                results = [operands[0].sum((0, 1))]
+                results = [in_run[node.inputs[0]].sum((0, 1))]
             else:
                 results = [_summed_over_rows(*operands, precision=node.params["precision"])]
             sums |= zip(node.outputs, results, strict=True)

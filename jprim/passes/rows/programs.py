@@ -185,7 +185,10 @@ def _program(
 ) -> RowProgram:
     code, width = assemble(translation.steps, translation.registers, len(translation.operands))
     require(translation.rows * width <= _MOST_SCRATCH)
-    numbers, kinds = np.float32(translation.numbers).tobytes(), tuple(x.kind for x in nodes)
+    numbers, kinds = (
+        np.array(translation.numbers, np.float32).tobytes(),
+        tuple(x.kind for x in nodes),
+    )
     sizes = translation.rows, length, is_reversed, width
     return RowProgram(code, numbers, *sizes, tuple(in_place), kinds, tuple(results))
 

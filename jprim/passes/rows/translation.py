@@ -154,7 +154,7 @@ class Translation:
         )
         if _without_ones(place.addresses.shape) != _without_ones(row):
             place = self._contiguous(place, x.shape)
-        return place.with_addresses(place.addresses.reshape(row))
+        return place.reshaped(*row)
 
     def _place_of_result(self, name: str, node: Node) -> Place:
         (y,), x, params = node.outputs, node.inputs[0], node.params
@@ -175,14 +175,7 @@ class Translation:
         if name == "pad":
             return self._pad(node)
         if name == "reduce_sum":
-            require(params["axes"] == (len(x.shape) - 1,))
-            terms, totals = self.read(x), self._result(y)
-            require(terms.addresses.shape[-1] == x.shape[-1])
-            as_matrix = terms.with_addresses(terms.addresses.reshape(-1, x.shape[-1]))
-            require(strides_of(as_matrix.addresses) and strides_of(as_matrix.addresses)[1])
-            column = totals.with_addresses(totals.addresses.reshape(-1, 1))
-            self.steps.append(Step(Kind.SUM, column, as_matrix))
-            return totals
+            return self._sum(node)
         if name == PRODUCT:
             return self._product(node)
         operands = [self._broadcast(x, y, x.shape or [1] * len(y.shape)) for x in node.inputs]
@@ -216,31 +209,38 @@ class Translation:
         require(rows_of(node) == self.rows and not products.product_fits(given["precision"]))
         require(given["compute"] != "bfloat16" or self.rows <= products.FEW_ROWS)
 
-        def as_run(place: Place) -> Place:
-            return place.with_addresses(place.addresses.reshape(1, -1))
-
         def vector(v: Value) -> Place:
             shared = self._shared(v, v.shape) if self.rows > 1 else self.read(v)
             require(self.rows == 1 or _is_contiguous(shared))
-            return as_run(self._contiguous(shared, v.shape))
+            return self._contiguous(shared, v.shape).reshaped(1, -1)
 
         affine = tuple(v and vector(v) for v in given["affine"])
         weights = self.operand(given["weights"]), groups and self.operand(groups)
         bits = INTEGERS.get(given["compute"], 0)
         product = Product(x.shape[-1], *weights, given["layout"], bits, affine)
-        left = as_run(self._contiguous(self.read(x), x.shape))
+        left = self._contiguous(self.read(x), x.shape).reshaped(1, -1)
         if residual is None:
             result = self._result(y)
             self.steps.append(
-                Step(Kind.PRODUCT, as_run(result), left, None, given["activation"], product)
+                Step(Kind.PRODUCT, result.reshaped(1, -1), left, None, given["activation"], product)
             )
             return result
         sums = self.register(y.shape)
-        self.steps.append(Step(Kind.PRODUCT, as_run(sums), left, product=product))
+        self.steps.append(Step(Kind.PRODUCT, sums.reshaped(1, -1), left, product=product))
         result = self._step(Kind.ADD, self._result(y), sums, self.read(residual))
         if given["activation"] != Activation():
             self._step(Kind.ACTIVATE, result, result, activation=given["activation"])
         return result
+
+    def _sum(self, node: Node) -> Place:
+        (x,), (y,) = node.inputs, node.outputs
+        require(node.params["axes"] == (len(x.shape) - 1,))
+        terms, totals = self._contiguous(self.read(x), x.shape), self._result(y)
+        require(terms.addresses.shape[-1] == x.shape[-1])
+        runs, column = terms.reshaped(-1, x.shape[-1]), totals.reshaped(-1, 1)
+        require(len(runs.addresses) <= _MOST_GROUPS)
+        self.steps.append(Step(Kind.SUM, column, runs))
+        return totals
 
     def _split(self, node: Node) -> list[Place]:
         (x,), axis = node.inputs, node.params["axis"]
@@ -267,8 +267,8 @@ class Translation:
     def _slice(self, place: Place, whole: Value, corner: Any, part: Value) -> Place:
         row, leading = self._one_row(part.shape), self._leading(whole.shape)
         require(whole.shape[:leading] == part.shape[:leading])
-        ranges = (slice(start, start + size) for start, size in zip(corner, row, strict=True))
-        return place.with_addresses(place.addresses[(*ranges, ...)])
+        ranges: Any = (slice(start, start + size) for start, size in zip(corner, row, strict=True))
+        return place.with_addresses(np.asarray(place.addresses[tuple(ranges)]))
 
     def _update(self, node: Node) -> None:
         (y,), (x, update, *indices) = node.outputs, node.inputs
@@ -346,7 +346,7 @@ class Translation:
         """An elementwise one, with as long runs as its places allow."""
         places, size = [result, *operands], result.addresses.size
         for columns in size, _without_ones(result.addresses.shape)[-1], 1:
-            matrices = [x.with_addresses(x.addresses.reshape(-1, columns)) for x in places]
+            matrices: Any = [x.reshaped(-1, columns) for x in places]
             if size // columns <= _MOST_GROUPS and all(strides_of(x.addresses) for x in matrices):
                 self.steps.append(Step(kind, *matrices, **options))
                 return result

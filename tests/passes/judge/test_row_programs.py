@@ -124,7 +124,9 @@ def test_the_libraries_cells(name):
     frozen = jprim.freeze(apply, params)
     assert programs_in(compiled(frozen, x[:1])) >= 2
     assert_same(frozen(x[:1]), apply(params, x[:1]), 1e-5)
-    assert any("the whole loop" in row.reason for row in jprim.explain(frozen, x[:1]).rows)
+    for report in jprim.explain(frozen, x[:1]), jprim.explain(jprim.recompose(apply), params, x):
+        assert any("the whole loop" in row.reason for row in report.rows)
+        assert any(loop.is_one_kernel for loop in report.loops)
 
 
 @slow
