@@ -63,7 +63,8 @@ def _parts(path: str, x: Any) -> Iterable[tuple[str, Any]]:
     if isinstance(x, (dict, list, tuple)):
         items = x.items() if isinstance(x, dict) else enumerate(x)
         return [(f"{path}[{key!r}]", item) for key, item in list(items)]
-    is_ours = type(x).__module__.startswith("jprim.")
+    # The metaclass of Cython's functions has a descriptor there.
+    is_ours = str(type(x).__module__).startswith("jprim.")
     if is_ours or (isinstance(x, (type, types.ModuleType)) and not _is_users(x)):
         return []
     attributes = dict(getattr(x, "__dict__", {}))

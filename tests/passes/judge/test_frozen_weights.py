@@ -261,3 +261,9 @@ def test_a_masked_nan_among_the_fixed_values_is_not_reported(flag):
     w, x = np.round(normal(16, 16)), normal(2, 16)
     with harness.jax_flags(**{flag: True}):
         assert_same(jprim.freeze(fn, w)(x), jax.jit(fn)(w, x))
+
+
+def test_a_function_may_close_over_one_that_cython_compiled():
+    generator = np.random.default_rng
+    fn = lambda scale, x: scale * x * generator(0).random()
+    np.testing.assert_allclose(jprim.freeze(fn, np.ones(3))(2.0), fn(np.ones(3), 2.0), 1e-6)
