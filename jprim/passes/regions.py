@@ -106,7 +106,7 @@ class Region(FoundAgain):
 def _without_dead_code(used: list[bool], equation: Equation) -> tuple[list[bool], Equation | None]:
     """XLA cannot drop an unused output of a loop that is one kernel, so JAX must."""
     region: Region = equation.params["call"]
-    if not (any(used) and region.is_transparent):
+    if not (any(used) and (region.is_transparent or not all(used))):
         return [any(used)] * len(equation.invars), equation if any(used) else None
 
     def pruned() -> tuple[Region, list[bool]]:

@@ -47,7 +47,7 @@ class Specialization:
     def _with_packed_layers(self, graph: Graph, known: Sequence[Value | None]) -> Graph:
         while (written_out := self._write_out(self.scope(graph, known))) is not graph:
             graph = written_out
-        graph = self._move_products(self.scope(graph, known))
+        graph = self._move_products(self.scope(_without_unused_stacks(graph), known))
         graph = packing.orient(self.scope(graph, known), self.storage)
         graph = packing.pack_layers(self.scope(graph, known), self.storage)
         graph = self._enter(self.scope(graph, known))
@@ -141,6 +141,22 @@ class Specialization:
         arrays = graph.part(graph.inputs[: len(constants)], stored)(*constants)
         rest = graph.part([*stored, *graph.inputs], graph.outputs, with_effects=True)
         return functools.partial(rest, *arrays, *constants)
+
+
+def _without_unused_stacks(graph: Graph) -> Graph:
+    """XLA would drop those, but cannot drop a kernel's result."""
+    for node in graph.live_nodes:
+        if node.kind not in ("scan", "cond") or node.equation.effects:
+            continue
+        carried = Parts.of(node.equation, node.inputs).carried if node.kind == "scan" else []
+        if not all(y.live_users for y in node.outputs[len(carried) :]):
+            inputs, used = (
+                list(dict.fromkeys(node.inputs)),
+                [y for y in node.outputs if y.live_users],
+            )
+            pruned = jaxprs.without_dead_code(graph.part(inputs, used).jaxpr())
+            graph.replace(used, graph.inline(pruned, inputs, node))
+    return graph.edited()
 
 
 def _reads_fixed(scope: Scope, node: Node) -> bool:

@@ -21,10 +21,10 @@ def fuse_bottlenecks(graph: Graph) -> Graph:
         if node in claimed or not (second := _next(node)) or dict(_options(second))["groups"] == 1:
             continue
         third = _next(second)
-        for layers in [[node, second, third]] * bool(third) + [[node, second]]:
-            if _splice(graph, layers):
-                claimed.update(layers)
-                break
+        if third and _splice(graph, [node, second, third]):
+            claimed.update([second, third])
+        elif _splice(graph, [node, second]):
+            claimed.add(second)
     return graph.edited()
 
 

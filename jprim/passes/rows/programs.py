@@ -37,7 +37,7 @@ _UPDATE = "dynamic_update_slice"
 
 def fuse_rows(scope: Scope) -> Graph:
     """Makes one program of the layers that need nothing else done between them."""
-    graph, known = scope.graph, dict[RowProgram, RowProgram]()
+    graph, known = scope.graph, dict[Hashable, RowProgram]()
     counts = collections.Counter(rows_of(x) for x in graph.live_nodes if x.kind == PRODUCT)
     # Programs for two numbers of rows could each need the other.
     rows, count = max(counts.items(), key=lambda pair: pair[1], default=(0, 0))
@@ -52,7 +52,12 @@ def fuse_rows(scope: Scope) -> Graph:
 
 
 def _groups(scope: Scope, rows: int) -> list[list[Node]]:
-    """No path between two nodes of a group leaves it, and the groups need each other in order."""
+    """No path between two nodes of a group leaves it, and the groups need each other in order.
+
+    A group grows forwards from its layers. In a decoder, the rotary step joins the projections in
+    group 0. Attention fits none, so what reads its result starts group 1. Then each group takes in
+    what leads up to it and has no other use, such as the first norm.
+    """
     fits = _tester(scope, rows)
     # For each value that follows a layer, the first group that can read it.
     earliest: dict[Value, int] = {}
@@ -69,6 +74,7 @@ def _groups(scope: Scope, rows: int) -> list[list[Node]]:
             after = (group_of[x.node] + 1 for x in node.inputs if x.node in group_of)
             earliest.update(dict.fromkeys(node.outputs, max([number, *after])))
 
+    most_bytes = max(SMALL, *(x.inputs[0].bytes for x in group_of if x.kind == PRODUCT), 0)
     for node in reversed(nodes):
         users = {group_of.get(user) for y in node.outputs for user in y.live_users}
         if node in group_of:
@@ -76,7 +82,10 @@ def _groups(scope: Scope, rows: int) -> list[list[Node]]:
             if node.kind in VIEWS and group_of[node] not in users:
                 del group_of[node]
         elif (
-            len(users) == 1 and (user := users.pop()) is not None and _may_lead(node) and fits(node)
+            len(users) == 1
+            and (user := users.pop()) is not None
+            and _may_lead(node, most_bytes)
+            and fits(node)
         ):
             group_of[node] = user
 
@@ -92,8 +101,10 @@ def _waits(node: Node, number: int, group_of: dict[Node, int]) -> bool:
     return node.kind != PRODUCT and not any(group_of.get(x.node) == number for x in node.inputs)  # type: ignore[arg-type]
 
 
-def _may_lead(node: Node) -> bool:
-    """An array that is updated or sliced by an index has to be an operand."""
+def _may_lead(node: Node, most_bytes: int) -> bool:
+    """Its operands would have to lie in memory, and an array with a moving index must do so."""
+    if any(type(x.aval.size) is not int or x.bytes > most_bytes for x in node.inputs):
+        return False
     users = [(user, y) for y in node.outputs for user in y.live_users]
     is_indexed = any(user.kind.startswith("dynamic_") and user.inputs[0] is y for user, y in users)
     return node.kind != _UPDATE and not is_indexed
@@ -150,11 +161,11 @@ def _splice(scope: Scope, nodes: list[Node], rows: int, known: dict[Any, RowProg
 
     def fused(*arrays: Any) -> list[Any]:
         parts = [jnp.ravel(x) for x in arrays[: len(vectors)]] or [jnp.zeros(0, np.float32)]
-        return _call(known[program], lax.concatenate(parts, 0), *arrays[len(vectors) :])
+        return _call(known[key], lax.concatenate(parts, 0), *arrays[len(vectors) :])
 
-    if program not in known:
+    if (key := (program, *(x.aval for x in others))) not in known:
         jaxpr = jax.make_jaxpr(as_written)(joined.aval, *(x.aval for x in others))
-        known[program] = dataclasses.replace(program, jaxpr=jaxpr)
+        known[key] = dataclasses.replace(program, jaxpr=jaxpr)
     last = max((node for node in nodes if node.kind == PRODUCT), key=lambda node: node.position)
     graph.replace(outputs, graph.add(fused, [*vectors, *others], last))
 
@@ -169,7 +180,8 @@ def _is_vector(x: Value) -> bool:
 
 def _bring_home(translation: Translation, y: Value, home: Buffer, is_stacked: bool = False) -> None:
     if y in translation.in_place:
-        return require(translation.homes[y] == home)
+        require(translation.homes[y] == home)
+        return
     place = translation.read(y)
     if place.buffer != home:
         translation.copy(place, translation.whole(home, y.shape, is_stacked))
@@ -215,7 +227,7 @@ def _whole_scan(scan: Equation, step: Graph, given: Parts) -> list[Any]:
     require((layer := next(inner, None)) and type(rows := rows_of(layer)) is int)
 
     # A carried value lies in its result from the start.
-    translation = Translation(rows)
+    translation = Translation(rows, is_scan=True)
     homes = [Buffer("result", i) for i in range(len(step.outputs))]
     translation.stacked = {*stacked, *stacks}
     translation.homes = dict(zip(stacks, homes[len(carried) :], strict=True))
@@ -230,6 +242,9 @@ def _whole_scan(scan: Equation, step: Graph, given: Parts) -> list[Any]:
             states.append((x, y, home))
     for node in nodes:
         translation.add(node)
+    # XLA would compute only the slices of such a table.
+    tables = (node.inputs[0] for node in nodes if node.kind == "dynamic_slice")
+    require(all(x.node is None or x.bytes <= SMALL for x in tables))
     require(set(translation.in_place.values()).issubset(carried))
     for y, home in zip(stacks, homes[len(carried) :], strict=True):
         require(y in varying)

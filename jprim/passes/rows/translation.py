@@ -4,6 +4,7 @@ The leading axes of an array count its rows. In a `Place` they have size 1, so t
 reshape and broadcast the addresses just as the node does the array.
 """
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
@@ -87,12 +88,12 @@ class Translation:
     Attributes:
         places: Those of the arrays that the program makes.
         homes: Where the results belong. A step writes there at once if it can.
-        stacked: The operands that have a slice for each time.
+        stacked: In a scan, the inputs and the outputs that have a slice for each step.
         in_place: For each result that updates an operand, that.
     """
 
-    def __init__(self, rows: int) -> None:
-        self.rows = rows
+    def __init__(self, rows: int, is_scan: bool = False) -> None:
+        self.rows, self.is_scan = rows, is_scan
         self.steps: list[Step] = []
         self.registers: list[int] = []
         self.numbers: list[Any] = []
@@ -101,8 +102,7 @@ class Translation:
         self.homes: dict[Value, Buffer] = {}
         self.stacked: set[Value] = set()
         self.in_place: dict[Value, Value] = {}
-        # For the bodies that are inlined: the value that each input stands for, and all the others.
-        self._outer: dict[Value, Value] = {}
+        # What an inlined body closes over or computes can be no operand.
         self._hidden: set[Value] = set()
         self._joined: dict[Value, tuple[Buffer, int]] = {}
 
@@ -131,7 +131,6 @@ class Translation:
         return place
 
     def operand(self, x: Value) -> Buffer:
-        x = self._outer.get(x, x)
         require(x not in self.places and x not in self.in_place and x not in self._hidden)
         return self.operands.setdefault(x, Buffer("operand", len(self.operands)))
 
@@ -145,7 +144,7 @@ class Translation:
 
     def read(self, x: Value, shape: Sequence[int] | None = None) -> Place:
         """`x`, which has a row of its own for each row. `shape` is its own, but for axes of 1."""
-        x, row = self._outer.get(x, x), self._one_row(x.shape if shape is None else shape)
+        row = self._one_row(x.shape if shape is None else shape)
         require(_is_float32(x))
         if x.constant is not None:
             return self._number(x.constant, row)
@@ -258,7 +257,7 @@ class Translation:
 
     def _pad(self, node: Node) -> Place:
         (y,), (x, fill), margins = node.outputs, node.inputs, node.params["padding_config"]
-        require(all(min(before, after) >= 0 == between for before, after, between in margins))
+        require(all(before >= 0 and after >= 0 and not gap for before, after, gap in margins))
         whole = self._result(y)
         self.copy(self._broadcast(fill, y, [1] * len(y.shape)), whole)
         self.copy(self.read(x), self._slice(whole, y, [margin[0] for margin in margins], x))
@@ -273,6 +272,9 @@ class Translation:
     def _update(self, node: Node) -> None:
         (y,), (x, update, *indices) = node.outputs, node.inputs
         require(y in self.homes and len(x.live_users) == 1 and x not in self.stacked)
+        # Rows go through a scan at their own pace, so no step may write where another row has.
+        leading = range(self._leading(update.shape) if self.is_scan else 0)
+        require(all(update.shape[axis] in (1, x.shape[axis]) for axis in leading))
         self.operand(x)
         self.copy(self.read(update), self._window(self.homes[y], x, indices, update))
         self.in_place[y] = x
@@ -282,7 +284,7 @@ class Translation:
         axes = [i for i, size in enumerate(part.shape) if size != whole.shape[i]]
         require(len(axes) == 1 and _is_float32(whole) and whole not in self.stacked)
         (axis,) = axes
-        index, strides = self._outer.get(indices[axis], indices[axis]), _strides(whole.shape)
+        index, strides = indices[axis], _strides(whole.shape)
         require(index.dtype == np.int32)
 
         def addresses(shape: Sequence[int]) -> Any:
@@ -296,15 +298,13 @@ class Translation:
         return Place(buffer, addresses(self._one_row(part.shape)), row_stride, motion)
 
     def _inline(self, node: Node, body: Graph) -> None:
-        self._outer.update(
-            (x, self._outer.get(y, y)) for x, y in zip(body.inputs, node.inputs, strict=True)
-        )
+        outer = dict(zip(body.inputs, node.inputs, strict=True))
         for inner in body.live_nodes:
-            # An array that a body closes over, or works out for all rows, is no operand's.
-            self._hidden |= {x for x in (*inner.inputs, *inner.outputs) if x not in body.inputs}
+            self._hidden |= {x for x in (*inner.inputs, *inner.outputs) if x not in outer}
             if not all(y.constant is not None for y in inner.outputs):
-                self.add(inner)
-        places = list(map(self.read, body.outputs))
+                self.add(dataclasses.replace(inner, inputs=[outer.get(x, x) for x in inner.inputs]))
+        self._hidden |= set(body.outputs) - set(outer)
+        places = [self.read(outer.get(y, y)) for y in body.outputs]
         self.places.update(zip(node.outputs, places, strict=True))
 
     def _broadcast(self, x: Value, y: Value, shape: Sequence[int]) -> Place:
@@ -317,7 +317,6 @@ class Translation:
 
     def _shared(self, x: Value, shape: Sequence[int]) -> Place:
         """`x`, which is the same for all rows."""
-        x = self._outer.get(x, x)
         require(_is_float32(x))
         if x.constant is not None:
             return self._number(x.constant, shape)

@@ -17,6 +17,7 @@ from tests.passes.judge.helpers import (
     compiled,
     for_each,
     normal,
+    spec,
 )
 
 WIDTH = 128
@@ -217,3 +218,50 @@ def test_a_bottleneck_is_one_kernel_unless_its_wide_image_is_needed(is_read_agai
     assert ("conv_bottleneck" in kernels) != is_read_again
     assert_same(results, in_float64(fn, w, x), 1e-5)
     assert_no_more_memory(lambda x: frozen(x), lambda x: fn(w, x), x)
+
+
+@slow
+@pytest.mark.parametrize("where", ["inside", "outside", "frozen"])
+def test_a_stack_that_nobody_reads_takes_no_memory(where):
+    fn, (w, _) = scanned(lstm), sequences(1, 1)
+    last = lambda fn: lambda *args: fn(*args)[0]
+    frozen = jprim.freeze(last(fn), w)
+    ours = {
+        "inside": jprim.recompose(last(fn)),
+        "outside": last(jprim.recompose(fn)),
+        "frozen": lambda _, xs: frozen(xs),
+    }
+    assert_no_more_memory(ours[where], last(fn), w, spec(8000, 32, WIDTH))
+    assert programs_in(compiled(ours[where], w, spec(8000, 32, WIDTH)))
+
+
+@slow
+def test_the_source_of_a_slice_is_not_computed_whole():
+    fn = lambda w, x: jnp.tanh(jnp.sin(x)[:, -1] @ w[0]) @ w[1]
+    w, x = list(normal(2, 384, 384)), spec(8, 5000, 384)
+    frozen = jprim.freeze(fn, w)
+    assert programs_in(compiled(lambda x: frozen(x), x)) == 1
+    assert_no_more_memory(lambda x: frozen(x), lambda x: fn(w, x), x)
+
+
+def _ring(w, state, x, i):
+    h = jnp.tanh(state[0] @ w + x[:, :WIDTH])
+    return h, lax.dynamic_update_slice(state[1], h, (i, np.int32(0)), allow_negative_indices=False)
+
+
+@jax.checkpoint
+def _window(w, state, x, i):
+    part = lax.dynamic_slice_in_dim(x, i, WIDTH, 1, allow_negative_indices=False)
+    return jnp.tanh(state[0] @ w + part), state[1]
+
+
+@slow
+@pytest.mark.parametrize("cell", [_ring, _window], ids=["a ring buffer", "a window of the input"])
+def test_a_moving_index_in_a_scan(cell):
+    def fn(w, xs, places):
+        state = jnp.zeros((48, WIDTH), xs.dtype), jnp.zeros((96, WIDTH), xs.dtype)
+        return lax.scan(lambda state, xs: (cell(w, state, *xs), None), state, (xs, places))[0]
+
+    places = np.arange(60, dtype="int32") * 7 % 48
+    args = normal(WIDTH, WIDTH, spread=0.05), normal(60, 48, 2 * WIDTH), places
+    assert_same(jax.jit(jprim.recompose(fn))(*args), in_float64(fn, *args), 1e-5)

@@ -174,7 +174,8 @@ ffi::Future Bottleneck(ffi::ThreadPool pool, Floats x, ffi::RemainingArgs operan
   };
   const auto expansion = weights(0, in, hidden), projection = weights(2, hidden, out);
   const Epilogue expanded = inner(0, first), filtered = inner(1, second);
-  const Epilogue projected(floats(11), floats(12), floats(13), floats(14), floats(15), third, *y);
+  const auto last = [&](int i) { return floats(2 * kInLayer + 1 + i); };
+  const Epilogue projected(last(0), last(1), last(2), last(3), last(4), third, *y);
   JPRIM_REQUIRE(fits && projected.fits && expansion && (projection || out == hidden));
   return Run(pool, {stencil, in, hidden, out, x.typed_data(), taps.typed_data(), *expansion,
                     projection, expanded, filtered, projected, y->typed_data()});

@@ -174,16 +174,31 @@ class Pass {
       case kInverseRoot:
         return Map(step, rows, [](Vec a, Vec) JPRIM_BODY { return 1 / Sqrt(a); });
       case kCopy:
+        return Copy(step, rows);
       case kActivate:
-        Map(step, rows, [](Vec a, Vec) JPRIM_BODY { return a; });
+        return Activate(step, rows);
+      case kSum:
+        return AddUp(step, rows);
     }
-    for (int64_t group = 0; step.kind != kCopy && group < step.groups; ++group) {
+  }
+
+  void Copy(const Step& step, Range rows) const {
+    Map(step, rows, [](Vec a, Vec) JPRIM_BODY { return a; });
+  }
+
+  void Activate(const Step& step, Range rows) const {
+    Copy(step, rows);
+    const Epilogue activation({}, OptionsOf(step));
+    for (int64_t group = 0; group < step.groups; ++group)
+      activation.Apply(At(step.result, rows.begin, group), rows.size, {0, step.columns});
+  }
+
+  void AddUp(const Step& step, Range rows) const {
+    for (int64_t group = 0; group < step.groups; ++group) {
       const auto terms = At(step.left, rows.begin, group),
-                 results = At(step.result, rows.begin, group);
-      if (step.kind == kActivate)
-        Epilogue({}, OptionsOf(step)).Apply(results, rows.size, {0, step.columns});
-      for (int64_t i = 0; step.kind == kSum && i < rows.size; ++i)
-        *results[i] =
+                 totals = At(step.result, rows.begin, group);
+      for (int64_t i = 0; i < rows.size; ++i)
+        *totals[i] =
             Sum(step.columns, [row = terms[i]](auto at) JPRIM_BODY { return at.Load(row); });
     }
   }
