@@ -91,7 +91,9 @@ struct InShorts : InIntegers {
   }
 };
 
-#if defined(__AVX2__) || defined(__aarch64__)
+// The assemblers of older compilers do not know AVX-VNNI.
+#if defined(__AVX512F__) || defined(__aarch64__) || \
+    (defined(__AVX2__) && (__GNUC__ >= 11 || __clang_major__ >= 12))
 #define JPRIM_HAS_DOT_PRODUCTS
 // Four bytes, by VNNI or by NEON's dot product.
 struct InBytes : InIntegers {

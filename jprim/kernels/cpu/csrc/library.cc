@@ -71,6 +71,9 @@ JPRIM_EXPORT int32_t jprim_extensions() {
   // HWCAP_ASIMDDP and HWCAP2_BF16, which older headers lack.
   has_dots = getauxval(AT_HWCAP) & 1 << 20, has_bfloat16 = getauxval(AT_HWCAP2) & 1 << 14;
 #endif
+#if !defined(JPRIM_HAS_DOT_PRODUCTS)
+  has_dots = false;
+#endif
   return has_dots * kDotProducts | has_bfloat16 * kBFloat16Products;
 }
 

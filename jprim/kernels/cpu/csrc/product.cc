@@ -237,7 +237,7 @@ constexpr Microkernel kMicrokernels[] = {
 #if defined(JPRIM_HAS_DOT_PRODUCTS)
     Row<Words<InBytes, 8>>(ffi::S32, kDotProducts),
 #endif
-#if defined(__AVX2__)
+#if defined(JPRIM_HAS_DOT_PRODUCTS) && defined(__AVX2__)
     Row<Words<InShorts<true>, 4>>(ffi::S32, kDotProducts),
 #endif
     Row<Words<InShorts<false>, 8>>(ffi::S32),
