@@ -123,7 +123,8 @@ class Store:
             self._lay_out_narrow(values)
             device = executables.device()
             for inputs, outputs in self._independent_parts(values):
-                part = _compiled(self.table.graph.part(inputs, outputs), device)
+                graph, inputs = _in_order_of_use(self.table.graph.part(inputs, outputs), inputs)
+                part = _compiled(graph, device)
                 # Waiting for each part frees its operands before the next is started.
                 results = jax.block_until_ready(part(*map(self._array, inputs)))
                 arrays.update(zip(outputs, results, strict=True))
@@ -247,6 +248,24 @@ def _placed(array: Any, place: Any) -> Any:
         data: Any = np.asarray(jax.random.key_data(array))
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
     return np.asarray(array)
+
+
+def _in_order_of_use(part: Graph, inputs: list[Value]) -> tuple[Graph, list[Value]]:
+    """A part and its operands, whose order no longer shows in which the table got its nodes.
+
+    Another process then finds its compiled program.
+    """
+    seen: dict[Value, None] = {}
+    pending = part.outputs[::-1]
+    while pending:
+        node = (value := pending.pop()).node
+        if node and value not in seen:
+            node.position = -len(seen)
+            pending += node.inputs
+        seen.setdefault(value)
+    operands = dict(zip(part.inputs, inputs, strict=True))
+    used = [x for x in seen if x in operands]
+    return part.part(used, part.outputs), [operands[x] for x in used]
 
 
 @shared(maxsize=256)
