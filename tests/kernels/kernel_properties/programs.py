@@ -78,7 +78,7 @@ def recurrence(draw):
         state, ys = lax.scan(step, (start, start), (xs, rates), reverse=reverse)
         return jnp.concatenate([jnp.stack(state), ys])
 
-    arrays = draw.floats(steps, rows, width), draw.floats(steps), draw.floats(rows, width)
+    arrays = draw.floats(steps, rows, width), draw.floats(steps, rows, 1), draw.floats(rows, width)
     return partial(_frozen, fn, weights), *arrays
 
 
