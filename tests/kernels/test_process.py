@@ -86,12 +86,13 @@ import jax, jax.numpy as jnp, numpy as np
 import jprim
 
 assert sys.argv[1] == "default" or jprim.keep_freed_memory()
-step = jax.jit(lambda x: jnp.pad(x, 2**24).cumsum()[-1])
+step = jax.jit(lambda x: jnp.pad(x, 2**22).cumsum()[-1])
 faults = []
-for _ in range(21):
+for _ in range(101):
     step(jnp.ones(8)).block_until_ready()
     faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
-# The heap grows in a few of the steps, until its free blocks suffice.
+# glibc reuses an aligned block only once it has merged with a neighbour, and each thread caches up
+# to 7 small neighbours of a size. So the heap grows in a dozen or so of the steps, and no more.
 print(int(np.median(np.diff(faults))))
 """
 

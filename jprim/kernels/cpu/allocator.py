@@ -11,7 +11,8 @@ def keep_freed_memory() -> bool:
     """Has the whole process reuse the memory that it frees, and not hand it back to the system.
 
     XLA otherwise maps and faults in its temporaries on every step. Call this first in a program,
-    before JAX starts its threads. Returns whether it could be done, which needs glibc.
+    before JAX starts its threads. The heap may grow to ten times a step's temporaries. Returns
+    whether it could be done, which needs glibc.
     """
     if platform.libc_ver()[0] != "glibc":
         return False
