@@ -103,21 +103,21 @@ class Specialization:
         given, length = Parts.of(node.equation, operands), node.params["length"]
         may_not_run = type(length) is not int or length == 0
         body = recurrences.Body.of(node.equation) if self.storage.has_kernels else None
-        if body and body.may_be_one_program:
-            fusing_all = dataclasses.replace(self.storage, fuses_all=True)
-            inner = dataclasses.replace(self, storage=fusing_all)
-            graph = Graph(node.params["jaxpr"], inlines=equations.is_region_or_jaxs_own_jit)
-            fixed = known[: len(given.constants)] + [None] * (len(known) - len(given.constants))
-            results = programs.whole_scan(
-                node.equation, inner._with_packed_layers(graph, fixed), given
-            )
-            if results is not None:
-                return results
+        may_be_one = body and body.may_be_one_program
+        if may_be_one and (results := self._as_one_program(node, known, given)) is not None:
+            return results
         step = self._hoisted(node.params["jaxpr"], known, given.constants, may_not_run)
         given = given._replace(constants=[])
         if body and any(ahead := list(map(read_ahead.is_cut_apart, body.inputs.stacked))):
             return read_ahead.scan(node.equation, step, given, ahead)
         return bodies.scan_like(node.equation, step, given)
+
+    def _as_one_program(
+        self, scan: Node, known: list[Value | None], given: Parts
+    ) -> list[Any] | None:
+        inner = dataclasses.replace(self, storage=dataclasses.replace(self.storage, fuses_all=True))
+        step = inner._with_packed_layers(*_opened(scan.params["jaxpr"], known, given.constants))
+        return programs.whole_scan(scan.equation, step, given)
 
     def _while(self, node: Node, known: list[Value | None], *operands: Any) -> list[Any]:
         first = node.params["cond_nconsts"]
@@ -135,12 +135,20 @@ class Specialization:
     ) -> Callable[..., list[Any]]:
         """Computes a body's fixed values, and returns the rest as a function of later inputs."""
         inner = dataclasses.replace(self, may_not_run=self.may_not_run or may_not_run)
-        known = known[: len(constants)] + [None] * (len(body.in_avals) - len(constants))
-        graph = inner.run(Graph(body, inlines=equations.is_region_or_jaxs_own_jit), known)
+        graph, known = _opened(body, known, constants)
+        graph = inner.run(graph, known)
         stored = inner.scope(graph, known).stored()
         arrays = graph.part(graph.inputs[: len(constants)], stored)(*constants)
         rest = graph.part([*stored, *graph.inputs], graph.outputs, with_effects=True)
         return functools.partial(rest, *arrays, *constants)
+
+
+def _opened(
+    body: Jaxpr, known: list[Value | None], constants: Sequence[Any]
+) -> tuple[Graph, list[Value | None]]:
+    """A body's graph and its fixed inputs, which can only be among its leading `constants`."""
+    graph = Graph(body, inlines=equations.is_region_or_jaxs_own_jit)
+    return graph, known[: len(constants)] + [None] * (len(graph.inputs) - len(constants))
 
 
 def _without_unused_stacks(graph: Graph) -> Graph:

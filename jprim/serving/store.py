@@ -251,9 +251,9 @@ def _placed(array: Any, place: Any) -> Any:
 
 
 def _in_order_of_use(part: Graph, inputs: list[Value]) -> tuple[Graph, list[Value]]:
-    """A part and its operands, whose order no longer shows in which the table got its nodes.
+    """Orders a part's nodes and operands by their use, and not by when the table got them.
 
-    Another process then finds its compiled program.
+    Another process then traces the same program, and finds it compiled in the cache.
     """
     seen: dict[Value, None] = {}
     pending = part.outputs[::-1]

@@ -156,6 +156,8 @@ def _linear_grad_wins(
     grad: Spec, x: Spec, kernel: Spec, *_: Any, target: Target, **__: Any
 ) -> str | None:
     rows = math.prod(x.shape[:-1])
+    if rows <= FEW_ROWS and x.dtype == np.float64:
+        return f"in float64, XLA is as fast up to {FEW_ROWS} rows"
     if rows > FEW_ROWS and rows * kernel.size < _SMALL_LAYER:
         return "in so small a layer, XLA gains more by fusing the gradient with its neighbours"
     return _is_large(target, "linear_grad", rows, kernel)

@@ -27,7 +27,7 @@ from jprim.ops.linear_algebra import linear
 from jprim.ops.row_program import empty
 from jprim.passes.loops.read_ahead import NO_WRAP
 from jprim.passes.raising.raised import opened
-from jprim.passes.rows import translation
+from jprim.passes.rows.translation import may_fit, rows_of
 
 # The most rows of a step's products and of a run's, and the fewest steps that make a run.
 _FEW_ROWS, _ROWS, _FEWEST_STEPS = 64, 512, 4
@@ -57,7 +57,7 @@ class Body:
         self.graph, self.inputs = graph, Parts.of(scan, graph.inputs)
         self.varying = descendants([*self.inputs.carried, *self.inputs.stacked], graph.nodes)
         steps = (x for x in graph.live_nodes if not self.varying.isdisjoint(x.inputs))
-        self.may_be_one_program = all(x.kind in KINDS or translation.may_fit(x) for x in steps)
+        self.may_be_one_program = all(x.kind in KINDS or may_fit(x) for x in steps)
         self.layers = [node for node in graph.live_nodes if self.is_layer(node, self.varying)]
 
     def is_layer(self, node: Node, varying: set[Value]) -> bool:
@@ -102,12 +102,8 @@ def _is_layer(node: Node, varying: set[Value], in_program: bool) -> bool:
     return is_plain and is_recurrent and _is_worth_batching(node, weights[0].shape, in_program)
 
 
-def _rows(layer: Node) -> Any:
-    return math.prod(layer.inputs[0].shape[:-1])
-
-
 def _is_worth_batching(layer: Node, kernel: Sequence[Any], in_program: bool) -> bool:
-    rows, dtype = _rows(layer), layer.inputs[0].dtype
+    rows, dtype = rows_of(layer), layer.inputs[0].dtype
     work = rows * math.prod(kernel)
     is_float = dtype in FLOATS and dtype != np.float64
     if not (is_float and type(work) is int and 0 < rows <= _FEW_ROWS):
@@ -208,7 +204,7 @@ class _Loop:
         late = ancestors(filter(None, (y.node for y in self.late)), self.saved)
         held = {*self.saved, *(y for node in late for y in node.outputs if y in body.varying)}
         held |= {*self.early, *(y.node.inputs[0] for y in self.early if y.node)}
-        rows = max(map(_rows, [*body.layers, *self.gradients]), default=1)
+        rows = max(map(rows_of, [*body.layers, *self.gradients]), default=1)
         by_bytes = _MOST_BYTES // max(1, sum(x.bytes for x in held))
         self.longest_run = min(scan.params["length"], _ROWS // rows, by_bytes)
 
@@ -226,7 +222,7 @@ class _Loop:
     def _is_gradient(self, node: Node) -> bool:
         """Whether a node is a weight's gradient: a layer's, or one in plain JAX that has none."""
         if node.kind == "reduce_sum":
-            (x,), rows = node.inputs, set(map(_rows, self.body.layers))
+            (x,), rows = node.inputs, set(map(rows_of, self.body.layers))
             is_by_rows = x.dtype == np.float32 and len(x.shape) == 2 and x.shape[0] in rows
             return is_by_rows and node.params["axes"] == (0,) and x in self.body.varying
         if node.kind != "dot_general":
@@ -235,7 +231,7 @@ class _Loop:
         arrays = (*node.inputs, *node.outputs)
         if not (sums_rows and all(len(x.shape) == 2 and x.dtype == np.float32 for x in arrays)):
             return False
-        return self.body.varying.issuperset(node.inputs) and 0 < _rows(node) <= _FEW_ROWS
+        return self.body.varying.issuperset(node.inputs) and 0 < rows_of(node) <= _FEW_ROWS
 
     def _needs_if_late(self, output: Value) -> list[Value]:
         """What an output is made from, if by products and sums that no step needs."""

@@ -138,8 +138,8 @@ class Translation:
         """An operand that has the elements of some others, in their place."""
         ends = np.cumsum([0, *(x.aval.size for x in values)])
         joined = Value(jax.core.ShapedArray((int(ends[-1]),), np.float32))
-        self._joined = {x: (self.operand(joined), at) for x, at in zip(values, ends, strict=False)}
-        self.operand(joined)
+        buffer = self.operand(joined)
+        self._joined = {x: (buffer, at) for x, at in zip(values, ends, strict=False)}
         return joined
 
     def read(self, x: Value, shape: Sequence[int] | None = None) -> Place:

@@ -27,25 +27,18 @@ struct RoundedRow {
   float limit;
 };
 
-struct InFloats {
-  using Real = float;
-  using Unit = float;
-  using Sums = Vec;
-  static constexpr int kInputs = 1;
-
-  static JPRIM_INLINE void Add(Sums& sums, Unit a, Sums b) { sums += a * b; }
-  static JPRIM_INLINE Vec Total(Sums sums, const RoundedRow*, int) { return sums; }
-};
-
-struct InDoubles {
-  using Real = double;
-  using Unit = double;
-  using Sums = VectorOf<double, kLanes / 2>::type;
+template <typename T>
+struct InReals {
+  using Real = T;
+  using Unit = T;
+  using Sums = typename VectorOf<T, sizeof(Vec) / sizeof(T)>::type;
   static constexpr int kInputs = 1;
 
   static JPRIM_INLINE void Add(Sums& sums, Unit a, Sums b) { sums += a * b; }
   static JPRIM_INLINE Sums Total(Sums sums, const RoundedRow*, int) { return sums; }
 };
+using InFloats = InReals<float>;
+using InDoubles = InReals<double>;
 
 struct InIntegers {
   using Real = float;

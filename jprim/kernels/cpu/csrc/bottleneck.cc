@@ -115,7 +115,7 @@ ffi::Future Run(ffi::ThreadPool& pool, const Block& block) {
   const int64_t lines = block.stencil.Lines(), pixels = block.stencil.Pixels(),
                 hidden = block.hidden;
   const int64_t cost = pixels * hidden * (block.in + block.out + 32) / 16;
-  const int64_t threads = std::clamp<int64_t>(cost / Tasks::kWorthWaking, 1, Threads(pool));
+  const int64_t threads = ThreadsFor(pool, cost);
   // Threads that cannot have lines of their own share out the channels.
   int64_t down = std::clamp<int64_t>(lines / kFewestLines, 1, threads);
   while (threads % down != 0) --down;

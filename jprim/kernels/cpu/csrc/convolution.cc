@@ -89,7 +89,7 @@ ffi::Future MultiplyPatches(ffi::ThreadPool& pool, Stencil stencil, ConvChannels
                 stencil.Pixels() <= kFewRows, 0, (i + 1) * step >= k ? &epilogue : nullptr, first});
     }
   };
-  constexpr Tasks::Operands kGathered{2, 1, Patches::kRows, 384, Tasks::kWorthWaking};
+  constexpr Tasks::Operands kGathered{2, 1, Patches::kRows, 384};
   return Tasks(Threads(pool), channels.groups, stencil.Pixels(), channels.group_out, k, kGathered)
       .Run(pool, y, multiply);
 }

@@ -32,6 +32,11 @@ inline int64_t Threads(const ffi::ThreadPool& pool) {
 constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t RoundUp(int64_t x, int64_t unit) { return CeilDiv(x, unit) * unit; }
 
+// As many as are repaid by work that takes as long as streaming `cost` floats.
+inline int64_t ThreadsFor(const ffi::ThreadPool& pool, int64_t cost) {
+  return std::max<int64_t>(std::min(CeilDiv(cost, kElementsPerTask), Threads(pool)), 1);
+}
+
 // The step, a multiple of `unit`, that cuts `total` into the fewest and most even pieces.
 constexpr int64_t EvenStep(int64_t total, int64_t limit, int64_t unit) {
   total = std::max<int64_t>(total, 1);
@@ -125,8 +130,7 @@ void RunAndWait(ffi::ThreadPool& pool, int64_t count, const std::function<void(i
 template <typename Task>
 ffi::Future RunWithScratch(ffi::ThreadPool& pool, int64_t count, int64_t cost, int64_t floats,
                            Task task, Phase finish = {}) {
-  const int64_t repaid = CeilDiv(cost, kElementsPerTask);
-  const int64_t threads = std::max<int64_t>(std::min({count, repaid, Threads(pool)}), 1);
+  const int64_t threads = std::clamp<int64_t>(count, 1, ThreadsFor(pool, cost));
   const int64_t stride = RoundUp(floats, 16);
   const auto scratch = Allocate(threads * stride);
   if (!scratch) return OutOfMemory();

@@ -15,13 +15,10 @@ class Tasks {
   struct Operands {
     double left_cost, right_cost;
     int64_t rows, columns;
-    // In floats streamed. A smaller task is not cut.
-    int64_t least_cost;
   };
-  static constexpr int64_t kWorthWaking = kElementsPerTask / 4;
   // Weights that each task has to copy, packed ones, and packed ones for rows that it has to round.
-  static constexpr Operands kUnpacked{1, 4, kMaxRows, 768, kWorthWaking},
-      kPacked{1, 1, 144, 384, kWorthWaking}, kRounded{24, 1.5, 144, 1536, kWorthWaking};
+  static constexpr Operands kUnpacked{1, 4, kMaxRows, 768}, kPacked{1, 1, 144, 384},
+      kRounded{24, 1.5, 144, 1536};
 
   static Operands OfLayer(int32_t layout, int32_t bits) {
     return bits ? kRounded : layout == Weights::kPanels ? kPacked : kUnpacked;
@@ -32,10 +29,16 @@ class Tasks {
     Range rows, columns, depth;
   };
 
+  // In floats streamed: the least work that is shared at all, and the least that is cut further.
+  struct Grain {
+    int64_t whole, task;
+  };
+  static constexpr Grain kWaking{kElementsPerTask, kElementsPerTask / 4}, kAwake{0, 1 << 12};
+
   // Where the results are too small to keep threads busy, as a weight's gradient may be, k is cut
   // into parts too, if it `may_cut_depth`. No other cut changes the bits.
   Tasks(int64_t threads, int64_t count, int64_t m, int64_t n, int64_t k,
-        Operands operands = kUnpacked, bool may_cut_depth = false)
+        Operands operands = kUnpacked, bool may_cut_depth = false, Grain grain = kWaking)
       : count_(count), m_(m), n_(n), k_(k), depth_(std::max<int64_t>(k, 1)) {
     constexpr int64_t kStreamedColumns = 3072, kMinDepth = 384, kMaxPartials = 1 << 20;
     rows_ = EvenStep(m, operands.rows, kTileRows);
@@ -54,7 +57,8 @@ class Tasks {
 
     // More tasks even out the threads' work, as long as each repays its operands.
     constexpr double kNegligible = 1.0 / 90;
-    while (threads > 1 && Count() < 4 * threads && cost() > operands.least_cost) {
+    const bool is_shared = threads > 1 && Count() * cost() > grain.whole;
+    while (is_shared && Count() < 4 * threads && cost() > grain.task) {
       const double by_rows = rows_ >= 4 * kTileRows ? operands.right_cost / rows_ : kInfinity;
       const double by_columns = columns_ >= 2 * kPanel ? operands.left_cost / columns_ : kInfinity;
       // Streams of weights take equally long, so one for each thread will do.

@@ -68,10 +68,9 @@ class Pass {
     std::vector<std::pair<Weights, Tasks>> products;
     for (const Step& step : program_.steps) {
       if (step.kind != kProduct) continue;
-      Tasks::Operands operands = Tasks::OfLayer(step.layout, step.bits);
-      operands.least_cost = kLeastCost;
       products.emplace_back(*program_.WeightsOf(step),
-                            Tasks(team.Size(), 1, rows_.size, step.columns, step.inputs, operands));
+                            Tasks(team.Size(), 1, rows_.size, step.columns, step.inputs,
+                                  Tasks::OfLayer(step.layout, step.bits), false, Tasks::kAwake));
     }
     for (int64_t turn = 0; turn < program_.length; ++turn) {
       time_ = program_.is_reversed ? program_.length - 1 - turn : turn;
@@ -92,7 +91,7 @@ class Pass {
         const Step* const first = step;
         int64_t cost = 0;
         for (; step != end && step->kind != kProduct; ++step) cost += step->groups * step->columns;
-        const int64_t parts = std::min(team.Size(), 1 + rows_.size * cost / (4 * kLeastCost));
+        const int64_t parts = std::min(team.Size(), 1 + rows_.size * cost / kFewestElements);
         const int64_t height = CeilDiv(rows_.size, parts);
         team.Run(CeilDiv(rows_.size, height), [&](int64_t i) {
           for (const Step* each = first; each != step; ++each)
@@ -103,8 +102,8 @@ class Pass {
   }
 
  private:
-  // In floats streamed: less work than this is not worth handing to a thread that is awake.
-  static constexpr int64_t kLeastCost = 1 << 12;
+  // Fewer elements are not worth moving to another core's cache.
+  static constexpr int64_t kFewestElements = 1 << 14;
 
   // The rows from `first` on, which is counted among this pass's own.
   RowsOf<float> At(const Place& p, int64_t first, int64_t group = 0) const {
@@ -230,7 +229,7 @@ ffi::Future Run(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Span<con
   constexpr int64_t kCachedWeights = 5 << 16;
   const int64_t fewest_rows = length > 1 && weights <= kCachedWeights ? kTileRows : 48;
   const int64_t cost = length * weights * (rows + kFewRows) / 16;
-  const int64_t threads = std::clamp<int64_t>(cost / Tasks::kWorthWaking, 1, Threads(pool));
+  const int64_t threads = ThreadsFor(pool, cost);
   int64_t teams = std::clamp<int64_t>(rows / fewest_rows, 1, threads);
   while (threads % teams != 0) --teams;
   const int64_t share = CeilDiv(rows, teams), height = EvenStep(share, kMostRows, 1);
