@@ -401,6 +401,7 @@ def test_copies_are_the_op_itself(op):
     assert pickle.loads(pickle.dumps(op)) is pickle.loads(cloudpickle.dumps(op)) is op
 
 
+@pytest.mark.slow
 def test_importing_starts_no_backend_and_the_environment_sets_the_default():
     script = (
         "import jax, jprim; jax.config.update('jax_num_cpu_devices', 3);"

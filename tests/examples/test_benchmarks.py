@@ -114,6 +114,7 @@ def test_the_summary_counts_failures_and_the_losses_of_long_calls():
     assert text.endswith("| layer 1: a \\| b | 2000 | 0.50x |\n| layer 0: a \\| b | 1000 | 8.00x |")
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_rows_through_a_failure_and_an_interruption(monkeypatch, tmp_path):
     def interrupt():
         raise KeyboardInterrupt

@@ -369,6 +369,7 @@ def test_a_shard_map_lowers_for_a_tpu():
         assert "tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()
 
 
+@pytest.mark.slow
 def test_importing_jprim_registers_each_kernel_and_does_not_import_pallas():
     harness.python(
         "import jprim, sys\n"

@@ -76,6 +76,7 @@ assert result <= begin and end <= result + size and end - begin >= size - (4 << 
 @pytest.mark.skipif(
     not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="there are no huge pages"
 )
+@pytest.mark.slow
 def test_huge_pages_are_asked_for_only_inside_a_result():
     harness.python(ADVICE, cwd=harness.ROOT, JPRIM_HUGE_PAGES="1")
 

@@ -155,6 +155,7 @@ def test_near_misses_run_as_written(fn):
     assert_same_bits(fn, np.random.default_rng(0).normal(size=2000).astype("float32"), kernels="")
 
 
+@pytest.mark.slow
 def test_the_functions_are_found_and_their_gradients_are_jaxs():
     def fn(x):
         picked = jnp.median(x, 1) + jnp.quantile(x, 0.3, 1) + lax.top_k(x, 2)[0][:, 1]

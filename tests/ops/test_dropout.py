@@ -18,6 +18,7 @@ def mask_of(key, p, x=X):
 
 @pytest.mark.parametrize("implementation", ["native", "decomposition"])
 @pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
+@pytest.mark.slow
 def test_mask_is_bernoulli(make_key, implementation):
     key = make_key(2**31 - 5)
     with jprim.implementation(implementation):

@@ -200,6 +200,7 @@ CONVOLUTIONS = [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in 
 
 
 @pytest.mark.parametrize("name", CONVOLUTIONS)
+@pytest.mark.slow
 def test_integer_convolutions(name, ran):
     case = cases.ALL[name]
     for sample in case.samples:

@@ -32,6 +32,7 @@ NORMS = {
 
 @either_way
 @pytest.mark.parametrize("name", NORMS)
+@pytest.mark.slow
 def test_an_outlier_costs_a_norm_no_digits_wherever_it_is(name, implementation):
     def both_ways(x, grad):
         y, pullback = jax.vjp(lambda x: NORMS[name](x).ravel(), x)

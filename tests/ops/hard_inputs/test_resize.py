@@ -23,6 +23,7 @@ def test_a_nan_or_an_infinity_reaches_only_the_results_near_it():
 
 
 @pytest.mark.parametrize("old, new", [(90, 7), (64, 8), (1301, 2), (3, 70)])
+@pytest.mark.slow
 def test_many_taps_give_the_weighted_sum_and_its_transpose(old, new):
     with jax.enable_x64():
         weights = np.asarray(

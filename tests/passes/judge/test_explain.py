@@ -73,6 +73,7 @@ PROGRAMS = [mlp, attention, cnn, recurrence, small_loop, branch, called_ops, tra
 
 @pytest.mark.parametrize("fn", PROGRAMS)
 @pytest.mark.parametrize("rows, width", [(8, 8), (256, 256)], ids=["tiny", "large"])
+@pytest.mark.slow
 def test_the_kernels_in_the_report_are_those_in_the_compiled_program(fn, rows, width):
     w, x = normal(width, width), spec(rows, width)
     assert_report_matches_program(jprim.recompose(fn), w, x)

@@ -111,6 +111,7 @@ def test_a_reference_is_read_once_if_fixed_and_updated_if_not():
 
 
 @for_each_door
+@pytest.mark.slow
 def test_weights_inside_a_jitted_closure_are_freed(door):
     def used():
         w = jnp.asarray(normal(256, 256)) + 1

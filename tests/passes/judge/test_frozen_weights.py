@@ -184,6 +184,7 @@ def held_bytes():
     return sum({x.unsafe_buffer_pointer(): x.nbytes for x in arrays}.values())
 
 
+@pytest.mark.slow
 def test_weights_are_held_once_for_all_shapes():
     before = held_bytes()
     params = {"table": normal(4096, 256), "kernel": normal(256, 4096), "scale": normal(4096)}

@@ -117,6 +117,7 @@ def test_the_report_says_which_matrix_needed_care():
 
 
 @pytest.mark.parametrize("weights", [None, "bfloat16", "int8"])
+@pytest.mark.slow
 def test_a_result_does_not_depend_on_the_calls_before_it(weights):
     def fn(w, x):
         if x.dtype == np.int32:
@@ -146,6 +147,7 @@ SPELLINGS = {
 
 @for_each("fn", SPELLINGS)
 @pytest.mark.parametrize("rows", [16, 300])
+@pytest.mark.slow
 def test_the_fixed_operand_of_a_product_is_its_weight(fn, rows):
     w, x = normal(48, 256), normal(rows, 256)
     frozen = jprim.freeze(fn, w, weights="int8")

@@ -14,7 +14,9 @@ from tests.passes.judge import comparison
 
 CHOSEN = os.environ.get("JPRIM_RANDOM_PROGRAMS")
 # Between them these have nearly every kind of loop, layer, type and special value.
-SAMPLE = (0, 4, 10, 14, 29, 43, 45, 63, 88, 92, 95, 96, 109, 111, 116, 119, 129, 135, 138, 197, 206)
+QUICK = (43, 45, 63, 92, 95, 109, 119, 129, 138, 197)
+SLOW = (0, 4, 10, 14, 29, 88, 96, 111, 116, 135, 206)
+SAMPLE = [*QUICK, *(pytest.param(seed, marks=pytest.mark.slow) for seed in SLOW)]
 
 
 def seeds_in(text):

@@ -74,6 +74,7 @@ ERRORS = {
 
 @for_each_door
 @for_each("fn, checks, value", ERRORS)
+@pytest.mark.slow
 def test_checkify_finds_what_it_finds_in_plain_jax(door, fn, checks, value):
     w, good = normal(256, 256, spread=1 / 16), np.ones((32, 256), np.float32)
     bad = np.concatenate([np.full_like(good[:1], value), good[1:]])

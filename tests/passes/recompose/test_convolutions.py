@@ -182,6 +182,7 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.slow
 def test_a_backward_pass_takes_no_more_memory(name):
     fn, *args = PROGRAMS[name]
     ours, plain = (jax.jit(f).lower(*args).compile() for f in (jprim.recompose(fn), fn))

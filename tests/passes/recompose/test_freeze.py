@@ -78,6 +78,7 @@ def test_a_new_shape_may_use_weights_that_were_let_go_in_another_way():
 
 
 @pytest.mark.parametrize("weights", [None, "int8"])
+@pytest.mark.slow
 def test_a_whole_generate_loop(weights):
     def generate(variables, prompt, steps):
         net = op_layers.OpLayers(plain_ops, variables)
@@ -100,6 +101,7 @@ def test_a_whole_generate_loop(weights):
     assert compiled.memory_analysis().temp_size_in_bytes < SIZE.vocab_size * SIZE.hidden_size
 
 
+@pytest.mark.slow
 def test_layers_stacked_by_scan_and_chosen_by_cond():
     def fn(stack, last, x):
         layer = jax.checkpoint(lambda x, kernel: (jnp.tanh(x @ kernel), x.sum()))

@@ -67,6 +67,7 @@ def test_weights_that_are_cut_apart_in_the_loop():
 
 
 @pytest.mark.parametrize("length, reverse", [(20, False), (13, True)])
+@pytest.mark.slow
 def test_inputs_that_are_cut_into_gates_are_read_a_step_ahead(length, reverse):
     def fn(reading, recurring, writing, bias, xs):
         def step(h, inputs):

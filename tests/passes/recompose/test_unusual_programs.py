@@ -163,6 +163,7 @@ POLICIES = jax.checkpoint_policies
 @pytest.mark.parametrize(
     "policy", [POLICIES.dots_saveable, POLICIES.dots_with_no_batch_dims_saveable, None]
 )
+@pytest.mark.slow
 def test_a_checkpoint_policy_saves_what_it_did(policy):
     block = lambda x, w: jnp.sin(jax.nn.gelu(x @ w + 1) @ w.T)
     remat = lambda fn: jax.checkpoint(fn, policy=policy)
