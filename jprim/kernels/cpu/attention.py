@@ -84,10 +84,13 @@ def _attention_grad(
         *((*x.shape[:-1], parts, x.shape[-1]) for x in (a.key, a.value)),
         a.logits_shape if "bias" in needs else (0,),
     )
+    # XLA would scale copies, but the gradients of a bias and of the scale need the plain values.
+    scales = needs.isdisjoint({"bias", "scale"})
+    extra = wide(a.without_padding(grad)), *residuals[:2]
     toward_keys, toward_queries, grad_value, grad_logits = _call(
-        "dot_product_attention_grad", shapes, a, wide(a.without_padding(grad)), *residuals[:2]
+        "dot_product_attention_grad", shapes, a, *extra, scales=scales
     )
-    factor = a._replace(query=wide(a.query)).factor()
+    factor = 1 if scales else a._replace(query=wide(a.query)).factor()
     gradients = {
         "query": toward_keys * factor,
         "key": sum(jnp.unstack(toward_queries, axis=-2)) * factor,
@@ -108,7 +111,7 @@ def _parts(a: Attention) -> int:
     return max(min(_ENOUGH_TASKS // heads, affordable, rows // 96), 1)
 
 
-def _call(name: str, shapes: Any, a: Attention, *extra: Array) -> Any:
+def _call(name: str, shapes: Any, a: Attention, *extra: Array, **attributes: Any) -> Any:
     rate = a.dropout_rate or Rate(keep=1.0)
     numbers = (
         a._replace(query=wide(a.query)).factor(),
@@ -134,6 +137,7 @@ def _call(name: str, shapes: Any, a: Attention, *extra: Array) -> Any:
             "mask_value": np.float32(np.nan if a.mask_value is None else a.mask_value),
             "rounding": np.int32(_ROUNDINGS[a.logits_dtype]),
         },
+        **attributes,
     )
 
 

@@ -96,9 +96,9 @@ ffi::Future Attend(ffi::ThreadPool& pool, const Attention& all, float* output,
 }
 
 // Turns one query's `slopes` from the gradient of its weights after dropout into that of its
-// logits, and applies dropout to its weights.
-void BackThroughSoftmax(const Attention& all, const Block& block, int64_t i, float* weights,
-                        float* all_slopes, float* spare) {
+// logits, times `scale`, and applies dropout to its weights.
+void BackThroughSoftmax(const Attention& all, const Block& block, int64_t i, float scale,
+                        float* weights, float* all_slopes, float* spare) {
   const float* all_shares = weights;
   if (all.dropout) {
     block.Drop(i, [=, factor = all.dropout_factor](auto at, Ints kept) JPRIM_BODY {
@@ -136,7 +136,7 @@ void BackThroughSoftmax(const Attention& all, const Block& block, int64_t i, flo
   const float others = sums[2] + reach.outside * (all.keys - reach.keys.size);
   ForEachVector(0, reach.keys.size, [=](auto at) JPRIM_BODY {
     const Vec slope = SoftmaxSlope(at.Load(shares), at.Load(slopes), mean, others_mean, others);
-    at.Store(slopes, reach.Or(at, slope, Vec{}));
+    at.Store(slopes, reach.Or(at, slope * scale, Vec{}));
   });
 }
 
@@ -146,6 +146,8 @@ struct Gradients {
   int64_t parts;
   // Null unless it is wanted.
   float* logits;
+  // A factor of all but the values' gradient.
+  float scale;
 };
 
 ffi::Future AttendBack(ffi::ThreadPool& pool, const Attention& all, const float* doutput,
@@ -181,7 +183,7 @@ ffi::Future AttendBack(ffi::ThreadPool& pool, const Attention& all, const float*
                     Factor{block.OfKeys(all.value, value_dim).From(first, 0), true},
                     slopes.From(0, first)});
           for (int64_t i = 0; i < count; ++i) {
-            BackThroughSoftmax(all, block, i, weights[i], slopes[i], spare[0]);
+            BackThroughSoftmax(all, block, i, d.scale, weights[i], slopes[i], spare[0]);
             if (d.logits) {
               float* row = d.logits + (block.First() + i) * all.keys;
               std::fill_n(row, all.keys, 0);
@@ -248,11 +250,11 @@ struct Handlers {
     });
   }
 
-  // The gradients of queries and keys are still to be scaled, and those of keys and values to be
-  // summed over their parts. That of the logits may be empty.
+  // The gradients of keys and values are still to be summed over their parts. That of the logits
+  // may be empty. Unless it `scales`, those of queries and keys are still to be scaled.
   static ffi::Future Backward(ffi::ThreadPool pool, Shared... shared, Floats doutput, Floats peaks,
-                              Floats log_totals, FloatsOut dquery, FloatsOut dkey, FloatsOut dvalue,
-                              FloatsOut dlogits) {
+                              Floats log_totals, bool scales, FloatsOut dquery, FloatsOut dkey,
+                              FloatsOut dvalue, FloatsOut dlogits) {
     return WithAttention(shared..., [&](const Attention& all) {
       const int64_t rows = all.batch * all.heads * all.queries, parts = AxisFromEnd(*dkey, 1);
       const int64_t key_rows = all.batch * all.keys * all.key_heads * parts;
@@ -261,10 +263,10 @@ struct Handlers {
       JPRIM_REQUIRE(HaveSize(key_rows * all.dim, *dkey) &&
                     HaveSize(key_rows * all.value_dim, *dvalue));
       JPRIM_REQUIRE(Size(*dlogits) == 0 || HaveSize(rows * all.keys, *dlogits));
-      return AttendBack(pool, all, doutput.typed_data(),
-                        {peaks.typed_data(), log_totals.typed_data()},
-                        {dquery->typed_data(), dkey->typed_data(), dvalue->typed_data(), parts,
-                         Size(*dlogits) > 0 ? dlogits->typed_data() : nullptr});
+      return AttendBack(
+          pool, all, doutput.typed_data(), {peaks.typed_data(), log_totals.typed_data()},
+          {dquery->typed_data(), dkey->typed_data(), dvalue->typed_data(), parts,
+           Size(*dlogits) > 0 ? dlogits->typed_data() : nullptr, scales ? all.scale : 1});
     });
   }
 };
@@ -293,6 +295,7 @@ JPRIM_KERNEL(dot_product_attention_grad, AttentionHandlers::Backward,
                  .Arg<Floats>()
                  .Arg<Floats>()
                  .Arg<Floats>()
+                 .Attr<bool>("scales")
                  .Ret<Floats>()
                  .Ret<Floats>()
                  .Ret<Floats>()

@@ -32,6 +32,8 @@ class PerQuery {
   }
 
   bool IsPresent() const { return data_; }
+  // Whether all queries have the same row, or none.
+  bool IsShared() const { return !data_ || strides_[2] == 0; }
   const T* Row(int64_t example, int64_t head, int64_t query) const {
     if (!data_) return nullptr;
     return data_ + example * strides_[0] + head * strides_[1] + query * strides_[2];

@@ -10,6 +10,20 @@ namespace {
 
 float ExpOfNegativeNumber(float x) { return ExpOfNegative(Splat(x))[0]; }
 
+// Takes a few rows at a time through each of the `passes`. On a short row a pass would mostly wait
+// for the one before, whereas the processor can overlap those of different rows.
+template <typename... Passes>
+JPRIM_INLINE void InPasses(int64_t rows, int64_t keys, Passes... passes) {
+  constexpr int64_t kCachedFloats = 2048;
+  const int64_t step = CeilDiv(kCachedFloats, std::max<int64_t>(keys, 1));
+  for (int64_t first = 0; first < rows; first += step) {
+    const auto run = [&](auto pass) JPRIM_BODY {
+      for (int64_t i = first; i < std::min(first + step, rows); ++i) pass(i);
+    };
+    (run(passes), ...);
+  }
+}
+
 }  // namespace
 
 Reach Block::FindReach(int64_t query) const {
@@ -41,8 +55,11 @@ Reach Block::FindReach(int64_t query) const {
 
 void Block::MultiplyQueriesAndKeys(RowsOf<float> products) {
   int64_t begin = all_.keys, end = 0;
+  const bool are_alike = all_.bias.IsShared() && all_.mask.IsShared() && all_.bounds.IsShared();
+  if (are_alike) std::fill_n(reaches_, Count(), FindReach(0));
   for (int64_t i = 0; i < Count(); ++i) {
-    const Range keys = (reaches_[i] = FindReach(queries_.begin + i)).keys;
+    if (!are_alike) reaches_[i] = FindReach(queries_.begin + i);
+    const Range keys = reaches_[i].keys;
     if (keys.size == 0) continue;
     begin = std::min(begin, keys.begin);
     end = std::max(end, keys.begin + keys.size);
@@ -98,6 +115,7 @@ void Block::FillOutside(RowsOf<float> weights) {
   }
   const int64_t end = span_.begin + span_.size;
   for (int64_t i = 0; i < Count(); ++i) {
+    if (reaches_[i].keys.size == span_.size) continue;
     const Range keys = reaches_[i].keys.size > 0 ? reaches_[i].keys : Range{end, 0};
     std::fill(weights[i] + span_.begin, weights[i] + keys.begin, reaches_[i].outside);
     std::fill(weights[i] + keys.begin + keys.size, weights[i] + end, reaches_[i].outside);
@@ -106,36 +124,49 @@ void Block::FillOutside(RowsOf<float> weights) {
 
 void Block::Weigh(RowsOf<float> weights, Normalizers<float> found) {
   MultiplyQueriesAndKeys(weights);
-  for (int64_t i = 0; i < Count(); ++i) {
+  float *const peaks = found.peaks + First(), totals[kQueryBlock];
+  const auto run_of = [&](int64_t i) JPRIM_BODY { return weights[i] + reaches_[i].keys.begin; };
+  const auto find_peak = [&](int64_t i) JPRIM_BODY {
+    const Reach& reach = reaches_[i];
+    peaks[i] = std::max(ToLogits(reach, run_of(i), nullptr),
+                        reach.keys.size < all_.keys ? reach.fill : -kInfinity);
+  };
+  const auto exponentiate = [&](int64_t i) JPRIM_BODY {
     Reach& reach = reaches_[i];
-    float* row = weights[i] + reach.keys.begin;
     const int64_t others = all_.keys - reach.keys.size;
-    const float peak =
-        std::max(ToLogits(reach, row, nullptr), others > 0 ? reach.fill : -kInfinity);
-    const float outside = others > 0 ? ExpOfNegativeNumber(reach.fill - peak) : 0;
-    const float total = others * outside + Sum(reach.keys.size, [=](auto at) JPRIM_BODY {
-                          const Vec weight = ExpOfNegative(at.Load(row) - peak);
-                          at.Store(row, weight);
-                          return weight;
-                        });
-    ForEachVector(0, reach.keys.size, [=, share = 1 / total](auto at) JPRIM_BODY {
+    reach.outside = others > 0 ? ExpOfNegativeNumber(reach.fill - peaks[i]) : 0;
+    totals[i] = others * reach.outside +
+                Sum(reach.keys.size, [row = run_of(i), peak = peaks[i]](auto at) JPRIM_BODY {
+                  const Vec weight = ExpOfNegative(at.Load(row) - peak);
+                  at.Store(row, weight);
+                  return weight;
+                });
+  };
+  const auto normalize = [&](int64_t i) JPRIM_BODY {
+    Reach& reach = reaches_[i];
+    ForEachVector(0, reach.keys.size, [row = run_of(i), share = 1 / totals[i]](auto at) JPRIM_BODY {
       at.Store(row, at.Load(row) * share);
     });
-    reach.outside = outside == 0 ? 0 : outside / total;
-    found.peaks[First() + i] = peak;
-    found.log_totals[First() + i] = std::log(total);
-  }
+    if (reach.outside != 0) reach.outside /= totals[i];
+    found.log_totals[First() + i] = std::log(totals[i]);
+  };
+  InPasses(Count(), span_.size, find_peak, exponentiate, normalize);
   FillOutside(weights);
 }
 
 void Block::Reweigh(RowsOf<float> weights, Normalizers<const float> known,
                     RowsOf<float> cap_slopes) {
   MultiplyQueriesAndKeys(weights);
-  for (int64_t i = 0; i < Count(); ++i) {
+  float shares[kQueryBlock];
+  const auto to_logits = [&](int64_t i) JPRIM_BODY {
+    const Reach& reach = reaches_[i];
+    ToLogits(reach, weights[i] + reach.keys.begin, cap_slopes[i] + reach.keys.begin);
+    shares[i] = std::exp(-known.log_totals[First() + i]);
+  };
+  const auto exponentiate = [&](int64_t i) JPRIM_BODY {
     const Reach reach = reaches_[i];
     float* row = weights[i] + reach.keys.begin;
-    const float peak = known.peaks[First() + i], share = std::exp(-known.log_totals[First() + i]);
-    ToLogits(reach, row, cap_slopes[i] + reach.keys.begin);
+    const float peak = known.peaks[First() + i], share = shares[i];
     ForEachVector(0, reach.keys.size, [=](auto at) JPRIM_BODY {
       at.Store(row, ExpOfNegative(AtMost(at.Load(row) - peak, Vec{})) * share);
     });
@@ -146,7 +177,8 @@ void Block::Reweigh(RowsOf<float> weights, Normalizers<const float> known,
     } else if (reach.keys.size < all_.keys) {
       reaches_[i].outside = ExpOfNegativeNumber(std::min(reach.fill - peak, 0.0f)) * share;
     }
-  }
+  };
+  InPasses(Count(), span_.size, to_logits, exponentiate);
   FillOutside(weights);
 }
 
