@@ -68,8 +68,8 @@ class Definition:
     is_private: bool = False
     # Whether XLA calls a routine for it on a CPU, so that a kernel parts no fusion.
     replaces_a_call: bool = False
-    # Given its arguments, whether a kernel repays its call although the arrays are small.
-    has_much_work: Hook | None = None
+    # Like a kernel's `wins`, but against a user's own equations. It is told the verdict by `size`.
+    beats_plain_jax: Hook | None = None
     parent: "Definition | None" = None
     shape_rule: Hook | None = None
     backward: Backward | None = None

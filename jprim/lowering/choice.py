@@ -71,11 +71,12 @@ def loses_to_plain_jax(call: Call, placement: Placement) -> str | None:
     kernel, reason = choose(call, placement)
     if kernel is None:
         return reason
-    adds_a_call = kernel.is_built_in and kernel.platform == "cpu" and not call.op.replaces_a_call
+    if not (kernel.is_built_in and kernel.platform == "cpu") or call.op.replaces_a_call:
+        return None
     is_small = sum(aval.size for aval in call.avals) < FEWEST_ELEMENTS
-    if is_small and call.op.has_much_work and call.convention:
-        is_small = not call.convention.apply(call.op.has_much_work, call.specs)
-    return "it is too small to repay a kernel's call" if adds_a_call and is_small else None
+    size = "it is too small to repay a kernel's call" if is_small else None
+    hook = call.op.beats_plain_jax
+    return _ask(call, functools.partial(hook, size=size), placement) if hook else size
 
 
 def in_lax(call: Call, placement: Placement) -> Callable[..., list[Any]]:

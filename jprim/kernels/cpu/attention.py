@@ -41,12 +41,19 @@ def _wins(query: Spec, *_: Any, target: Target, **__: Any) -> str | None:
     return crossovers.reached(target, "dot_product_attention", queries=query.shape[-3])
 
 
-def _has_much_work(query: Spec, key: Spec, *_: Any, **__: Any) -> bool:
-    """XLA makes several calls for it. With tiny heads, the kernel's time goes to starting each."""
-    return bool(query.size >= 2**12 and query.shape[-3] * key.shape[-3] >= 144)
+def _beats_plain_jax(query: Spec, key: Spec, *_: Any, size: str | None, **__: Any) -> str | None:
+    (queries, heads, dim), keys = query.shape[-3:], key.shape[-3]
+    # The kernel pays for each row of weights. XLA pays for moving several wide heads to the front.
+    has_short_rows = keys < 12 or (keys < 48 and queries > 2 * keys)
+    if has_short_rows and (heads == 1 or dim < 32):
+        return "XLA is as fast with so few keys"
+    if queries <= 4 and dim < 32:
+        return "XLA is as fast with so few queries and such small heads"
+    # XLA makes several calls for it, so it need not be as large as other ops.
+    return None if query.size >= 2**12 and queries * keys >= 144 else size
 
 
-dot_product_attention._definition.has_much_work = _has_much_work
+dot_product_attention._definition.beats_plain_jax = _beats_plain_jax
 
 
 def batch_operands(*args: Any, **kwargs: Any) -> set[str] | None:

@@ -67,6 +67,7 @@ ffi::Future MultiplyBatch(ffi::ThreadPool& pool, const Reals& a, const Reals& b,
                             left.From(rows.begin, depth.begin),
                             right.From(depth.begin, columns.begin),
                             result.From(rows.begin, columns.begin)};
+    product.has_few_rows = m <= kFewRows && !a_transposed;
     if (has_bias && depth.begin == 0) product.epilogue = &epilogue, product.column = columns.begin;
     Multiply(product);
   };
