@@ -19,8 +19,8 @@ from jprim.ops.linear_algebra import linear, matmul
 
 # Up to this many rows, a product does not repay copying its weights in large blocks.
 FEW_ROWS = 63
-# In multiply-adds.
-_SMALL_LAYER = 2**20
+# In multiply-adds. Below these XLA wakes no second thread, and a kernel does not repay doing so.
+_SMALL_LAYER, _SMALL_WITH_FEW_ROWS = 2**21, 3 * 2**20
 
 
 def product_fits(precision: Any, **operands: Spec | None) -> str | None:
@@ -158,7 +158,8 @@ def _linear_grad_wins(
     rows = math.prod(x.shape[:-1])
     if rows <= FEW_ROWS and x.dtype == np.float64:
         return f"in float64, XLA is as fast up to {FEW_ROWS} rows"
-    if rows > FEW_ROWS and rows * kernel.size < _SMALL_LAYER:
+    # A pass over the weights takes as long as 16 rows.
+    if (rows + 16) * kernel.size < (_SMALL_LAYER if rows > FEW_ROWS else _SMALL_WITH_FEW_ROWS):
         return "in so small a layer, XLA gains more by fusing the gradient with its neighbours"
     return _is_large(target, "linear_grad", rows, kernel)
 

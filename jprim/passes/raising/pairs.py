@@ -210,7 +210,7 @@ def _saved(graph: Graph, early: set[Node], inputs: Parts, outputs: list[Value]) 
     available = {*needed, *free}
     for node in (node for node in graph.nodes if node in early):
         others = [x for x in node.inputs if x not in constant and x.given is None]
-        if not others:
+        if not (others or _is_routine(node)):
             constant.update(node.outputs)
         elif node.kind in LAYOUTS:
             free.update(node.outputs)
@@ -222,6 +222,11 @@ def _saved(graph: Graph, early: set[Node], inputs: Parts, outputs: list[Value]) 
     again = ancestors((x.node for x in needed if x.node in early and x not in stops), stops)
     needed += [x for node in graph.nodes if node in again for x in node.inputs]
     return [x for x in dict.fromkeys(needed) if x in stops]
+
+
+def _is_routine(node: Node) -> bool:
+    """XLA merges equal work in the two halves only if that uses the same results."""
+    return node.kind == "sort" or equations.is_whole_function(node.equation)
 
 
 def _added(graph: Graph, like: Node, body: Callable[..., Any], operands: Parts) -> list[Value]:

@@ -13,5 +13,6 @@ def rewrite_at_any_size(monkeypatch):
     monkeypatch.setattr(choice, "loses_to_plain_jax", lambda call, placement: None)
     monkeypatch.setattr(fused, "_MUCH_WORK", 0)
     monkeypatch.setattr(products, "_SMALL_LAYER", 0)
+    monkeypatch.setattr(products, "_SMALL_WITH_FEW_ROWS", 0)
     monkeypatch.setattr(choice, "FEWEST_ELEMENTS", 0)
     monkeypatch.setattr(recurrences, "_LEAST_WORK", 0)
