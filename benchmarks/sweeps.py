@@ -101,8 +101,11 @@ def _of_products(
     }
 
 
-def _few_rows(inputs: int, outputs: int) -> Case:
-    return Case(jprim.linear, _floats((8, inputs)), _floats((inputs, outputs)))
+def _few_rows(weights: int, transposed: bool) -> Case:
+    inputs, outputs = _factors(weights, 2)
+    kernel = (outputs, inputs) if transposed else (inputs, outputs)
+    layer = functools.partial(jprim.linear, transposed=transposed)
+    return Case(layer, _floats((8, inputs)), _floats(kernel))
 
 
 def _add_grad(rows: int, run: int) -> Case:
@@ -179,7 +182,8 @@ SWEEPS: dict[str, dict[str, Sweep]] = {
     "layer_norm": _of_rows(jprim.layer_norm, vectors=2),
     "linear": _of_products(jprim.linear, lambda case: case, fewest_rows=64),
     "linear_few_rows": {
-        "weights": Sweep(_doubling(2**8, 2**18), lambda weights: _few_rows(*_factors(weights, 2))),
+        "weights": Sweep(_doubling(2**8, 2**18), lambda size: _few_rows(size, True)),
+        "weights_in_rows": Sweep(_doubling(2**8, 2**21), lambda size: _few_rows(size, False)),
     },
     "linear_grad": _of_products(jprim.linear, _gradient),
     "matmul": _of_products(jprim.matmul, lambda case: case),

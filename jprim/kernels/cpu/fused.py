@@ -63,7 +63,7 @@ def _linear_wins(
         is_large = kernel.size >= _MANY_WEIGHTS or rows * kernel.size >= _MUCH_WORK
         return None if is_large else "XLA is as fast at so small a product"
     if rows <= products.FEW_ROWS:
-        return products.few_rows_win(x, kernel, target=target)
+        return products.few_rows_win(x, kernel, transposed=layout == "columns", target=target)
     # A product that is only as fast as XLA's still saves a pass over its result.
     is_wide = min(kernel.shape) >= _WIDE
     return None if is_wide else products.linear_wins(x, kernel, target=target)

@@ -180,14 +180,19 @@ def _has_few_rows(x: Spec, *others: Any, **options: Any) -> str | None:
     return limits.floats(x=x) or _linear_fits(x, *others, **options)
 
 
-def few_rows_win(x: Spec, kernel: Spec, *_: Any, target: Target, **__: Any) -> str | None:
-    # XLA widens narrow weights first, which takes several times as long as its product.
-    weights = kernel.size * (1 if kernel.dtype == np.float32 else 4)
-    if x.size == x.shape[-1] and kernel.dtype == np.float32:
+def few_rows_win(
+    x: Spec, kernel: Spec, *_: Any, transposed: bool, target: Target, **__: Any
+) -> str | None:
+    if kernel.dtype != np.float32:
+        # XLA widens narrow weights first, which takes several times as long as its product.
+        amount = {"weights": 4 * kernel.size}
+    elif x.size == x.shape[-1]:
         # XLA has a loop of its own for a single row, which only a second thread beats.
-        weights //= 8
+        amount = {"weights": kernel.size // 8}
+    else:
+        amount = {"weights" if transposed else "weights_in_rows": kernel.size}
     is_thin = crossovers.reached(target, "linear", features=min(kernel.shape))
-    return is_thin or crossovers.reached(target, "linear_few_rows", weights=weights)
+    return is_thin or crossovers.reached(target, "linear_few_rows", **amount)
 
 
 @linear.def_kernel(fits=_has_few_rows, wins=few_rows_win, batch=_linear_batch)

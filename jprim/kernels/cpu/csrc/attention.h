@@ -100,7 +100,7 @@ struct Attention {
   }
   // A product with the keys or the values. Packing those does not pay for a few queries.
   void MultiplyByKeys(Product p) const {
-    p.has_few_rows = queries <= kFewRows;
+    p.streams = queries <= kFewRows;
     Multiply(p);
   }
   // Rows of weights do not start a power of two apart, where they would evict each other.

@@ -17,10 +17,10 @@ ffi::Future Dense(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer kernel, Floats 
   const auto multiply = [=](Tasks::Task task, float* result) {
     const auto [_, rows, columns, depth] = task;
     Multiply({rows.size, columns.size, k, left.From(rows.begin, 0), weights->From(0, columns.begin),
-              RowsOf<float>{result, n}.From(rows.begin, columns.begin), false, m <= kFewRows, bits,
-              &epilogue, columns.begin});
+              RowsOf<float>{result, n}.From(rows.begin, columns.begin), false, Streams(m, *weights),
+              bits, &epilogue, columns.begin});
   };
-  return Tasks(Threads(pool), 1, m, n, k, Tasks::OfLayer(layout, bits))
+  return Tasks(Threads(pool), 1, m, n, k, Tasks::OfLayer(m, *weights, bits))
       .Run(pool, y->typed_data(), multiply);
 }
 

@@ -55,6 +55,7 @@ ffi::Future MultiplyBatch(ffi::ThreadPool& pool, const Reals& a, const Reals& b,
   JPRIM_REQUIRE(AxisFromEnd(b, !b_transposed) == k && AxisFromEnd(b, b_transposed) == n);
   JPRIM_REQUIRE(!has_bias || (AxisFromEnd(bias, 0) == n && sizeof(Real) == sizeof(float)));
 
+  const bool streams = !a_transposed && Streams(m, FactorOf<Real>{{}, b_transposed});
   const auto multiply = [=](Tasks::Task task, Real* results) {
     const auto [i, rows, columns, depth] = task;
     const FactorOf<Real> left{{as[i], a_transposed ? m : k}, a_transposed};
@@ -67,11 +68,12 @@ ffi::Future MultiplyBatch(ffi::ThreadPool& pool, const Reals& a, const Reals& b,
                             left.From(rows.begin, depth.begin),
                             right.From(depth.begin, columns.begin),
                             result.From(rows.begin, columns.begin)};
-    product.has_few_rows = m <= kFewRows && !a_transposed;
+    product.streams = streams;
     if (has_bias && depth.begin == 0) product.epilogue = &epilogue, product.column = columns.begin;
     Multiply(product);
   };
-  return Tasks(Threads(pool), OuterSize(*c, 2), m, n, k, Tasks::kUnpacked, true)
+  return Tasks(Threads(pool), OuterSize(*c, 2), m, n, k,
+               streams ? Tasks::kStreamed : Tasks::kUnpacked, true)
       .Run(pool, DataOf<Real>(c), multiply);
 }
 

@@ -16,12 +16,14 @@ class Tasks {
     double left_cost, right_cost;
     int64_t rows, columns;
   };
-  // Weights that each task has to copy, packed ones, and packed ones for rows that it has to round.
-  static constexpr Operands kUnpacked{1, 4, kMaxRows, 768}, kPacked{1, 1, 144, 384},
-      kRounded{24, 1.5, 144, 1536};
+  // Weights that each task has to copy, ones that it reads where they lie, packed ones, and packed
+  // ones for rows that it has to round.
+  static constexpr Operands kUnpacked{1, 4, kMaxRows, 768}, kStreamed{1, 1, kMaxRows, 1536},
+      kPacked{1, 1, 144, 384}, kRounded{24, 1.5, 144, 1536};
 
-  static Operands OfLayer(int32_t layout, int32_t bits) {
-    return bits ? kRounded : layout == Weights::kPanels ? kPacked : kUnpacked;
+  static Operands OfLayer(int64_t m, const Weights& b, int32_t bits = 0) {
+    if (b.layout == Weights::kPanels) return bits ? kRounded : kPacked;
+    return Streams(m, b) ? kStreamed : kUnpacked;
   }
 
   struct Task {

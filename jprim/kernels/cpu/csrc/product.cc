@@ -118,21 +118,28 @@ void InBlocks(const ProductIn<A>& whole) {
 // b is whole panels, or rows that are as wide as some.
 template <typename Decoder, typename A = typename Decoder::Arithmetic>
 void Stream(const ProductIn<A>& whole) {
-  // Of a matrix in rows, a few are read side by side.
-  constexpr int64_t kStreams = 16, kBytesAhead = 2048;
+  // Of a matrix in rows, a few are read side by side. A higher tile needs more to repay its sums.
+  constexpr int64_t kStreams = 16, kDeepStreams = 64, kBytesAhead = 2048;
   constexpr int kPhases = A::kInputs == 1 ? 4 : 2;
   constexpr decltype(&RunTile<Decoder, 1, kTileVectors, kPhases>) kTiles[kFewRows] = {
       RunTile<Decoder, 1, kTileVectors, kPhases>, RunTile<Decoder, 2, kTileVectors, kPhases / 2>,
       RunTile<Decoder, 3, kTileVectors>, RunTile<Decoder, 4, kTileVectors>};
   const bool is_packed = whole.b.layout == Weights::kPanels;
-  const int64_t depth = !is_packed ? kStreams : A::kInputs == 1 ? 2048 : Decoder::kDepth;
+  const int64_t streams = whole.m > kFewRows ? kDeepStreams : kStreams;
+  const int64_t depth = !is_packed ? streams : A::kInputs == 1 ? 2048 : Decoder::kDepth;
   const Ahead ahead{nullptr,
                     is_packed ? kBytesAhead : depth * whole.b.stride * whole.b.ElementSize()};
   ForEachBlock<A>(whole, is_packed ? kPanel : whole.n, depth, true, [&](const ProductIn<A>& block) {
-    const Tile<A> tile(block, 0, block.m);
-    Decoder b(block.b);
-    for (int64_t column = 0; column < block.n; column += kPanel, b.at += kPanel)
-      kTiles[block.m - 1](tile, b, column, kPanel, ahead);
+    for (int64_t first = 0; first < block.m; first += kTileRows) {
+      const Tile<A> tile(block, first, std::min<int64_t>(kTileRows, block.m - first));
+      auto run = kTiles[std::min(tile.rows, kFewRows) - 1];
+      if constexpr (std::is_same_v<typename Decoder::Element, float>) {
+        if (tile.rows > kFewRows) run = RunTile<Decoder, kTileRows, kTileVectors>;
+      }
+      Decoder b(block.b);
+      for (int64_t column = 0; column < block.n; column += kPanel, b.at += kPanel)
+        run(tile, b, column, kPanel, ahead);
+    }
   });
 }
 
@@ -167,7 +174,7 @@ void Dots(const Product& p) {
 template <typename Decoder, typename A = typename Decoder::Arithmetic>
 void AsItIs(const ProductIn<A>& whole) {
   constexpr bool kHasWords = std::is_same_v<typename Decoder::Element, int32_t>;
-  if (!whole.has_few_rows || (kHasWords && whole.k % kGroup != 0)) return InBlocks<Decoder>(whole);
+  if (!whole.streams || (kHasWords && whole.k % kGroup != 0)) return InBlocks<Decoder>(whole);
   if constexpr (!kHasWords) {
     if (whole.b.layout == Weights::kColumns) return Dots<typename Decoder::Element>(whole);
   }
@@ -195,7 +202,7 @@ void Rounded(const Product& whole) {
                          piece.b,
                          piece.c.From(first, 0),
                          piece.accumulates,
-                         piece.has_few_rows};
+                         piece.streams};
       block.rounded_rows = space.rounded_rows;
       for (int64_t i = 0; i < block.m; ++i)
         space.rounded_rows[i] = Round<A>(x[i], piece.k, piece.bits, space.a + i * stride);
@@ -261,7 +268,7 @@ Weights Weights::AsPanels(int64_t k, int64_t n, float* room) const {
 void Multiply(const Product& whole) {
   if (whole.m == 0 || whole.n == 0) return;
   Product p = whole;
-  if (p.epilogue && (!p.epilogue->IsShort() || p.has_few_rows || p.bits)) p.epilogue = nullptr;
+  if (p.epilogue && (!p.epilogue->IsShort() || p.streams || p.bits)) p.epilogue = nullptr;
   product::MicrokernelFor(p.b, p.bits).multiply(p);
   if (whole.epilogue && !p.epilogue) whole.epilogue->Apply(p.c, p.m, {p.column, p.n});
 }

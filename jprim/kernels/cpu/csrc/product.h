@@ -10,6 +10,13 @@ namespace jprim {
 // Up to this many rows, a product takes as long as reading its weights.
 constexpr int64_t kFewRows = 4;
 
+// Whether a product of `m` rows is better off reading its weights where they lie than copying them.
+inline bool Streams(int64_t m, const Weights& b) {
+  // Narrower panels take too little of each row of the weights.
+  constexpr int64_t kMostRows = kLanes == 16 ? 32 : kFewRows;
+  return m <= (b.layout == Weights::kRows && b.type == ffi::F32 ? kMostRows : kFewRows);
+}
+
 // A matrix of float32 or float64, as it lies.
 template <typename Real>
 struct FactorOf {
@@ -35,8 +42,8 @@ struct ProductOf {
   Weights b;
   RowsOf<Real> c;
   bool accumulates = false;
-  // Whether the whole product has few rows. This, and not m or n, decides the order of the sums.
-  bool has_few_rows = false;
+  // Whether the whole product `Streams`. This, and not m or n, decides the order of the sums.
+  bool streams = false;
   // Unless this is 0, the rows of a are rounded to integers of 8 or 16 bits. b must then hold
   // words.
   int32_t bits = 0;

@@ -68,9 +68,10 @@ class Pass {
     std::vector<std::pair<Weights, Tasks>> products;
     for (const Step& step : program_.steps) {
       if (step.kind != kProduct) continue;
-      products.emplace_back(*program_.WeightsOf(step),
-                            Tasks(team.Size(), 1, rows_.size, step.columns, step.inputs,
-                                  Tasks::OfLayer(step.layout, step.bits), false, Tasks::kAwake));
+      const Weights weights = *program_.WeightsOf(step);
+      products.emplace_back(
+          weights, Tasks(team.Size(), 1, rows_.size, step.columns, step.inputs,
+                         Tasks::OfLayer(program_.rows, weights, step.bits), false, Tasks::kAwake));
     }
     for (int64_t turn = 0; turn < program_.length; ++turn) {
       time_ = program_.is_reversed ? program_.length - 1 - turn : turn;
@@ -132,7 +133,7 @@ class Pass {
                      weights.From(0, columns.begin),
                      At(step.result, rows.begin).From(0, columns.begin),
                      false,
-                     program_.rows <= kFewRows,
+                     Streams(program_.rows, weights),
                      int32_t(step.bits),
                      &epilogue,
                      columns.begin});
