@@ -26,6 +26,8 @@ from jprim.ops._windows import input_shape, output_shape
 _MANY_OUTPUTS = 32
 # A product with fewer rows or columns leaves most of each tile empty.
 _THIN = 4
+# From so many of XLA's multiply-adds, a grouped convolution of small arrays repays a kernel.
+_SLOW_IN_GROUPS = 2**17
 # With the channels first, XLA transposes a kernel with fewer weights than this.
 _LARGE_KERNEL = 2**12
 # The side of the tile that Winograd's algorithm makes at once, and the products that it takes.
@@ -192,6 +194,16 @@ def _define_kernels(rank: int, is_transposed: bool) -> None:
     def wins(x: Spec, kernel: Spec, *_: Any, target: Target, **options: Any) -> str | None:
         return forward_wins(x, kernel, plan_of(x, kernel, options), target, is_transposed)
 
+    def beats_plain_jax(
+        x: Spec, kernel: Spec, *_: Any, size: str | None, **options: Any
+    ) -> str | None:
+        plan = plan_of(x, kernel, options)
+        is_slow = plan.groups > 1 and _xlas_work(x, kernel, plan, is_transposed) >= _SLOW_IN_GROUPS
+        return None if is_slow else size
+
+    op._definition.beats_plain_jax = beats_plain_jax
+    op.grad._definition.beats_plain_jax = limits.of_forward(beats_plain_jax)
+
     @op.def_kernel(fits=fits, wins=wins, batch=batches.images(rank))
     def forward(x: Array, kernel: Array, bias: Array | None, **options: Any) -> Array:
         plan = plan_of(x, kernel, options)
@@ -219,9 +231,13 @@ def _define_kernels(rank: int, is_transposed: bool) -> None:
         }
 
 
+def _xlas_work(x: Spec, kernel: Spec, plan: Plan, is_transposed: bool) -> Any:
+    """XLA multiplies a grouped convolution as if it were dense, and the gaps of a stride too."""
+    return _pixels(plan, x, is_transposed) * kernel.size * plan.groups
+
+
 def _is_large(x: Spec, kernel: Spec, plan: Plan, target: Target, is_transposed: bool) -> str | None:
-    # XLA multiplies a grouped convolution as if it were dense, and the gaps of a stride too.
-    work = _pixels(plan, x, is_transposed) * kernel.size * plan.groups
+    work = _xlas_work(x, kernel, plan, is_transposed)
     return crossovers.reached(target, "conv", multiply_adds=work)
 
 

@@ -7,10 +7,12 @@ import re
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jprim
+from tests import harness
 from tests.passes.judge import comparison
 
 # Each takes a function and its first argument, and returns a function of the others.
@@ -56,6 +58,23 @@ def assert_same(actual, wanted, tolerance=1e-4):
         a, w = np.asarray(a, np.float64), np.asarray(w, np.float64)
         scale = np.abs(w[np.isfinite(w)]).max(initial=0)
         np.testing.assert_allclose(a, w, rtol=0, atol=tolerance * scale)
+
+
+def in_float64(fn, *args):
+    def widened(x):
+        return np.float64(x) if harness.is_float(x) else x
+
+    with jax.enable_x64():
+        results = jax.device_get(jax.jit(fn)(*jax.tree.map(widened, args)))
+    return jax.tree.map(lambda y: np.float32(y) if harness.is_float(y) else y, results)
+
+
+def with_gradients(fn):
+    def both(*args):
+        y, pullback = jax.vjp(fn, *args)
+        return y, pullback(jax.tree.map(jnp.cos, y))
+
+    return both
 
 
 def python_calls(fn, *args, most=math.inf):

@@ -16,8 +16,10 @@ from tests.passes.judge.helpers import (
     assert_same,
     compiled,
     for_each,
+    in_float64,
     normal,
     spec,
+    with_gradients,
 )
 
 WIDTH = 128
@@ -26,23 +28,6 @@ slow = pytest.mark.slow
 
 def programs_in(program):
     return program.as_text().count('custom_call_target="jprim_linear_rows"')
-
-
-def in_float64(fn, *args):
-    def widened(x):
-        return np.float64(x) if harness.is_float(x) else x
-
-    with jax.enable_x64():
-        results = jax.device_get(jax.jit(fn)(*jax.tree.map(widened, args)))
-    return jax.tree.map(lambda y: np.float32(y) if harness.is_float(y) else y, results)
-
-
-def with_gradients(fn):
-    def both(*args):
-        y, pullback = jax.vjp(fn, *args)
-        return y, pullback(jax.tree.map(jnp.cos, y))
-
-    return both
 
 
 def lstm(w, state, x):
