@@ -68,7 +68,7 @@ class Definition:
     is_private: bool = False
     # Whether XLA calls a routine for it on a CPU, so that a kernel parts no fusion.
     replaces_a_call: bool = False
-    # Like a kernel's `wins`, but against a user's own equations. It is told the verdict by `size`.
+    # Like a kernel's `wins`, but against a user's own equations. `size` is the default answer.
     beats_plain_jax: Hook | None = None
     parent: "Definition | None" = None
     shape_rule: Hook | None = None

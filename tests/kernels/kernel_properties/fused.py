@@ -62,7 +62,7 @@ def _dense(layout, activation, x, kernel, *epilogue, in_lax=False):
 
 def dense(draw):
     rows, inputs, outputs = draw.shape(200, 700, 300, least=1)
-    rows = draw.choice([rows, draw.randint(1, 4)])
+    rows = draw.choice([rows, draw.randint(1, 4), draw.randint(5, 32)])
     fn = partial(_dense, draw.choice(["rows", "columns", "panels"]), draw.choice(list(ACTIVATIONS)))
     return fn, *_operands(draw, (rows, inputs), (inputs, outputs), (rows, outputs))
 

@@ -108,25 +108,28 @@ __attribute__((noinline)) void RunTile(const Tile<typename Decoder::Arithmetic>&
     }
   }
 
-  const auto finish = [&, accumulates = tile.accumulates, rows = tile.rows](auto at,
-                                                                            int v) JPRIM_BODY {
-    const auto store = [&](auto end) JPRIM_BODY {
+  const auto finish = [&, accumulates = tile.accumulates, rows = tile.rows](auto at, int v)
+                          JPRIM_BODY {
+                            const auto store = [&](auto end) JPRIM_BODY {
 #pragma GCC unroll 8
-      for (int i = 0; i < kRows; ++i) {
-        if (i >= (kIsDecoded ? kRows - kHeightStep<A> + 1 : kFewRows) && i >= rows) break;
-        Sums sum = sums[0][i][v];
+                              for (int i = 0; i < kRows; ++i) {
+                                if (i > (kIsDecoded ? kRows - kHeightStep<A> : 0) && i >= rows)
+                                  break;
+                                Sums sum = sums[0][i][v];
 #pragma GCC unroll 4
-        for (int phase = 1; phase < kPhases; ++phase) sum += sums[phase][i][v];
-        auto total = A::Total(sum, tile.rounded_rows, i);
-        if (accumulates) total += (decltype(total))at.Load(row(i));
-        at.Store(row(i), end((Vec)total, row(i)));
-      }
-    };
-    if constexpr (kIsDecoded && std::is_same_v<A, InFloats>) {
-      if (tile.epilogue) return store(tile.epilogue->InRegisters(at, tile.column + first));
-    }
-    store([](Vec sum, const float*) JPRIM_BODY { return sum; });
-  };
+                                for (int phase = 1; phase < kPhases; ++phase)
+                                  sum += sums[phase][i][v];
+                                auto total = A::Total(sum, tile.rounded_rows, i);
+                                if (accumulates) total += (decltype(total))at.Load(row(i));
+                                at.Store(row(i), end((Vec)total, row(i)));
+                              }
+                            };
+                            if constexpr (kIsDecoded && std::is_same_v<A, InFloats>) {
+                              if (tile.epilogue)
+                                return store(tile.epilogue->InRegisters(at, tile.column + first));
+                            }
+                            store([](Vec sum, const float*) JPRIM_BODY { return sum; });
+                          };
 #pragma GCC unroll 3
   for (int v = 0; v < kVectors - 1; ++v) finish(Full{v * kLanes}, v);
   constexpr int kLast = (kVectors - 1) * kLanes;

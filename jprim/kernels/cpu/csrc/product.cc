@@ -132,7 +132,8 @@ void Stream(const ProductIn<A>& whole) {
   ForEachBlock<A>(whole, is_packed ? kPanel : whole.n, depth, true, [&](const ProductIn<A>& block) {
     for (int64_t first = 0; first < block.m; first += kTileRows) {
       const Tile<A> tile(block, first, std::min<int64_t>(kTileRows, block.m - first));
-      auto run = kTiles[std::min(tile.rows, kFewRows) - 1];
+      // Beyond a few rows no tile has phases, so a row's sums do not depend on its place.
+      auto run = kTiles[std::min(block.m, kFewRows) - 1];
       if constexpr (std::is_same_v<typename Decoder::Element, float>) {
         if (tile.rows > kFewRows) run = RunTile<Decoder, kTileRows, kTileVectors>;
       }
