@@ -42,7 +42,7 @@ def first_that_traces(trace: Callable[[Form], T]) -> T:
     try:
         result = trace(probed)
     except Exception as error:
-        if not any(isinstance(x, (_Probe, int, float)) for x in leaves):
+        if not any(isinstance(x, (_Probe, int, float, np.number)) for x in leaves):
             raise
         failure: Exception | None = error
     else:
@@ -67,5 +67,5 @@ def _as_numpy_bool(leaf: Any) -> Any:
 
 def _as_array(leaf: Any) -> Any:
     # XLA would fold a constant, and it dies on a remainder by a constant 0.
-    is_number = type(leaf) in (int, float)
+    is_number = type(leaf) in (int, float) or isinstance(leaf, np.number)
     return jax.lax.optimization_barrier(leaf) if is_number else _as_numpy_bool(leaf)

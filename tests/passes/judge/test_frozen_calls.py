@@ -255,3 +255,8 @@ def test_a_call_does_little_in_python_however_many_weights_there_are():
         return python_calls(frozen, x)
 
     assert work(1) == work(12) <= 10
+
+
+def test_a_fixed_numpy_number_is_an_array_where_only_that_works():
+    fn = lambda count, x: count.at[()].add(1) * x
+    assert jprim.freeze(fn, np.int32(2))(np.float32([1, 2])).tolist() == [3, 6]
